@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from satlab.model.kernels import NO_KERNELS, Kernels, KeyRange, Visible
+from satlab.model.softmax import attend, attend_in_band, between
 from satlab.spec.model import ModelSpec
 
 LayerCache = dict[str, Any]
@@ -48,6 +50,7 @@ class Context(NamedTuple):
     document_starts: Tensor  # [batch or 1, tokens]: where each token's document begins
     start: int
     packed: bool  # whether a sequence may hold several documents
+    kernels: Kernels = NO_KERNELS
 
     @property
     def positions(self) -> Tensor:
@@ -64,18 +67,53 @@ class Context(NamedTuple):
         keys = torch.arange(len(self.cos), device=self.cos.device)
         return between(self.first, keys, self.positions).unsqueeze(1)
 
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        """Causal softmax attention within each document, by the fastest way that the run has.
+
+        `q` is [batch, time, heads, size] for this pass's tokens, and so is the result. `k` and `v`
+        include any cached tokens, and may have fewer heads. With a `window`, a query sees only
+        that many keys, its own among them. `scale` is size^-0.5 by default.
+        """
+        self._check_shapes(q, k, window)
+        if window is None and not self.packed and not self.start:
+            return attend(q, k, v, None, scale)
+        oldest = self.first
+        if window is not None:
+            oldest = torch.maximum(oldest, self.positions - window + 1)
+        if self.kernels.attention:
+            visible = Visible((KeyRange(oldest, self.positions[None]),))
+            return self.kernels.attention(q, k, v, visible, scale)
+        if window is None:
+            return attend(q, k, v, self.mask(), scale)
+        return attend_in_band(q, k, v, oldest, window, self.start, scale=scale)
+
+    def _check_shapes(self, q: Tensor, k: Tensor, window: int | None) -> None:
+        """Attention over the wrong dimension, or over too few keys, would raise no error itself."""
+        if window is not None and window < 1:
+            raise ValueError(f"context.attend needs a window of 1 or more, not {window}.")
+        tokens = len(self.cos)
+        time = tokens - self.start
+        least = tokens if window is None else min(tokens, time + window - 1)
+        if q.ndim != 4 or q.shape[1] != time or not least <= k.shape[1] <= tokens:
+            raise ValueError(
+                f"context.attend takes [batch, time, heads, size], here with {time} queries and "
+                f"{least} keys. It got q of {list(q.shape)} and k of {list(k.shape)}."
+            )
+
     def rotate(self, x: Tensor) -> Tensor:
         """RoPE on [batch, time, heads, size], with dimension i paired with i + size / 2."""
         a, b = x.chunk(2, dim=-1)
         stride = self.cos.shape[-1] // a.shape[-1]  # a half-size head has every other frequency
         cos, sin = self.cos[self.start :, :, ::stride], self.sin[self.start :, :, ::stride]
         return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).to(x.dtype)
-
-
-def between(oldest: Tensor, keys: Tensor, newest: Tensor) -> Tensor:
-    """[..., queries, keys], for bounds of [..., queries] that are both included."""
-    keys = keys.unsqueeze(-2)
-    return (oldest.unsqueeze(-1) <= keys) & (keys <= newest.unsqueeze(-1))
 
 
 def make_context(spec: ModelSpec, x: Tensor, start: int, documents: Tensor | None) -> Context:

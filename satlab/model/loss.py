@@ -8,11 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from satlab.spec.model import UNSCORED
+from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, UNSCORED
 
-# Small chunks stay in a CPU's cache; a GPU needs large ones to keep busy.
-CPU_CHUNK_TOKENS = 256
-GPU_CHUNK_TOKENS = 8192
 # A GPU's fast matrix kernels need aligned rows, which a vocabulary of 50,257 does not give.
 VOCAB_MULTIPLE = 64
 

@@ -78,7 +78,10 @@ def build(
     if plugin is None:
         return built_in[name](spec, index)
     own_seed = named_seed(torch.initial_seed(), f"blocks.{index}.{role}")
-    with blamed_on(plugin, "could not be built"), global_seed(own_seed):
+    # It is built on the CPU, since a GPU's generator is not seeded and would draw other values.
+    device = torch.get_default_device()
+    workshop = device if device.type == "meta" else torch.device("cpu")
+    with blamed_on(plugin, "could not be built"), global_seed(own_seed), workshop:
         part: AnyPart = load_class(plugin)(spec, index, **plugin.options)
     part.is_plugin = True
-    return part
+    return part if device == workshop else part.to(device)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from satlab.model.context import Cache, Context, LayerCache, make_context
 from satlab.model.feed_forward import FEED_FORWARDS
 from satlab.model.init import Initialised, Normal, global_seed, initialise
+from satlab.model.kernels import NO_KERNELS, Kernels
 from satlab.model.layers import RMSNorm
 from satlab.model.mixers import MIXERS
 from satlab.model.part import build
@@ -30,6 +31,8 @@ class Block(nn.Module):
         self.mixer = build(MIXERS, layer.mixer, spec, index, "mixer")
         self.mixer_post_norm = sandwich()
         self.mixer_residual = build(RESIDUALS, spec.residual, spec, index, "mixer_residual")
+        # Any other block would have a gradient of zeros made and added for values that none reads.
+        self.offers_values = index == 0 and any(one.values != "none" for one in spec.layers)
         self.has_ffn = layer.ffn != "none"
         if self.has_ffn:
             self.ffn_norm = RMSNorm(spec, spec.d_model)
@@ -44,7 +47,7 @@ class Block(nn.Module):
         x = self.mixer_residual(x, self.mixer_post_norm(mixed))
         if self.has_ffn:
             x = self.ffn_residual(x, self.ffn_post_norm(self.ffn(self.ffn_norm(x))))
-        return x, v
+        return x, v if self.offers_values else None
 
 
 class Transformer(Initialised):
@@ -53,6 +56,7 @@ class Transformer(Initialised):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         super().__init__()
         self.spec = spec
+        self.kernels: dict[str, Kernels] = {}  # by mixer; training fills in those it has checked
         shape, init = (spec.vocab_size, spec.d_model), Normal(spec.init_std)
         self.embedding = self.declare("embedding", *shape, init=init)
         self.own_head = None if spec.tied_head else self.declare("own_head", *shape, init=init)
@@ -87,11 +91,14 @@ class Transformer(Initialised):
             x = x * math.sqrt(self.spec.d_model)
         context = make_context(self.spec, x, cache.length if cache else 0, documents)
         shares = iter(self.first_value_shares() if self.first_value_shares else ())
+        # Evaluation keeps to plain torch, so that no reported loss rests on a fast kernel.
+        kernels = self.kernels if self.training and cache is None else {}
         v_first = None
         for index, (layer, block) in enumerate(zip(self.spec.layers, self.blocks, strict=True)):
             offered = None if layer.values == "none" else v_first
             if layer.values == "static":
                 offered = next(shares) * v_first
+            context = context._replace(kernels=kernels.get(layer.mixer, NO_KERNELS))
             x, v = block(x, context, offered, cache.layers[index] if cache else None)
             if index == 0:
                 v_first = v

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from satlab.model.context import Context, LayerCache, extend
 from satlab.model.layers import Linear, RMSNorm, output_std
 from satlab.model.mixers.base import Mixer
-from satlab.model.mixers.softmax import attend_in_window, attend_to_all, band_chunk
+from satlab.model.softmax import band_chunk
 from satlab.spec.model import ModelSpec
 
 
@@ -47,7 +47,7 @@ class Attention(Mixer):
     def attend(
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, context: Context, cache: LayerCache | None
     ) -> Tensor:
-        return attend_to_all(q, extend(cache, "k", k), extend(cache, "v", v), context)
+        return context.attend(q, extend(cache, "k", k), extend(cache, "v", v))
 
     def output(self, x: Tensor, heads: Tensor) -> Tensor:
         return self.out(heads)
@@ -64,7 +64,7 @@ class Sliding(Attention):
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, context: Context, cache: LayerCache | None
     ) -> Tensor:
         k, v = extend(cache, "k", k, self.window), extend(cache, "v", v, self.window)
-        return attend_in_window(q, k, v, context, self.window)
+        return context.attend(q, k, v, window=self.window)
 
     def spans(self) -> tuple[int, ...]:
         return self.window, band_chunk(self.window)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from satlab.model.context import Context, LayerCache, between, extend
+from satlab.model.context import Context, LayerCache, extend
+from satlab.model.kernels import KeyRange, Visible
 from satlab.model.layers import pad_time
 from satlab.model.mixers.attention import Attention
-from satlab.model.mixers.softmax import ExtraKeys, attend_in_band, band_chunk
+from satlab.model.softmax import ExtraKeys, attend_in_band, band_chunk, between
 from satlab.spec.model import ModelSpec
 
 
@@ -45,7 +46,15 @@ class Compress(Attention):
     ) -> Tensor:
         k, v = extend(cache, "k", k), extend(cache, "v", v)
         starts, summaries = summarise(k, v, self.block, context)
-        return attend_in_band(q, k, v, starts[:, context.start :], self.block, context, summaries)
+        if context.kernels.attention:
+            # The summaries follow the tokens as further keys, in the order of their slots.
+            own = KeyRange(starts, context.positions[None])
+            first_slot = (context.first + self.block - 1) // self.block
+            earlier = KeyRange(k.shape[1] + first_slot, k.shape[1] + (starts - 1) // self.block)
+            k, v = torch.cat((k, summaries.k), dim=1), torch.cat((v, summaries.v), dim=1)
+            return context.kernels.attention(q, k, v, Visible((own, earlier)), None)
+        oldest = starts[:, context.start :]
+        return attend_in_band(q, k, v, oldest, self.block, context.start, summaries)
 
     def spans(self) -> tuple[int, ...]:
         return self.block, band_chunk(self.block)

@@ -9,7 +9,6 @@ from satlab.model.context import Context, LayerCache, extend
 from satlab.model.init import Normal
 from satlab.model.layers import unit_rms
 from satlab.model.mixers.attention import Attention
-from satlab.model.mixers.softmax import attend_to_all
 from satlab.spec.model import ModelSpec
 
 
@@ -38,7 +37,7 @@ class Differential(Attention):
         halves = torch.eye(2, dtype=q.dtype, device=q.device).unsqueeze(-1)
         q = (q.unflatten(2, (-1, 1, 2)) * halves).flatten(4).flatten(2, 3)
         k, v = extend(cache, "k", k.reshape(v.shape)), extend(cache, "v", v)
-        both = attend_to_all(q, k, v, context, scale=self.key_dim**-0.5)
+        both = context.attend(q, k, v, scale=self.key_dim**-0.5)
         first, second = both.to(self.a1.dtype).unflatten(2, (-1, 2)).unbind(3)
         learned = (self.a1 * self.b1).sum(0, True).exp() - (self.a2 * self.b2).sum(0, True).exp()
         return unit_rms(first - (learned + self.c) * second) * (1 - self.c)

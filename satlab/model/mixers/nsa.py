@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from satlab.model.context import Context, LayerCache, between, extend
+from satlab.model.context import Context, LayerCache, extend
+from satlab.model.kernels import KeyRange, Selection, Visible
 from satlab.model.layers import Linear, RMSNorm, ScalarGate
 from satlab.model.mixers.attention import Attention
 from satlab.model.mixers.base import Mixer
 from satlab.model.mixers.compress import summarise
 from satlab.model.mixers.differential import Differential
-from satlab.model.mixers.softmax import ExtraKeys, attend, attend_in_window, band_chunk
+from satlab.model.softmax import ExtraKeys, attend, band_chunk, between
 from satlab.spec.model import ModelSpec
 
 BLOCKS_PER_PASS = 16  # of queries; bounds the selection's mask, which differs for every query
@@ -34,7 +35,7 @@ class NativeSparse(Attention):
         best = importance.topk(min(self.top, importance.shape[-1])).indices
         chosen = torch.zeros_like(importance, dtype=torch.bool).scatter(-1, best, True)
         fine = self.attend_to_chosen(q, k, v, chosen, starts, context)
-        near = attend_in_window(q, k, v, context, self.window)
+        near = context.attend(q, k, v, window=self.window)
         gates = self.branch_gates(x).sigmoid().unflatten(-1, (3, -1, 1)).unbind(2)
         in_first_block = (starts[:, context.start :] == context.first)[..., None, None]
         return (gates[0] * coarse + gates[1] * fine) * ~in_first_block + gates[2] * near
@@ -44,6 +45,9 @@ class NativeSparse(Attention):
     ) -> Tensor:
         slots = ((starts + self.block - 1) // self.block).clamp(max=chosen.shape[-1] - 1)
         newest, step = starts[:, context.start :] - 1, BLOCKS_PER_PASS * self.block
+        if context.kernels.attention:
+            visible = Visible((KeyRange(context.first, newest),), Selection(chosen, slots))
+            return context.kernels.attention(q, k, v, visible, None)
         pieces = []
         for at in range(0, q.shape[1], step):
             rows, keys = slice(at, at + step), slice(context.start + at + step)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from satlab.model.context import Context, LayerCache, between
+from satlab.model.context import Context, LayerCache
 from satlab.model.layers import pad_time
+from satlab.model.softmax import between
 
 CHUNK = 64
 
@@ -23,6 +24,9 @@ def scan(
     q, k and v are [batch, time, groups, heads, size], and log_decay lacks the last dimension.
     Groups and heads broadcast. Within a chunk this is masked attention; only states cross chunks.
     """
+    if context.kernels.scan:
+        begins = context.first == context.positions if context.packed else None
+        return context.kernels.scan(q, k, v, log_decay, begins)
     time = q.shape[1]
     size = min(time, CHUNK)
     padding = -time % size

@@ -1,4 +1,4 @@
-"""Softmax attention on torch's fused kernel, over all keys or over a band of them.
+"""Softmax attention in plain torch, over all keys or over a band of them.
 
 Queries, keys and values are [batch, time, heads, head_dim], and keys may have fewer heads.
 """
@@ -8,19 +8,28 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from satlab.model.context import Context, between
 from satlab.model.layers import pad_time
 
 # Up to this many keys, torch's CPU kernel is up to twice as fast in float32 as in bf16.
 CPU_FLOAT32_KEYS = 256
 MIN_BAND_CHUNK = 32  # fewer queries leave the kernel idle
+# cuDNN is an H100's default. It plans anew for each shape, which takes about 0.4 s, and under a
+# mask its backward pass can give NaN. So it gets only unmasked attention in training.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class ExtraKeys(NamedTuple):
     k: Tensor
     v: Tensor
     visible: Tensor  # [batch or 1, time, keys]
+
+
+def between(oldest: Tensor, keys: Tensor, newest: Tensor) -> Tensor:
+    """[..., queries, keys], for bounds of [..., queries] that are both included."""
+    keys = keys.unsqueeze(-2)
+    return (oldest.unsqueeze(-1) <= keys) & (keys <= newest.unsqueeze(-1))
 
 
 def attend(
@@ -30,18 +39,10 @@ def attend(
     if q.is_cpu and k.shape[1] <= CPU_FLOAT32_KEYS and torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):
             return _fused_attention(q.float(), k.float(), v.float(), mask, scale)
+    if q.is_cuda and (mask is not None or not torch.is_grad_enabled()):
+        with sdpa_kernel(WITHOUT_CUDNN):
+            return _fused_attention(q, k, v, mask, scale)
     return _fused_attention(q, k, v, mask, scale)
-
-
-def attend_to_all(
-    q: Tensor, k: Tensor, v: Tensor, context: Context, scale: float | None = None
-) -> Tensor:
-    return attend(q, k, v, context.mask() if context.packed or context.start else None, scale)
-
-
-def attend_in_window(q: Tensor, k: Tensor, v: Tensor, context: Context, window: int) -> Tensor:
-    oldest = torch.maximum(context.first, context.positions - window + 1)
-    return attend_in_band(q, k, v, oldest, window, context)
 
 
 def band_chunk(width: int) -> int:
@@ -54,12 +55,14 @@ def attend_in_band(
     v: Tensor,
     oldest: Tensor,
     width: int,
-    context: Context,
+    start: int,
     extra: ExtraKeys | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     """Each query sees the keys from `oldest` to itself, at most `width`, and any `extra` ones.
 
-    Queries go in chunks, each with the keys that it can reach, so the cost is linear in time.
+    `start` is the first query's position. Queries go in chunks, each with the keys that it can
+    reach, so the cost is linear in time.
     """
     batch, time = q.shape[:2]
     size = min(time, band_chunk(width))
@@ -79,7 +82,7 @@ def attend_in_band(
             earlier = torch.cat((earlier, own[:, :-1, size - behind :]), dim=1)
         return torch.cat((earlier, own), dim=2)
 
-    chunk_starts = torch.arange(0, time, size, device=q.device)[:, None] + context.start
+    chunk_starts = torch.arange(0, time, size, device=q.device)[:, None] + start
     keys = chunk_starts + torch.arange(-behind, size, device=q.device)
     k, v, mask = reached(k), reached(v), between(chunked(oldest), keys, keys[:, behind:])
     if extra is not None:
@@ -90,7 +93,7 @@ def attend_in_band(
         # As numbers, since inductor's C++ for a CPU cannot pad or join booleans of mixed origin.
         mask = torch.cat((mask.int(), chunked(extra.visible.int())), dim=-1) > 0
     mask = mask.expand(batch, -1, -1, -1).flatten(0, 1).unsqueeze(1)
-    heads = attend(chunked(q).flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask)
+    heads = attend(chunked(q).flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), mask, scale)
     return heads.unflatten(0, (batch, -1)).flatten(1, 2)[:, :time]
 
 

@@ -1,0 +1,1 @@
+"""The fast kernels of a GPU, and the check that holds each to its plain form."""

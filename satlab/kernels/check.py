@@ -1,0 +1,179 @@
+"""Hold a mixer's fast kernel to its plain form, on the device and at the sizes of a run."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from satlab.errors import summarise
+from satlab.evaluation.audit.causality import randomise_zeros
+from satlab.kernels.fla import fla_scan
+from satlab.kernels.flex import flex
+from satlab.model import Context, ModelSpec
+from satlab.model.context import make_context
+from satlab.model.init import global_seed, initialise
+from satlab.model.kernels import NO_KERNELS, Kernels
+from satlab.model.mixers import MIXERS
+from satlab.model.mixers.scan import scan
+from satlab.model.part import build
+from satlab.runtime import hardware
+from satlab.spec.config import Precision
+
+GPU_KERNELS = Kernels(attention=flex, scan=fla_scan)
+PLAIN = "torch"  # the name under which the plain form is recorded
+ROWS, MAX_TOKENS = 2, 4096
+# The relative error allowed in a whole tensor. A single token may be `TOKEN_FACTOR` times as far.
+TOLERANCE: dict[Precision, float] = {"32-true": 1e-3, "bf16-mixed": 0.03}
+TOKEN_FACTOR = 3
+INSTALL_FLA = "Install satlab's cuda extra, with `pip install '.[cuda]'` in its checkout."
+
+
+class Trial(NamedTuple):
+    run: Callable[[Context], Tensor]
+    inputs: dict[str, Tensor]  # whose gradients are compared
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    mixer: str
+    kernel: str  # flex or fla, or PLAIN if the mixer has no use for either
+    error: float = 0.0
+    fault: str | None = None
+    cure: str = ""
+
+    @property
+    def used(self) -> str:
+        return PLAIN if self.fault else self.kernel
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    return GPU_KERNELS if device.type == "cuda" else NO_KERNELS
+
+
+@cache  # a sweep's seeds share the result
+def check_kernel(
+    kernels: Kernels,
+    spec: ModelSpec,
+    mixer: str,
+    seq_len: int,
+    packed: bool,
+    device: torch.device,
+    precision: Precision,
+) -> KernelCheck:
+    """Compares the output and every gradient. Any error in the kernel counts as its fault."""
+    length, called = min(seq_len, MAX_TOKENS), []
+
+    def noted(name: str, kernel: Callable[..., Tensor] | None) -> Callable[..., Tensor] | None:
+        def call(*arguments: Any) -> Tensor:
+            assert kernel
+            called.append(name)
+            return kernel(*arguments)
+
+        return call if kernel else None
+
+    def results(own: Kernels) -> dict[str, Tensor]:
+        with hardware.autocast(device, precision):
+            output = trial.run(context._replace(kernels=own)).float()
+        weights = _drawn(output.shape, device, seed=1).detach()
+        gradients = torch.autograd.grad(output, trial.inputs, weights, materialize_grads=True)
+        named = {f"the gradient of {name}": one for name, one in gradients.items()}
+        return {"the output": output.detach(), **named}
+
+    trial = _trial(spec, mixer, length, device)
+    documents = _documents(length).to(device) if packed else None
+    context = make_context(spec, torch.zeros(ROWS, length, 1, device=device), 0, documents)
+    expected = results(NO_KERNELS)
+    try:
+        with _quiet_compiler():
+            found = results(Kernels(noted("flex", kernels.attention), noted("fla", kernels.scan)))
+    except Exception as error:
+        if not called:
+            raise
+        fault = f"it does not run ({summarise(error)})"
+        return KernelCheck(mixer, called[0], fault=fault, cure=_cure(called[0], error))
+    if not called:
+        return KernelCheck(mixer, PLAIN)
+    errors = {name: _relative_error(found[name], expected[name]) for name in expected}
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] <= TOLERANCE[precision]:
+        return KernelCheck(mixer, called[0], errors[worst])
+    fault = f"{worst} is off by {errors[worst]:.1%}, where {TOLERANCE[precision]:.1%} is allowed"
+    return KernelCheck(mixer, called[0], errors[worst], fault, _cure(called[0], None))
+
+
+def _trial(spec: ModelSpec, name: str, length: int, device: torch.device) -> Trial:
+    if name == "mamba2":
+        return _scan_trial(spec, length, device)
+    # With weights of this size, the scores are of order 1 and every key matters.
+    spec = replace(spec, init_std=spec.d_model**-0.5)
+    # Late layers of `differential` subtract nearly equal maps, which magnifies rounding.
+    index = 0 if name in MIXERS else [layer.mixer for layer in spec.layers].index(name)
+    with global_seed(0):
+        mixer = build(MIXERS, name, spec, index, "mixer")
+    initialise(mixer, seed=0)
+    randomise_zeros(mixer)
+    mixer.to(device).eval()
+    x = _drawn((ROWS, length, spec.d_model), device)
+    matrices = {key: p for key, p in mixer.named_parameters() if p.ndim == 2 and p.requires_grad}
+    return Trial(lambda context: mixer(x, context, None, None)[0], {"the input": x, **matrices})
+
+
+def _scan_trial(spec: ModelSpec, length: int, device: torch.device) -> Trial:
+    """Mamba-2's scan alone, since in the whole mixer the skip connection would drown it out."""
+    heads = spec.mamba2.expand * spec.heads
+    q, k = (_drawn((ROWS, length, 1, 1, spec.mamba2.state), device, seed) for seed in (2, 3))
+    v = _drawn((ROWS, length, 1, heads, spec.head_dim), device)
+    rates = torch.logspace(-3, 0, heads, device=device)  # from a long memory to a short one
+    decay = (-rates * _drawn(v.shape[:-1], device, 4).abs()).detach().requires_grad_()
+    inputs = {"q": q, "k": k, "v": v, "the decay": decay}
+    return Trial(lambda context: scan(q, k, v, decay, context, None), inputs)
+
+
+def _drawn(shape: tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator).to(device).requires_grad_()
+
+
+def _documents(length: int) -> Tensor:
+    """The second row is one document. The first has some of a token, and some at a tile's edge."""
+    starts = torch.tensor([1, 2, 5, 64, 127, 256, length // 2 + 3])
+    first_row = (torch.arange(length)[:, None] >= starts).sum(1)
+    return torch.stack((first_row, torch.zeros_like(first_row)))
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    """Of the whole tensor, or of its worst token if that stands out. Infinite for a NaN."""
+    gaps, tiny = found - expected, torch.finfo(expected.dtype).tiny
+    error = gaps.norm() / (expected.norm() + tiny)
+    if expected.ndim > 2:
+        sizes = expected.flatten(2).norm(dim=-1)
+        by_token = gaps.flatten(2).norm(dim=-1) / (sizes + sizes.mean() + tiny)
+        error = torch.maximum(error, by_token.max() / TOKEN_FACTOR)
+    return error.nan_to_num(nan=torch.inf, posinf=torch.inf).item()
+
+
+def _cure(kernel: str, error: Exception | None) -> str:
+    if kernel == "fla" and isinstance(error, ImportError) and not find_spec("fla"):
+        return INSTALL_FLA
+    libraries = "torch, Triton and fla-core" if kernel == "fla" else "torch and Triton"
+    if error:
+        return f"Triton needs gcc and Python's headers. If both are there, upgrade {libraries}."
+    return f"Try other versions of {libraries}, and report `satlab doctor format=json`."
+
+
+@contextmanager
+def _quiet_compiler() -> Iterator[None]:
+    """Inductor logs pages about a kernel that fails, which would bury the one line that matters."""
+    logger = logging.getLogger("torch._inductor")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
