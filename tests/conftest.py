@@ -1,10 +1,14 @@
+import copy
 import json
 import os
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from satlab.commands import compose
 from satlab.commands.cli import main
 from satlab.data.sources import stdlib
 from tests.helpers import SMALL, Result
@@ -23,13 +27,30 @@ settings.load_profile("seeded")
 def private_environment(tmp_path_factory):
     """No test sees the user's cache, W&B account or Slurm job."""
     home = tmp_path_factory.mktemp("home")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_"))]:
-            patch.delenv(name)
-        patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
-        patch.setenv("NETRC", str(home / "netrc"))
-        patch.setenv("WANDB_CONFIG_DIR", str(home / "wandb"))
-        patch.setenv("WANDB_ERROR_REPORTING", "false")
+    with pytest.MonkeyPatch.context() as environment:
+        for name in [
+            name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "SBATCH_"))
+        ]:
+            environment.delenv(name)
+        environment.setenv("XDG_CACHE_HOME", str(home / "cache"))
+        environment.setenv("NETRC", str(home / "netrc"))
+        environment.setenv("WANDB_CONFIG_DIR", str(home / "wandb"))
+        environment.setenv("WANDB_ERROR_REPORTING", "false")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_configs():
+    """Hydra takes a fifth of a second for each config, and most tests ask for the same ones."""
+    afresh = compose.compose
+    remembered = cache(lambda name, lines, with_hydra: afresh(name, list(lines), with_hydra))
+
+    def composed(name, lines, with_hydra=False):
+        if name == compose.STORED or any("searchpath" in line for line in lines):
+            return afresh(name, lines, with_hydra)  # a test may change such files
+        return copy.deepcopy(remembered(name, tuple(lines), with_hydra))
+
+    with patch.object(compose, "compose", composed):
         yield
 
 

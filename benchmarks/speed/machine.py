@@ -35,6 +35,7 @@ def _measure(precision: Precision | None) -> Machine:
     import torch
 
     from satlab.runtime import hardware
+    from satlab.training.peak_flops import peak_flops
 
     device = hardware.pick_device()
     precision, name = precision or hardware.best_precision(device), hardware.device_name(device)
@@ -46,5 +47,5 @@ def _measure(precision: Precision | None) -> Machine:
         began = time.perf_counter()
         torch.mm(a, b, out=out)[0, 0].item()
         times.append(time.perf_counter() - began)
-    peak, gpus = hardware.peak_flops(name, precision), torch.cuda.device_count()
+    peak, gpus = peak_flops(device, precision), torch.cuda.device_count()
     return Machine(name, gpus, precision, 2 * size**3 / min(times), peak, str(torch.__version__))

@@ -11,6 +11,7 @@ from satlab.errors import BAD_INPUT, INTERRUPTED, SatlabError, explain
 # Each is a module with `HELP` and `run`, imported on demand to keep the others quick.
 COMMANDS = {
     "train": "train one run, or a sweep with -m",
+    "doctor": "check that this machine is ready to train, and time a few steps",
     "describe": "print a model's shape, counts and memory, without training it",
     "prepare": "tokenize a corpus, or all that a sweep needs, ahead of training",
     "status": "show each run's state, step, loss and time left",

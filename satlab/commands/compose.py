@@ -214,6 +214,8 @@ def composer_for(
                 f"{config_file} is not a run's config.yaml, from `satlab {command}`. "
                 "For a sweep, use sweep=."
             )
+        if command == "train" and isinstance(stored.get("trainer"), DictConfig):
+            stored.trainer.setdefault("kernels", "auto")  # so that an older run takes the override
         ConfigStore.instance().store(name=STORED, node=stored)
         yield Composer(STORED, search_path, config_dir, may_download, command)
 

@@ -15,6 +15,7 @@ from satlab.commands.jobs import plan_jobs
 from satlab.commands.overrides import take_text
 from satlab.errors import SatlabError
 from satlab.spec.counts import count
+from satlab.spec.execution import planned_on_gpu
 from satlab.spec.layout import choose_layout
 from satlab.spec.memory import GB
 from satlab.spec.model import LayerSpec, ModelSpec
@@ -72,9 +73,8 @@ def _model_facts(model: ModelSpec, seq_len: int) -> dict[str, Any]:
 def _facts(plan: Plan) -> dict[str, Any]:
     config = plan.config
     trainer, bf16 = config.trainer, config.trainer.precision != "32-true"
-    layout = choose_layout(
-        plan, bf16, trainer.devices or 1, trainer.num_nodes or 1, ASSUMED_DEVICE_BYTES
-    )
+    devices, nodes, execution = trainer.devices or 1, trainer.num_nodes or 1, planned_on_gpu(plan)
+    layout = choose_layout(plan, bf16, devices, nodes, ASSUMED_DEVICE_BYTES, execution)
     return {
         "arm": config.label,
         **_model_facts(plan.model, config.seq_len),
@@ -96,6 +96,7 @@ def _facts(plan: Plan) -> dict[str, Any]:
             "total_bytes": layout.memory.total(layout.micro),
             "bytes_per_sequence": layout.memory.per_sequence,
             "layout": str(layout),
+            "compiled": execution.compiled,
         },
     }
 
@@ -168,7 +169,8 @@ def _text(plan: Plan) -> str:
         f"context {config.seq_len:,}",
         f"Budget:  {plan.steps:,} steps of {config.batch.tokens:,} tokens = "
         f"{plan.tokens:,} tokens, {plan.tokens * plan.counts.flops_per_token:.3g} FLOPs",
-        f"Memory:  about {memory['total_bytes'] / GB:.2f} GB for each device in {precision} "
+        f"Memory:  about {memory['total_bytes'] / GB:.2f} GB for each GPU in {precision}, "
+        f"{'compiled' if memory['compiled'] else 'not compiled'} "
         f"({memory['bytes_per_sequence'] / GB:.3g} GB for each sequence), with {memory['layout']}",
         *(f"Note:    {note}" for note in plan.notes()),
     ]

@@ -1,7 +1,10 @@
 """`satlab train --dry-run`: list the jobs and their cost. Prepares and writes nothing."""
 
+from collections import defaultdict
+
 from tabulate import tabulate
 
+from satlab.commands.device_hours import Pace, assumed_pace, explain, measured_pace
 from satlab.data.cache import corpus_folder
 from satlab.data.manifest import Manifest
 from satlab.runs.record import RunRecord
@@ -11,11 +14,12 @@ from satlab.training.extension import check_extension
 from satlab.training.task import LanguageTask
 from satlab.training.tuning import Search, Tune, at_rate
 
-HEADERS = ["arm", "seed", "nodes x devices", "steps", "tokens", "FLOPs", "state"]
+HEADERS = ["arm", "seed", "nodes x devices", "steps", "tokens", "FLOPs", "device hours", "state"]
 
 
 def dry_run(plans: list[Plan], tune: Tune | None) -> str:
     rows, total, left = [], [0, 0], [0, 0]
+    hours_left: defaultdict[tuple[str, str], float] = defaultdict(float)
     jobs = _with_tuning(plans, tune) if tune else [(plan, *_state(plan)) for plan in plans]
     for plan, state, steps_left in jobs:
         config, flops = plan.config, plan.counts.flops_per_token
@@ -24,14 +28,33 @@ def dry_run(plans: list[Plan], tune: Tune | None) -> str:
             sums[1] += steps * config.batch.tokens * flops
         devices = f"{config.trainer.num_nodes or 1} x {config.trainer.devices or 'auto'}"
         sizes = [f"{plan.steps:,}", f"{plan.tokens:,}", f"{plan.tokens * flops:.3g}"]
-        rows.append([config.label, str(config.seed), devices, *sizes, state])
+        pace = _pace(plan)
+        if steps_left:
+            hours_left[pace.device, explain(pace)] += pace.hours(steps_left * config.batch.tokens)
+        hours = _figure(pace.hours(plan.tokens))
+        rows.append([config.label, str(config.seed), devices, *sizes, hours, state])
     table = tabulate(
-        rows, HEADERS, disable_numparse=True, colalign=("left", *["right"] * 5, "left")
+        rows, HEADERS, disable_numparse=True, colalign=("left", *["right"] * 6, "left")
     )
+    estimates = "".join(
+        f"Estimate: {_figure(hours)} device hours are left on the {device}, {basis}.\n"
+        for (device, basis), hours in hours_left.items()
+    )
+    if tune and any(state == "after tuning" for _, state, _ in jobs):
+        estimates += "Tuning adds trials where the best rate lies at the edge of its range.\n"
     return (
-        f"{table}\n\n{len(jobs):,} job{'s' * (len(jobs) > 1)}: {total[0]:,} tokens, "
+        f"{table}\n\n{estimates}{len(jobs):,} job{'s' * (len(jobs) > 1)}: {total[0]:,} tokens, "
         f"{total[1]:.3g} FLOPs. Left to do: {left[0]:,} tokens, {left[1]:.3g} FLOPs."
     )
+
+
+def _pace(plan: Plan) -> Pace:
+    task = _task(plan)
+    return (task and measured_pace(task.study, task.arm_hash)) or assumed_pace(plan)
+
+
+def _figure(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
 
 
 def _with_tuning(plans: list[Plan], tune: Tune) -> list[tuple[Plan, str, int]]:

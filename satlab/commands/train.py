@@ -33,7 +33,7 @@ keys (defaults first; docs/configuration.md has them all):
   budget.tokens=N | budget.steps=N | budget.flops=N
   seq_len=N  batch.tokens=N  batch.micro=N  mask_documents=false|true  z_loss=0
   trainer=auto|ddp|fsdp                          trainer.devices, .num_nodes
-  trainer.activation_checkpointing=auto|true|false
+  trainer.activation_checkpointing=auto|true|false    trainer.kernels=auto|torch
   trainer.precision=auto|32-true|bf16-mixed      trainer.compile=auto|true|false
   logger=wandb|none                              logger.project, .entity, .mode
   seed=0  study=default  arm=LABEL  runs_dir=runs  cache_dir=DIR
@@ -56,7 +56,7 @@ example:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     jobs.add_flags(parser)
     parser.add_argument(
-        "--dry-run", action="store_true", help="list the jobs, with their tokens and FLOPs"
+        "--dry-run", action="store_true", help="list the jobs, with their FLOPs and device hours"
     )
 
 

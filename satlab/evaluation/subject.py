@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
 from satlab.data.batches import Batch, to_batch
 from satlab.data.corpus import Corpus
@@ -23,6 +24,7 @@ from satlab.evaluation.loading import corpus_of, load_newest
 from satlab.files import digest, safe_name
 from satlab.interop.weights import import_model
 from satlab.model import Transformer
+from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.folder import REMEDY, RunFolder
 from satlab.runs.record import RunRecord
 from satlab.runtime import hardware
@@ -125,7 +127,11 @@ class Subject:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.no_grad(), hardware.autocast(self.device, self.precision):
+        with (
+            torch.no_grad(),
+            hardware.autocast(self.device, self.precision),
+            sdpa_kernel(WITHOUT_CUDNN),
+        ):
             yield
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Train one task with the devices that its config, torchrun or srun gives it."""
 
-import os
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -47,11 +46,6 @@ def first_place(config: JobConfig, outer: Place | None) -> Place:
             "torchrun, srun or hydra/launcher=slurm on that many, or set trainer.num_nodes=auto."
         )
     gpus = count_gpus()
-    if not gpus and int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
-        raise SatlabError(
-            "Slurm gave this job GPUs, and torch sees none. Check the node's driver, and that "
-            "torch is a CUDA build."
-        )
     if place.local_size > 1 or cluster.is_under_torchrun():
         if devices and devices != place.local_size:
             raise SatlabError(
@@ -69,6 +63,6 @@ def first_place(config: JobConfig, outer: Place | None) -> Place:
 
 
 def count_gpus() -> int:
-    import torch  # takes seconds
+    from satlab.runtime import gpus  # loads torch, which takes seconds
 
-    return torch.cuda.device_count()
+    return gpus.count_gpus()

@@ -17,12 +17,13 @@ from pydantic import Field, StrictBool
 from satlab.errors import SatlabError
 from satlab.launch import cluster
 from satlab.launch.job import run_task
+from satlab.launch.partitions import Partitions
 from satlab.launch.rank import CODES, print_fault
 from satlab.launch.report import report_end, split_done
 from satlab.launch.snapshot import freeze
 from satlab.runs.claims import holder
 from satlab.runs.folder import RECORD_FILE
-from satlab.runs.queue import Submission, job_name, job_states, launch_folder, slurm, submissions
+from satlab.runs.queue import Submission, job_name, job_states, launch_folder, submissions
 from satlab.spec.config import Count, Section, Text, Whole
 from satlab.training.run import set_aside_all
 from satlab.training.task import Task
@@ -54,7 +55,6 @@ class SlurmLauncher(Section):
                 f"warning at hydra.launcher.signal_delay_s={self.signal_delay_s}. Raise the one "
                 "or lower the other."
             )
-        has_gpus = self._partition_has_gpus()
         outcomes, missing = split_done(tasks)
         held: Held = []
         for study in dict.fromkeys(task.study for task in missing):
@@ -62,23 +62,29 @@ class SlurmLauncher(Section):
             # Two commands at once would each find the jobs missing.
             with FileLock(launch_folder(study, "jobs") / "submit.lock"):
                 queued, new = _split_queued(own, outcomes)
-                held += queued + (self._submit(new, has_gpus) if new else [])
+                held += queued + (self._submit(new) if new else [])
         outcomes.update(_wait(held) if self.wait else ["queued"] * len(held))
         return outcomes
 
-    def _partition_has_gpus(self) -> bool:
-        named = [f"--partition={self.partition}"] if self.partition else []
-        rows = map(str.split, slurm("sinfo", "--noheader", "--format=%P %G", *named).splitlines())
-        return any("gpu" in gres for name, gres in rows if named or name.endswith("*"))
+    def _wants_gpus(self) -> bool:
+        if str(self.gpus_per_node) == "0":
+            return False
+        asked = self.additional_parameters.get("partition") or self.partition
+        cluster_partitions = Partitions.of_cluster()
+        has_gpus = cluster_partitions.has_gpus(asked and str(asked))
+        if not cluster_partitions.with_gpus and self.gpus_per_node is None:
+            print("Note: no partition of this cluster has GPUs, so the jobs train on CPUs.")
+        return has_gpus
 
     def _gpus(self) -> int:
         """The number in `gpus_per_node`, which may read h100:8."""
         count = str(self.gpus_per_node).rpartition(":")[2]
         return int(count) if count.isdigit() else 0
 
-    def _submit(self, tasks: list[Task], has_gpus: bool) -> Held:
+    def _submit(self, tasks: list[Task]) -> Held:
         import submitit
 
+        has_gpus = self._wants_gpus()
         code, frozen = freeze(set_aside_all(tasks))
         study, held = tasks[0].study, []
         alike: defaultdict[tuple[int, int], list[Task]] = defaultdict(list)

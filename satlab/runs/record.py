@@ -106,6 +106,7 @@ class RunRecord(JobRecord):
     val_fingerprint: str
     val_text_fingerprint: str | None = None  # the same under any tokenizer
     data_sources: dict[str, DataSource]
+    kernels: dict[str, list[str]] = {}  # by mixer, all that have trained it
 
     def finish(self, last_metrics: dict[str, Any]) -> None:
         super().finish(last_metrics)

@@ -10,8 +10,10 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +22,6 @@ from satlab.errors import SatlabError, summarise
 from satlab.files import atomic_write, check_format, sync_folder
 from satlab.runs.folder import RunFolder
 from satlab.runs.record import JobRecord
-from satlab.runtime.world import World
 
 CHECKPOINT_FORMAT = 1
 
@@ -75,27 +76,51 @@ class Checkpoint:
             )
 
 
-def save_checkpoint(folder: Path, content: Content, world: World, shards: int = 1) -> None:
-    """Every rank calls this, and the first `shards` write. It is whole once it has its name."""
-    rank, name = world.place.rank, f"step-{content['step']:08d}"
-    content = {"format": CHECKPOINT_FORMAT, **content}
-    with _explained(folder, content["step"]):
-        draft = world.from_leader(lambda: _new_draft(folder))
-        file = draft / f"shard-{rank:05d}.pt"
-        if rank < shards:
-            with atomic_write(file) as stream:
-                torch.save(content | {"shard": (rank, shards)}, stream)
-        world.wait_for_all()
-        if world.place.is_leader:
+@dataclass
+class Draft:
+    """A checkpoint that is being written. It counts only once `publish` has given it its name."""
+
+    path: Path
+    step: int
+    is_abandoned: bool = False  # set from another thread, to end a write early
+
+    @classmethod
+    def new(cls, folder: Path, step: int) -> Self:
+        """Under a name of its own, so that a rank that outlived a killed job cannot write to it."""
+        with _explained(folder, step):
+            folder.mkdir(exist_ok=True)
+            for leftover in folder.glob("*.partial"):
+                _delete(leftover)
+            path = folder / f"{secrets.token_hex(4)}.partial"
+            path.mkdir()
+        return cls(path, step)
+
+    def write(self, content: Content, rank: int, shards: int) -> None:
+        content = {"format": CHECKPOINT_FORMAT, **content, "shard": (rank, shards)}
+        file = self.path / f"shard-{rank:05d}.pt"
+        with _explained(self.path.parent, self.step), atomic_write(file) as stream:
+
+            def write_unless_abandoned(data: bytes) -> int:
+                if self.is_abandoned:
+                    raise InterruptedError("the run was stopped")
+                return stream.write(data)
+
+            sink: Any = SimpleNamespace(write=write_unless_abandoned, flush=stream.flush)
+            torch.save(content, sink)
+
+    def publish(self, shards: int) -> None:
+        """For the leader, once every shard is written."""
+        folder, name = self.path.parent, f"step-{self.step:08d}"
+        with _explained(folder, self.step):
             for step, damaged in _by_step(folder):
-                if step == content["step"]:
+                if step == self.step:
                     _discard(damaged)
             if shards > 1:
-                sync_folder(draft)
-                draft.rename(folder / name)
+                sync_folder(self.path)
+                self.path.rename(folder / name)
             else:
-                file.rename(folder / f"{name}.pt")
-                draft.rmdir()
+                (self.path / "shard-00000.pt").rename(folder / f"{name}.pt")
+                self.path.rmdir()
             sync_folder(folder)
 
 
@@ -143,16 +168,6 @@ def _explained(folder: Path, step: int) -> Iterator[None]:
             f"The checkpoint of step {step} could not be saved in {folder} ({summarise(cause)}). "
             "Earlier ones are kept. Free some space or mend that, and the same command resumes."
         ) from None
-
-
-def _new_draft(folder: Path) -> Path:
-    """Under a name of its own, so that a rank that outlived a killed job cannot write into it."""
-    folder.mkdir(exist_ok=True)
-    for leftover in folder.glob("*.partial"):
-        _delete(leftover)
-    draft = folder / f"{secrets.token_hex(4)}.partial"
-    draft.mkdir()
-    return draft
 
 
 def _discard(path: Path) -> None:

@@ -4,36 +4,26 @@ import ctypes
 import os
 import platform
 import resource
+import shutil
 import sys
 from typing import Any
 
 import psutil
 import torch
 
+from satlab.runtime.gpus import count_gpus
 from satlab.spec.config import Precision
 
-# Dense bf16 FLOP/s from NVIDIA's data sheets, by the exact name that the driver reports.
-# Variants of one chip differ, so a name that is not here gets no MFU rather than a guess.
-PEAK_BF16_FLOPS = {
-    "NVIDIA A100-SXM4-40GB": 312e12,
-    "NVIDIA A100-SXM4-80GB": 312e12,
-    "NVIDIA A100-PCIE-40GB": 312e12,
-    "NVIDIA A100 80GB PCIe": 312e12,
-    "NVIDIA H100 80GB HBM3": 989e12,
-    "NVIDIA H100 PCIe": 756e12,
-    "NVIDIA H100 NVL": 835e12,
-    "NVIDIA H200": 989e12,
-    "NVIDIA H200 NVL": 835e12,
-    "NVIDIA L40S": 362e12,
-}
+# Inductor writes C++ for a CPU, and Triton needs C for a GPU. The variable overrides the names.
+COMPILERS = {"cpu": ("CXX", ["g++", "clang++"]), "cuda": ("CC", ["gcc", "clang"])}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def pick_device(local_rank: int = 0) -> torch.device:
-    if not torch.cuda.is_available():
+    if not (gpus := count_gpus()):
         return torch.device("cpu")
     # Slurm can show each task its own GPU alone.
-    return torch.device("cuda", local_rank if torch.cuda.device_count() > 1 else 0)
+    return torch.device("cuda", local_rank if gpus > 1 else 0)
 
 
 def device_name(device: torch.device) -> str:
@@ -58,6 +48,19 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=is_mixed, cache_enabled=False)
 
 
+def find_compiler(device: torch.device) -> str | None:
+    variable, names = COMPILERS[device.type]
+    for name in [os.environ[variable]] if variable in os.environ else names:
+        if path := shutil.which(name):
+            return path
+    return None
+
+
+def compiler_names(device: torch.device) -> str:
+    variable, names = COMPILERS[device.type]
+    return f"{' or '.join(names)} or ${variable}"
+
+
 def keep_freed_memory() -> None:
     """glibc returns each large tensor to the system, which must then fault it in again at the next
     step. Keeping it is worth a tenth of a CPU's speed."""
@@ -65,10 +68,6 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
-
-
-def peak_flops(name: str, precision: Precision) -> float | None:
-    return PEAK_BF16_FLOPS.get(name) if precision == "bf16-mixed" else None
 
 
 def total_memory(device: torch.device) -> int:

@@ -60,6 +60,13 @@ class World:
         dist.all_gather(rows, own)
         return torch.stack(rows).T.tolist()
 
+    def gather_objects(self, own: Value) -> list[Value]:
+        """Every rank's."""
+        found = [own] * self.place.size
+        if self.place.size > 1:
+            dist.all_gather_object(found, own)
+        return found
+
     def sum(self, *numbers: float) -> list[float]:
         return [sum(column) for column in self.gather(*numbers)]
 

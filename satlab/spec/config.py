@@ -297,6 +297,7 @@ class Trainer(Section):
     precision: Literal["auto", Precision]
     compile: Literal["auto", True, False]
     activation_checkpointing: Literal["auto", True, False] = "auto"
+    kernels: Literal["auto", "torch"] = "auto"
 
 
 class Logger(Section):

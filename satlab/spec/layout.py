@@ -6,6 +6,7 @@ from typing import Literal
 
 from satlab.errors import SatlabError
 from satlab.spec.checks import too_many_ranks
+from satlab.spec.execution import EAGER_ON_CPU, Execution
 from satlab.spec.memory import USABLE_SHARE, Memory, estimate_memory, fit_micro_batch
 from satlab.spec.plan import Plan
 
@@ -38,7 +39,14 @@ class Layout:
         return ", ".join([spread, *parts])
 
 
-def choose_layout(plan: Plan, bf16: bool, devices: int, nodes: int, device_bytes: float) -> Layout:
+def choose_layout(
+    plan: Plan,
+    bf16: bool,
+    devices: int,
+    nodes: int,
+    device_bytes: float,
+    execution: Execution = EAGER_ON_CPU,
+) -> Layout:
     """Of what the config leaves open, the fastest in which a pass fits, or else the smallest."""
     config, ranks = plan.config, devices * nodes
     if ranks > config.batch_sequences:
@@ -48,7 +56,7 @@ def choose_layout(plan: Plan, bf16: bool, devices: int, nodes: int, device_bytes
     shard_counts = {"auto": [1, sharded], "ddp": [1], "fsdp": [sharded]}[config.trainer.name]
     asked = config.trainer.activation_checkpointing
     choices = [
-        (shards, recompute, estimate_memory(plan, bf16, shards, recompute))
+        (shards, recompute, estimate_memory(plan, bf16, shards, recompute, execution, ranks))
         for recompute in ([False, True] if asked == "auto" else [asked])
         for shards in shard_counts
     ]

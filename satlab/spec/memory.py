@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from satlab.spec.model import LayerSpec, ModelSpec
+from satlab.spec.execution import EAGER_ON_CPU, Execution
+from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, LayerSpec, ModelSpec
 from satlab.spec.plan import Plan
 
 # Passes longer than this are hardly faster, and only cost memory.
@@ -11,8 +12,8 @@ MAX_PASS_TOKENS = 16_384
 USABLE_SHARE = 0.7
 GB = 1e9
 # Bytes that a mixer keeps beyond `full`'s, for each token and unit of width, in float32 and in
-# bf16. Measured at the default spans, with heads of 32 and 64.
-MIXER_BYTES = {
+# bf16. They were measured at the default spans, with heads of 32 and 64.
+PLAIN_MIXER_BYTES = {
     "sliding": (14, 22),
     "differential": (17, 18),
     "mamba2": (160, 115),
@@ -22,45 +23,104 @@ MIXER_BYTES = {
     "nsa": (40, 41),
     "hybrid": (100, 97),
 }
+# The same with a GPU's fast kernels, eager and compiled. They were tracked on fake tensors in bf16.
+FAST_MIXER_BYTES = {
+    "differential": (18, 18),
+    "mamba2": (50, 37),
+    "gated": (14, 4),
+    "linear": (30, 7),
+    "nsa": (21, 13),
+    "hybrid": (80, 50),
+}
+DENSELY_MASKED = ("full", "gated", "differential", "hybrid")  # in plain torch
 
 
 @dataclass(frozen=True)
 class Memory:
     state: int  # weights, gradients and optimiser state
-    workspace: int  # weights cast to bf16 or gathered, and the head's gradient as it is summed
+    workspace: int  # weights cast or gathered, DDP's buckets, and the head's gradient
     per_sequence: int  # activations kept for the backward pass
+    logits_per_sequence: int = 0
+    sequences_in_chunk: float = 0  # the loss forms the logits of only so many at once
 
     def total(self, micro: int) -> int:
-        return self.state + self.workspace + micro * self.per_sequence
+        logits = round(self.logits_per_sequence * min(micro, self.sequences_in_chunk))
+        return self.state + self.workspace + micro * self.per_sequence + logits
 
 
-def estimate_memory(plan: Plan, bf16: bool, shards: int = 1, recompute: bool = False) -> Memory:
-    counts, model = plan.counts, plan.model
-    moments = 2 * counts.params - (counts.body.matrices if plan.config.optim.name == "muon" else 0)
-    layers = [_layer_bytes(model, layer, bf16) for layer in model.layers]
+def estimate_memory(
+    plan: Plan,
+    bf16: bool,
+    shards: int = 1,
+    recompute: bool = False,
+    execution: Execution = EAGER_ON_CPU,
+    ranks: int = 1,
+) -> Memory:
+    counts, model, config = plan.counts, plan.model, plan.config
+    moments = 2 * counts.params - (counts.body.matrices if config.optim.name == "muon" else 0)
+    layers = [_layer_bytes(plan, layer, bf16, execution) for layer in model.layers]
     # With recomputation, each block's input is kept, and all else for one block at a time.
     per_token = max(layers) + 4 * model.d_model * len(layers) if recompute else sum(layers)
     block = counts.params_non_embedding // len(layers)
     cast = counts.embedding + block if recompute else counts.params
     gathered = (counts.embedding + 2 * block) * (shards > 1)  # one block is fetched ahead
+    # DDP's buckets hold a second copy of the gradients while a step's passes add up.
+    buckets = 4 * counts.params if ranks > 1 and shards == 1 else 0
+    logits = model.vocab_size * _logit_bytes(bf16, execution)
+    if recompute:  # the logits are gone before a block is run again
+        logits = max(0, logits - max(layers))
+    chunk_tokens = GPU_CHUNK_TOKENS if execution.on_gpu else CPU_CHUNK_TOKENS
     return Memory(
         state=4 * (2 * counts.params + moments) // shards,
-        workspace=2 * cast * bf16 + 8 * counts.embedding + 8 * gathered,
-        per_sequence=(per_token + 12 * model.d_model) * plan.config.seq_len,
+        workspace=2 * cast * bf16 + 8 * counts.embedding + 8 * gathered + buckets,
+        per_sequence=(per_token + 12 * model.d_model) * config.seq_len,
+        logits_per_sequence=config.seq_len * logits,
+        sequences_in_chunk=chunk_tokens / config.seq_len,
     )
 
 
-def _layer_bytes(model: ModelSpec, layer: LayerSpec, bf16: bool) -> int:
-    """Per token, without compilation. Norms keep their input and its scaled copy in float32."""
+def _logit_bytes(bf16: bool, execution: Execution) -> int:
+    """The product itself, and unless the softmax is fused, its input and output in float32."""
+    if execution.on_gpu and not execution.compiled:
+        return 10 if bf16 else 8
+    if execution.on_gpu:
+        return 2 if bf16 else 4
+    return 6 if bf16 else 4
+
+
+def _layer_bytes(plan: Plan, layer: LayerSpec, bf16: bool, execution: Execution) -> int:
+    """What a layer keeps of each token for the backward pass."""
+    model, size = plan.model, 2 if bf16 else 4
+    common = _compiled_bytes if execution.compiled else _eager_bytes
+    total = common(model, layer, size)
+    if layer.mixer in execution.fast_mixers:
+        extra = FAST_MIXER_BYTES.get(layer.mixer, (0, 0))[execution.compiled]
+        return total + model.d_model * extra * size // 2
+    if plan.config.mask_documents and layer.mixer in DENSELY_MASKED:
+        total += size * plan.config.seq_len
+    return total + model.d_model * PLAIN_MIXER_BYTES.get(layer.mixer, (0, 0))[bf16]
+
+
+def _eager_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
+    """Norms keep their input and its scaled copy in float32."""
     width, kv_width = model.d_model, model.kv_heads * model.head_dim
-    size = 2 if bf16 else 4
     sublayer = 8 * width * (1 + model.sandwich_norm) + 4 * width
     sublayer += size * width * (model.residual in ("gated", "rezero"))
-    total = sublayer + size * 2 * (width + kv_width) + 2 * width * bf16
+    total = sublayer + size * 2 * (width + kv_width) + 2 * width * (size == 2)
     total += 8 * (width + kv_width) * model.qk_norm
-    total += width * MIXER_BYTES.get(layer.mixer, (0, 0))[bf16]
     if layer.ffn != "none":
         total += sublayer + size * 4 * layer.d_ff
+    return total
+
+
+def _compiled_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
+    """Only the block's input and the operands of products are kept. The rest is recomputed."""
+    width, kv_width = model.d_model, model.kv_heads * model.head_dim
+    branch = size * width * (model.sandwich_norm or model.residual in ("gated", "rezero"))
+    total = 4 * width + size * (3 * width + 2 * kv_width) + branch
+    total += size * (width + kv_width) * model.qk_norm
+    if layer.ffn != "none":
+        total += size * (2 * width + 3 * layer.d_ff)
     return total
 
 

@@ -31,6 +31,9 @@ BUILT_IN: dict[Axis, tuple[str, ...]] = {
 }
 
 UNSCORED = -100  # a target that the loss leaves out
+# The loss works in chunks. Small ones stay in a CPU's cache, and a GPU needs large ones.
+CPU_CHUNK_TOKENS = 256
+GPU_CHUNK_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)

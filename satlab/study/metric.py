@@ -15,7 +15,8 @@ LOSS, BITS = "val_loss", "val_bits_per_byte"
 PER_TOKEN = r"(val|train)_loss(/.*)?|splits/.*"  # in nats, and so tied to one tokenizer
 LOWER_IS_BETTER = rf"{PER_TOKEN}|.*(perplexity|bits_per_byte)([/,].*)?|train_seconds|peak_memory_gb"
 HIGHER_IS_BETTER = (
-    r".*/(acc\w*|contains|mrr|exact_match|f1)(,.*)?|(recall|facts)/.*|tokens_per_second|mfu"
+    r".*/(acc\w*|contains|mrr|exact_match|f1)(,.*)?|(recall|facts)/.*"
+    r"|(end_to_end_)?(tokens_per_second|mfu)"
 )
 # With which an evaluation was run. Its figures compare only where these agree.
 SETTINGS = ("limit", "shots", "items", "versions")

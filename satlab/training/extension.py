@@ -67,6 +67,7 @@ def inherit(task: LanguageTask, folder: RunFolder, record: RunRecord) -> None:
     record.extended_from = start.model_copy(update={"arm_hash": checkpoint.facts["arm_hash"]})
     record.checkpoint_step = start.step
     record.code, record.resumed_with = parent.code, parent.resumed_with
+    record.kernels = parent.kernels
 
 
 def _parent(plan: Plan) -> tuple[RunRecord, Schedule]:

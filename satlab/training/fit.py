@@ -1,11 +1,14 @@
 """Train a job from its newest checkpoint until it ends, and record how it ended."""
 
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
+from torch.nn.attention import sdpa_kernel
 
 from satlab.errors import SatlabError, summarise
+from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.claims import LostClaim
 from satlab.runs.folder import REMEDY
 from satlab.runtime import hardware
@@ -16,6 +19,11 @@ from satlab.training.lightning_trainer import trainer_for
 from satlab.training.supervisor import Supervisor
 from satlab.training.trainee import Trainee
 from satlab.training.wandb_log import WandbLog
+
+WITHOUT_COMPILING = (
+    "The run resumes with trainer.compile=false or, if FlexAttention is at fault, with "
+    "trainer.kernels=torch. Neither changes a result."
+)
 
 
 def fit(job: Job, kind: type[Trainee]) -> None:
@@ -43,6 +51,8 @@ def fit(job: Job, kind: type[Trainee]) -> None:
             if is_caused_by_stop(cause) and record.status == "running":
                 record.status = "interrupted"
                 job.save_record()
+            if isinstance(cause, TorchDynamoException):
+                cause.add_note(WITHOUT_COMPILING)
             fault = world.watchdog.announce(cause)[0] if world.watchdog else summarise(cause)
             _mark_failed(job, fault)
             raise cause from cause.__cause__
@@ -81,8 +91,16 @@ def _train(job: Job, module: Trainee, supervisor: Supervisor) -> None:
         torch.cuda.reset_peak_memory_stats(job.world.device)
     else:
         hardware.keep_freed_memory()
-    with trainer_for(module, supervisor) as trainer:
-        trainer.fit(module, module.passes(range(module.step, job.plan.steps)))
+    with (
+        closing(supervisor.saver) as saver,
+        sdpa_kernel(WITHOUT_CUDNN) if module.avoids_cudnn else nullcontext(),
+        trainer_for(module, supervisor) as trainer,
+    ):
+        try:
+            trainer.fit(module, module.passes(range(module.step, job.plan.steps)))
+        except Exception:
+            saver.salvage()
+            raise
 
 
 def _finish_from_metrics(job: Job) -> None:

@@ -5,8 +5,9 @@ from satlab.data.facts import Planter
 from satlab.data.summary import repeats
 from satlab.data.tokenizers.stored import save_tokenizer
 from satlab.interop.weights import check_pretrained
+from satlab.kernels.check import PLAIN
 from satlab.runs.claims import Claim
-from satlab.runs.folder import RunFolder, open_run
+from satlab.runs.folder import RunFolder
 from satlab.runs.plugins import save_sources
 from satlab.runs.record import DataSource, RunRecord
 from satlab.runtime.world import World
@@ -14,9 +15,10 @@ from satlab.spec.plan import Plan
 from satlab.training.extension import inherit
 from satlab.training.fit import fit
 from satlab.training.job import create_folder, new_record, note_changes
+from satlab.training.kernel_choice import choose_kernels
 from satlab.training.module import LanguageJob, LanguageModel
 from satlab.training.preflight import audit_once, check_declared_counts
-from satlab.training.settings import Settings, choose_settings
+from satlab.training.settings import Settings, choose_precision, choose_settings
 from satlab.training.task import LanguageTask
 
 
@@ -28,7 +30,12 @@ def fit_language_model(task: LanguageTask, world: World, claim: Claim | None) ->
             check_pretrained(task.plan.config, task.plan.model)
         check_declared_counts(task.plan)
         audit_once(task.plan, task.study, task.arm_hash)
-    folder, record, settings = world.from_leader(lambda: _open(task, corpus, world))
+    precision = world.from_leader(lambda: choose_precision(task, world.device))
+    kernels = choose_kernels(task.plan, world, precision)
+    settings = world.from_leader(
+        lambda: choose_settings(task, world, corpus.val_tokens, precision, kernels)
+    )
+    folder, record = world.from_leader(lambda: _open(task, corpus, world, settings))
     fit(LanguageJob(task.plan, world, claim, folder, record, settings, corpus), LanguageModel)
     return record
 
@@ -48,14 +55,10 @@ def _introduce(plan: Plan, corpus: Corpus) -> None:
 
 
 def _open(
-    task: LanguageTask, corpus: Corpus, world: World
-) -> tuple[RunFolder, RunRecord, Settings]:
+    task: LanguageTask, corpus: Corpus, world: World, settings: Settings
+) -> tuple[RunFolder, RunRecord]:
     """Creates the run's folder if it is new."""
     plan, earlier = task.plan, task.record()
-    begun = earlier
-    if not earlier and plan.config.extend:
-        begun = open_run(plan.config.extend).read_record()
-    settings = choose_settings(task, world, corpus.val_tokens, begun.precision if begun else None)
     record = earlier or _new_record(task, corpus, world, settings)
 
     def fill(draft: RunFolder) -> None:
@@ -67,7 +70,15 @@ def _open(
     if not earlier:
         create_folder(task, record, fill)
     note_changes(record, world, settings)
-    return task.folder(), record, settings
+    _note_kernels(record, settings.kernels)
+    return task.folder(), record
+
+
+def _note_kernels(record: RunRecord, kernels: dict[str, str]) -> None:
+    """Beside those of its earlier steps. A run from before they were recorded used plain torch."""
+    for mixer, kernel in kernels.items():
+        earlier = record.kernels.get(mixer, [PLAIN]) if record.checkpoint_step else []
+        record.kernels = record.kernels | {mixer: list(dict.fromkeys([*earlier, kernel]))}
 
 
 def _new_record(task: LanguageTask, corpus: Corpus, world: World, settings: Settings) -> RunRecord:

@@ -9,6 +9,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from satlab.runtime.place import Place
 from satlab.training.job import Job
@@ -35,6 +37,14 @@ class _Joined(LightningEnvironment):
 
     def teardown(self) -> None:
         pass
+
+
+class _DDP(DDPStrategy):
+    """Lightning builds DDP on a side stream, which every backward pass must then wait for."""
+
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        device_ids = self.determine_ddp_device_ids()
+        return DistributedDataParallel(model, device_ids=device_ids, **self._ddp_kwargs)
 
 
 @contextmanager
@@ -75,5 +85,5 @@ def _strategy(job: Job, find_unused: bool) -> Strategy | str:
     if layout.strategy == "fsdp":
         return ModelParallelStrategy(data_parallel_size=layout.ranks, tensor_parallel_size=1)
     if layout.strategy == "ddp":
-        return DDPStrategy(gradient_as_bucket_view=True, find_unused_parameters=find_unused)
+        return _DDP(gradient_as_bucket_view=True, find_unused_parameters=find_unused)
     return "auto"

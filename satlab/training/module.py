@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import sdpa_kernel
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint as recomputed
 
@@ -18,6 +19,7 @@ from satlab.evaluation.loss import validation_loss
 from satlab.model import Transformer
 from satlab.model.init import named_seed
 from satlab.model.loss import summed_loss
+from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.metrics import Record
 from satlab.runtime import hardware
 from satlab.runtime.checkpoints import Checkpoint, Content
@@ -26,6 +28,7 @@ from satlab.spec.schedules import decay_start, warmup_steps
 from satlab.training.compiling import compile_blocks
 from satlab.training.gate_watch import GateWatch
 from satlab.training.job import Job
+from satlab.training.kernel_choice import kernels_by_mixer
 from satlab.training.micro_batches import MicroBatch, MicroBatches
 from satlab.training.optimizers import build_optimizer
 from satlab.training.sharding import sharded_transformer
@@ -57,6 +60,8 @@ class LanguageModel(Trainee):
         self.guess_loss = math.log(plan.model.vocab_size)
         self.flops_per_token = plan.counts.flops_per_token
         self.may_leave_parameters_unused = bool(plan.model.plugins)
+        # A plug-in may pass torch a mask of its own, and at such lengths cuDNN can then give NaN.
+        self.avoids_cudnn = bool(plan.model.plugins) and plan.config.seq_len % 128 == 64
         self.pinned_step = decay_start(schedule, plan.steps) if schedule.name == "wsd" else None
         self.gate_watch = GateWatch(plan.steps, warmup_steps(schedule, plan.steps))
 
@@ -70,7 +75,8 @@ class LanguageModel(Trainee):
         if layout.strategy == "fsdp":
             self.model = sharded_transformer(spec, seed, layout, self.job.world.device)
         else:
-            self.model = Transformer(spec, seed)
+            self.model = Transformer(spec, seed).to(self.job.world.device)
+        self.model.kernels = kernels_by_mixer(settings.kernels, self.job.world)
         if self.checkpoint:
             load_weights(self.model, self.checkpoint)
         elif plan.config.pretrained:
@@ -81,7 +87,8 @@ class LanguageModel(Trainee):
             compile_blocks(self.model)
 
     def build_optimizer(self) -> Optimizer:
-        return build_optimizer(self.model, self.job.plan.config.optim, self.job.record.precision)
+        optim, precision = self.job.plan.config.optim, self.job.record.precision
+        return build_optimizer(self.model, optim, precision, self.job.world.place.size)
 
     def passes(self, steps: range) -> MicroBatches:
         job, config = self.job, self.job.plan.config
@@ -122,6 +129,7 @@ class LanguageModel(Trainee):
         with (
             torch.compiler.set_stance("force_eager"),
             hardware.autocast(job.world.device, job.settings.precision),
+            sdpa_kernel(WITHOUT_CUDNN),
         ):
             if validate:
                 result = validation_loss(
@@ -143,9 +151,14 @@ class LanguageModel(Trainee):
 
     def memory_remedy(self) -> str:
         layout = self.job.settings.layout
-        ways = ["a lower batch.micro"] * (layout.micro > 1)
-        ways += ["trainer.activation_checkpointing=true"] * (not layout.recompute)
-        ways += ["more trainer.devices" if layout.shards > 1 else "trainer=fsdp on several devices"]
+        ways = []
+        if layout.micro > 1:
+            ways.append("a lower batch.micro")
+        if not layout.recompute:
+            ways.append("trainer.activation_checkpointing=true")
+        ways.append(
+            "more trainer.devices" if layout.shards > 1 else "trainer=fsdp on several devices"
+        )
         return (
             f"These change no result, and the run resumes with them: {'; '.join(ways)}. "
             "Otherwise, lower seq_len or the size."

@@ -6,13 +6,15 @@ always orthogonalises in bf16, which takes 30 times as long on a CPU that lacks 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from satlab.training.sharding import local, map_matrices, shard_count
+from satlab.training.division import buckets, divided
+from satlab.training.sharding import local, own_rows, shard_group
 
 # Keller Jordan's quintic, which trades an exact result for few iterations.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -32,12 +34,37 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-class MuonWithAdamW(torch.optim.AdamW):
-    """Groups with a `muon_momentum` take Muon's step, orthogonalised in `dtype`."""
+def orthogonalise_each(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Matrices of one shape go in stacks, which takes fewer and larger kernels."""
+    by_shape = defaultdict(list)
+    for index, matrix in enumerate(matrices):
+        by_shape[matrix.shape].append(index)
+    results: dict[int, Tensor] = {}
+    for shape, indices in by_shape.items():
+        size = max(1, STACK_ELEMENTS // shape.numel())
+        for stack in (indices[at : at + size] for at in range(0, len(indices), size)):
+            done = orthogonalise(torch.stack([matrices[index] for index in stack]))
+            results.update(zip(stack, done, strict=True))
+    return [results[index] for index in range(len(matrices))]
 
-    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **adam: Any) -> None:
+
+def orthogonalising_flops(shape: torch.Size) -> int:
+    short, long = sorted(shape)
+    return NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
+
+
+class MuonWithAdamW(torch.optim.AdamW):
+    """Groups with a `muon_momentum` take Muon's step, orthogonalised in `dtype`.
+
+    Several `ranks` divide the matrices among themselves, and exchange the results. Under DDP each
+    still keeps every momentum, so a checkpoint does not depend on who did what.
+    """
+
+    def __init__(
+        self, groups: list[dict[str, Any]], dtype: torch.dtype, ranks: int, **adam: Any
+    ) -> None:
         super().__init__(groups, **adam)
-        self.dtype = dtype
+        self.dtype, self.ranks = dtype, ranks
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -50,19 +77,22 @@ class MuonWithAdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def _muon_step(self, group: dict[str, Any]) -> None:
-        by_shape = defaultdict(list)
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                by_shape[parameter.shape].append(parameter)
-        for (rows, columns), parameters in by_shape.items():
-            rate = group["lr"] * math.sqrt(max(1, rows / columns))
-            size = max(1, STACK_ELEMENTS // (rows * columns)) * shard_count(parameters[0])
-            for stack in (parameters[at : at + size] for at in range(0, len(parameters), size)):
-                steps = [self._nesterov(p, group["muon_momentum"]) for p in stack]
-                updates = map_matrices(orthogonalise, steps)
-                for weights, update in zip(map(local, stack), updates, strict=True):
-                    weights.mul_(1 - group["lr"] * group["weight_decay"])
-                    weights.add_(update, alpha=-rate)
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if not parameters:
+            return
+        team = shard_group(parameters[0]) or (dist.group.WORLD if self.ranks > 1 else None)
+        for bucket in buckets(parameters, team):
+            steps = (self._nesterov(parameter, group["muon_momentum"]) for parameter in bucket)
+            shapes = [parameter.shape for parameter in bucket]
+            updates = divided(orthogonalise_each, orthogonalising_flops, shapes, steps, team)
+            for parameter, update in zip(bucket, updates, strict=True):
+                rows, columns = parameter.shape
+                own, weights = own_rows(parameter), local(parameter)
+                weights.mul_(1 - group["lr"] * group["weight_decay"])
+                weights.add_(
+                    update if own is None else update[own.start : own.stop],
+                    alpha=-group["lr"] * math.sqrt(max(1, rows / columns)),
+                )
 
     def _nesterov(self, parameter: Tensor, momentum: float) -> Tensor:
         # Taking the gradient away is what keeps AdamW's step off this parameter.

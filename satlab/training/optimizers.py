@@ -10,7 +10,9 @@ from satlab.spec.config import Optim, Precision
 from satlab.training.muon import MuonWithAdamW
 
 
-def build_optimizer(model: Transformer, optim: Optim, precision: Precision) -> Optimizer:
+def build_optimizer(
+    model: Transformer, optim: Optim, precision: Precision, ranks: int = 1
+) -> Optimizer:
     """Only matrices decay. The first group holds the blocks' matrices, at `optim.lr`."""
     matrices = [parameter for parameter in model.blocks.parameters() if parameter.ndim == 2]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim != 2]
@@ -25,7 +27,7 @@ def build_optimizer(model: Transformer, optim: Optim, precision: Precision) -> O
         return torch.optim.AdamW(groups, betas=optim.betas, fused=True)
     groups[0]["muon_momentum"] = optim.momentum
     dtype = torch.bfloat16 if precision == "bf16-mixed" else torch.float32
-    return MuonWithAdamW(groups, dtype, betas=optim.betas, fused=True)
+    return MuonWithAdamW(groups, dtype, ranks, betas=optim.betas, fused=True)
 
 
 def set_rate(optimizer: Optimizer, factor: float) -> None:

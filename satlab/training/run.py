@@ -52,9 +52,21 @@ def train_run(task: Task, world: "World") -> Status:
         if world.place.is_leader and (earlier := task.record()):
             _note_label(task, earlier)
             print(f"Resuming {task.folder().path}.\n{_since(earlier)}")
+        if world.device.type == "cpu":
+            _say_why_on_cpu(world)
         record = task.fit(world, held)
     print(f"{record.outcome()} See {task.folder().path}", flush=True)
     return record.status
+
+
+def _say_why_on_cpu(world: "World") -> None:
+    """Where the user may well expect GPUs."""
+    from satlab.runtime import gpus  # loads torch
+
+    if gpus.has_idle_gpus():
+        print(f"WARNING: this trains on the CPU. The machine has GPUs, and {gpus.why_unusable()}")
+    elif world.place.size > 1:
+        print(f"Note: no GPU is visible, so the {world.place.size} ranks are CPU processes.")
 
 
 def _note_label(task: Task, earlier: JobRecord) -> None:

@@ -1,23 +1,22 @@
 """How a run is carried out on this machine: what each `auto` comes to."""
 
 import math
-import os
-import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from satlab.errors import SatlabError
+from satlab.kernels.check import PLAIN
+from satlab.runs.folder import open_run
 from satlab.runtime import hardware
 from satlab.runtime.world import World
 from satlab.spec.config import Precision
+from satlab.spec.execution import Execution, wants_compiling
 from satlab.spec.layout import Layout, choose_layout
 from satlab.spec.memory import GB
 from satlab.spec.plan import Plan
 from satlab.training.task import LanguageTask
 
-# Compiling takes about a minute. These are the FLOPs from which a run is likely to win it back.
-COMPILE_FROM_FLOPS = {"cpu": 1e14, "cuda": 3e16}
 MAX_VALIDATIONS = 20
 VALIDATION_COST_SHARE = 0.1
 
@@ -30,6 +29,7 @@ class Settings:
     layout: Layout
     val_every: int
     has_passes: bool = True  # false where a batch is never divided
+    kernels: dict[str, str] = field(default_factory=dict)  # by mixer
 
     def __str__(self) -> str:
         compiled = "compiled" if self.compile else "not compiled"
@@ -37,17 +37,32 @@ class Settings:
         return f"{self.device_name}, {self.precision}, {compiled}{passes}"
 
 
+def choose_precision(task: LanguageTask, device: torch.device) -> Precision:
+    """A run that has begun keeps its own, and an extension that of the run it extends."""
+    config = task.plan.config
+    if earlier := task.record():
+        return earlier.precision
+    if config.extend:
+        return open_run(config.extend).read_record().precision
+    asked = config.trainer.precision
+    return hardware.best_precision(device) if asked == "auto" else asked
+
+
 def choose_settings(
-    task: LanguageTask, world: World, val_tokens: int, kept_precision: Precision | None
+    task: LanguageTask, world: World, val_tokens: int, precision: Precision, kernels: dict[str, str]
 ) -> Settings:
     plan, place, device = task.plan, world.place, world.device
-    asked, name = plan.config.trainer.precision, hardware.device_name(device)
-    precision = kept_precision or (hardware.best_precision(device) if asked == "auto" else asked)
+    name = hardware.device_name(device)
+    execution = Execution(
+        on_gpu=device.type == "cuda",
+        compiled=_should_compile(plan, device),
+        fast_mixers=frozenset(mixer for mixer, kernel in kernels.items() if kernel != PLAIN),
+    )
     available = hardware.total_memory(device) * task.memory_share
     if device.type == "cpu":
         available /= place.local_size
     layout = choose_layout(
-        plan, precision == "bf16-mixed", place.local_size, place.nodes, available
+        plan, precision == "bf16-mixed", place.local_size, place.nodes, available, execution
     )
     if world.watchdog and place.size == 1 and plan.config.trainer.name != "auto":
         layout = replace(layout, strategy=plan.config.trainer.name)
@@ -76,27 +91,21 @@ def choose_settings(
     return Settings(
         device_name=name,
         precision=precision,
-        compile=_should_compile(plan, device),
+        compile=execution.compiled,
         layout=layout,
         val_every=plan.config.val_every or _validation_interval(plan, val_tokens),
+        kernels=kernels,
     )
 
 
 def _should_compile(plan: Plan, device: torch.device) -> bool:
-    asked = plan.config.trainer.compile
-    variable, names = (
-        ("CXX", ["g++", "clang++"]) if device.type == "cpu" else ("CC", ["gcc", "clang"])
-    )
-    has_compiler = any(
-        map(shutil.which, [os.environ[variable]] if variable in os.environ else names)
-    )
-    if asked is True and not has_compiler:
+    has_compiler = hardware.find_compiler(device) is not None
+    if plan.config.trainer.compile is True and not has_compiler:
         raise SatlabError(
-            f"trainer.compile=true needs a compiler, and there is no {' or '.join(names)} or "
-            f"${variable}. Install one, or use trainer.compile=false."
+            "trainer.compile=true needs a compiler, and there is no "
+            f"{hardware.compiler_names(device)}. Install one, or use trainer.compile=false."
         )
-    pays = plan.tokens * plan.counts.flops_per_token >= COMPILE_FROM_FLOPS[device.type]
-    return has_compiler and pays if asked == "auto" else asked is True
+    return has_compiler and wants_compiling(plan, on_gpu=device.type == "cuda")
 
 
 def _validation_interval(plan: Plan, val_tokens: int) -> int:

@@ -1,7 +1,6 @@
 """FSDP2: build a model that is sharded by block, and reach a rank's own rows of its tensors."""
 
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -60,33 +59,12 @@ def whole(tensor: Tensor) -> Tensor:
 
 def own_rows(tensor: Tensor) -> range | None:
     """Those that this rank holds, or None if the tensor is not sharded."""
-    if not isinstance(tensor, DTensor):
+    if (group := shard_group(tensor)) is None:
         return None
-    group = _shard_group(tensor)
     size = math.ceil(len(tensor) / group.size())
     return range(len(tensor))[group.rank() * size : (group.rank() + 1) * size]
 
 
-def map_matrices(work: Callable[[Tensor], Tensor], matrices: Sequence[Tensor]) -> Tensor:
-    """This rank's rows of `work` on a stack of whole matrices. Ranks divide the stack up."""
-    stack, first = torch.stack([whole(matrix) for matrix in matrices]), matrices[0]
-    if not isinstance(first, DTensor):
-        return work(stack)
-    group, rows = _shard_group(first), own_rows(first)
-    assert rows is not None
-    share = math.ceil(len(stack) / group.size())
-    own = stack[group.rank() * share : (group.rank() + 1) * share]
-    results = [stack.new_zeros(share, *stack.shape[1:]) for _ in range(group.size())]
-    done = torch.zeros_like(results[0])
-    if len(own):
-        done[: len(own)] = work(own)
-    dist.all_gather(results, done, group)
-    return torch.cat(results)[: len(stack), rows.start : rows.stop]
-
-
-def shard_count(tensor: Tensor) -> int:
-    return _shard_group(tensor).size() if isinstance(tensor, DTensor) else 1
-
-
-def _shard_group(tensor: DTensor) -> dist.ProcessGroup:
-    return tensor.device_mesh.get_group("shard")
+def shard_group(tensor: Tensor) -> dist.ProcessGroup | None:
+    """The ranks that hold the tensor between them, or None if it is not sharded."""
+    return tensor.device_mesh.get_group("shard") if isinstance(tensor, DTensor) else None

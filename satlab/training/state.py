@@ -21,8 +21,7 @@ def own_state(model: nn.Module, optimizer: Optimizer | None, is_leader: bool) ->
 
     def own(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
-            # A copy, since a shard is a view of padded storage, and torch.save writes all of that.
-            name: local(tensor).to("cpu", copy=True) if isinstance(tensor, DTensor) else tensor
+            name: local(tensor)
             for name, tensor in tensors.items()
             if is_leader or isinstance(tensor, DTensor)
         }

@@ -9,12 +9,13 @@ from lightning.pytorch import Callback, Trainer
 
 from satlab.runs.metrics import Record
 from satlab.runtime import hardware
-from satlab.runtime.checkpoints import prune, save_checkpoint
 from satlab.runtime.signals import stop
 from satlab.spec.memory import GB
 from satlab.training.divergence import DivergenceWatch
 from satlab.training.job import Job
+from satlab.training.peak_flops import peak_flops
 from satlab.training.progress import Progress
+from satlab.training.saving import Saver
 from satlab.training.state import own_state
 from satlab.training.trainee import StepResult, Trainee
 from satlab.training.wandb_log import WandbLog
@@ -36,13 +37,14 @@ class Supervisor(Callback):
         self.job, self.module, self.mirror = job, module, mirror
         self.watch = DivergenceWatch(**progress_so_far.get("divergence", {}))
         self.train_seconds: float = progress_so_far.get("train_seconds", 0.0)
-        self.peak_flops = hardware.peak_flops(job.settings.device_name, job.settings.precision)
-        self.tokens_before = module.tokens
+        self.peak_flops = peak_flops(job.world.device, job.settings.precision)
+        self.tokens_at_start = self.tokens_before = module.tokens
+        self.saver = Saver(job, module.pinned_step)
         self.progress: Progress | None = None
 
     def on_train_start(self, *_: Any) -> None:
         self.progress = Progress(self.module.step, self.job.plan.steps)
-        self.step_began = self.last_saved = time.monotonic()
+        self.began = self.step_began = self.last_saved = time.monotonic()
 
     def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self.progress:
@@ -72,9 +74,12 @@ class Supervisor(Callback):
             reason = self.watch.check_final(record["val_loss"])
 
         run.step, run.tokens = step, record["tokens"]
+        if not self.is_saving:
+            self.saver.advance()
         if not reason and (last or self.is_stopping or self.checkpoint_is_due(step)):
             self.save(trainer)
         if reason:
+            self.saver.finish()
             run.status, run.reason = "diverged", f"At step {step}, {reason}."
         elif last:
             run.finish(record)
@@ -87,18 +92,22 @@ class Supervisor(Callback):
 
     def measure(self, result: StepResult) -> Record:
         world = self.job.world
-        losses, norms, peaks, signals, unsaved = world.gather(
+        losses, norms, peaks, signals, unsaved, saving = world.gather(
             *torch.stack((result.loss, result.grad_norm)).tolist(),
             hardware.peak_memory(world.device),
             stop.signal,
             time.monotonic() - self.last_saved,
+            self.saver.is_busy(),
         )
-        seconds = time.monotonic() - self.step_began  # after the line above has waited for the GPU
-        self.is_stopping, self.unsaved_seconds = any(signals), unsaved[0]
+        now = time.monotonic()  # after the lines above have waited for the GPU
+        seconds = now - self.step_began
+        self.is_stopping, self.is_saving = any(signals), any(saving)
+        self.unsaved_seconds = unsaved[0]
         stop.signal = stop.signal or int(max(signals))
         self.train_seconds += seconds
         tokens = self.module.tokens
         speed, self.tokens_before = (tokens - self.tokens_before) / seconds, tokens
+        overall_speed = (tokens - self.tokens_at_start) / (now - self.began)
         record = {
             "step": result.step,
             "tokens": tokens,
@@ -106,6 +115,7 @@ class Supervisor(Callback):
             "lr": result.lr,
             "grad_norm": norms[0],
             "tokens_per_second": speed,
+            "end_to_end_tokens_per_second": overall_speed,
             "train_seconds": self.train_seconds,
             "peak_memory_gb": max(peaks) / GB,
         }
@@ -114,6 +124,7 @@ class Supervisor(Callback):
             record["flops"] = float(tokens * flops)
             if self.peak_flops:
                 record["mfu"] = speed * flops / self.peak_flops / len(losses)
+                record["end_to_end_mfu"] = record["mfu"] * overall_speed / speed
         return record
 
     def publish(self, record: Record) -> None:
@@ -143,10 +154,5 @@ class Supervisor(Callback):
         }
         if job.claim:
             job.claim.check()
-            job.folder.metrics.sync()
-        save_checkpoint(job.folder.checkpoints, content, job.world, job.settings.layout.shards)
-        job.record.checkpoint_step = step
-        job.save_record()
-        if job.claim:
-            prune(job.folder.checkpoints, step, job.plan.config.checkpoint.keep, module.pinned_step)
+        self.saver.begin(content, in_background=step < job.plan.steps and not self.is_stopping)
         self.last_saved = time.monotonic()

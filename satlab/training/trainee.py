@@ -31,6 +31,7 @@ class Trainee(LightningModule):
     guess_loss: float  # of a model that has learnt nothing
     flops_per_token: int | None = None
     may_leave_parameters_unused = False
+    avoids_cudnn = False
     can_be_extended = False  # if not, the last checkpoint needs no optimiser state
     pinned_step: int | None = None  # whose checkpoint is kept
 

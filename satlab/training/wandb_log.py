@@ -116,7 +116,7 @@ class WandbLog:
         config, record = self._config, self._record
         facts = {"arm", "arm_hash", "params", "params_non_embedding", "flops_per_token", "steps"}
         facts |= {"data_fingerprint", "data_sources", "stage"}
-        facts |= {"precision", "code", "libraries", "hardware", "definition"}
+        facts |= {"precision", "code", "libraries", "hardware", "kernels", "definition"}
         full_config: dict[str, Any] = config.model_dump(mode="json") | record.model_dump(
             include=facts
         )

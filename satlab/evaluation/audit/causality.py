@@ -113,7 +113,7 @@ def _training_once(model: Transformer) -> Iterator[None]:
 
 
 @torch.no_grad()
-def randomise_zeros(model: Transformer) -> None:
+def randomise_zeros(model: nn.Module) -> None:
     """A parameter that starts at or near zero, such as ReZero's, would hide what it multiplies."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():

@@ -1,0 +1,1 @@
+"""The checks of `satlab doctor`: whether this machine is ready to train."""

@@ -1,0 +1,98 @@
+"""Each kernel that training uses on this device, against its reference."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from satlab.doctor.finding import Finding, apart
+from satlab.kernels.check import INSTALL_FLA, PLAIN, TOLERANCE, check_kernel, kernels_for
+from satlab.model import ModelSpec
+from satlab.model.kernels import NO_KERNELS
+from satlab.model.loss import summed_loss
+from satlab.model.softmax import attend
+from satlab.runtime import hardware
+from satlab.runtime.place import Place
+from satlab.spec.config import Precision
+from satlab.spec.plan import Plan
+
+KERNEL_SECONDS = 900
+REINSTALL = "Install another version of torch, and report `satlab doctor format=json`."
+
+
+def check_kernels(plan: Plan) -> list[Finding]:
+    """For the mixers of `plan`, which has them all."""
+    cure = "A kernel crashed. trainer.kernels=torch trains without the fast ones."
+    return apart("kernels", partial(_check_all, plan), cure, KERNEL_SECONDS)
+
+
+def _check_all(plan: Plan, _place: Place) -> list[Finding]:
+    device = hardware.pick_device()
+    precision = hardware.best_precision(device)
+    findings = list(_check_common(plan.model, device, precision))
+    if (kernels := kernels_for(device)) == NO_KERNELS:
+        detail = "FlexAttention and fla-core need a GPU. Mixers run in plain torch here."
+        return [*findings, Finding("kernel: mixers", "skip", detail)]
+    for mixer in plan.model.mixers:
+        found = check_kernel(
+            kernels, plan.model, mixer, plan.config.seq_len, True, device, precision
+        )
+        name = f"kernel: {mixer}"
+        if found.fault:
+            detail = f"The {found.kernel} kernel is not used: {found.fault}."
+            findings.append(
+                Finding(name, "warn" if found.cure == INSTALL_FLA else "fail", detail, found.cure)
+            )
+        elif found.kernel != PLAIN:
+            detail = f"{found.kernel} is within {found.error:.1e} of plain torch."
+            findings.append(Finding(name, "ok", detail, None, {"error": found.error}))
+    return findings
+
+
+def _check_common(spec: ModelSpec, device: torch.device, precision: Precision) -> Iterator[Finding]:
+    """The two that every run uses, against their definitions in float64 on the CPU."""
+    generator, length = torch.Generator().manual_seed(0), 512
+    targets = torch.randint(spec.vocab_size, (length,), generator=generator)
+    is_fused = device.type == "cuda" and hardware.find_compiler(device) is not None
+
+    def compared(
+        name: str, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: list[Tensor]
+    ) -> Finding:
+        exact = [one.double().requires_grad_() for one in inputs]
+        own = [one.to(device).requires_grad_() for one in inputs]
+        with hardware.autocast(device, precision):
+            output = fast(*own)
+        expected = plain(*exact)
+        weights = torch.randn(expected.shape, generator=generator, dtype=torch.float64)
+        pairs = zip(
+            (output.detach().clone(), *torch.autograd.grad(output, own, weights.to(output))),
+            (expected.detach(), *torch.autograd.grad(expected, exact, weights)),
+            strict=True,
+        )
+        errors = [(one.cpu() - other).norm() / other.norm() for one, other in pairs]
+        error = torch.stack(errors).max().item()
+        if error <= TOLERANCE[precision]:
+            return Finding(name, "ok", f"Within {error:.1e} of float64.", None, {"error": error})
+        return Finding(name, "fail", f"It is off by {error:.1e} against float64.", REINSTALL)
+
+    yield compared(
+        "kernel: attention",
+        lambda q, k, v: attend(q, k, v, None),
+        _attention_by_definition,
+        list(torch.randn(3, 1, length, 2, spec.head_dim, generator=generator)),
+    )
+    yield compared(
+        "kernel: loss",
+        lambda x, head: summed_loss(x, head, targets.to(device), compiled=is_fused).objective,
+        lambda x, head: F.cross_entropy(x @ head.T, targets, reduction="sum"),
+        [torch.randn(rows, 64, generator=generator) / 2 for rows in (length, spec.vocab_size)],
+    )
+
+
+def _attention_by_definition(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(future, -math.inf).softmax(-1), v)

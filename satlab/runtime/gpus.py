@@ -1,0 +1,78 @@
+"""Count the GPUs that torch can use, and explain those that it cannot."""
+
+import os
+import subprocess
+import warnings
+from functools import cache
+
+import torch
+
+from satlab.errors import SatlabError
+
+# The oldest driver for each major version of CUDA, from NVIDIA's table of compatibility.
+OLDEST_DRIVERS = {13: 580, 12: 525}
+DRIVER_SECONDS = 30
+USE_THE_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
+
+
+def count_gpus() -> int:
+    """Raises where a user who expects GPUs would get CPUs."""
+    counted = torch.cuda.device_count()  # which asks the driver, even one that is too old for CUDA
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own words on the same fault
+        if counted and torch.cuda.is_available():
+            return counted
+    if counted:
+        raise SatlabError(f"This machine has {counted} GPUs, and {why_unusable()} {USE_THE_CPU}")
+    if int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
+        raise SatlabError(f"Slurm gave this job GPUs, and {why_unusable()}")
+    if os.environ.get("CUDA_VISIBLE_DEVICES") and has_idle_gpus():
+        raise SatlabError(f"CUDA_VISIBLE_DEVICES names GPUs, and {why_unusable()} {USE_THE_CPU}")
+    return 0
+
+
+def has_idle_gpus() -> bool:
+    """Whether the driver has GPUs that torch does not count, and that nobody has hidden."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    return not is_hidden and not torch.cuda.device_count() and driver_version() is not None
+
+
+def why_unusable() -> str:
+    """The cause and the cure, to follow "and"."""
+    driver, cuda = driver_version(), torch.version.cuda
+    needed = OLDEST_DRIVERS.get(int(cuda.partition(".")[0]), 0) if cuda else 0
+    torch_build = f"torch {torch.__version__}"
+    if not cuda:
+        return f"{torch_build} is built without CUDA. {_fitting_build(driver)}"
+    if driver is None:
+        return f"{torch_build} cannot start CUDA. `nvidia-smi` finds no GPU, so check the driver."
+    if int(driver.partition(".")[0]) < needed:
+        return (
+            f"{torch_build} is built for CUDA {cuda}, which needs driver {needed} or later. "
+            f"The driver here is {driver}. {_fitting_build(driver)}"
+        )
+    return (
+        f"{torch_build} cannot start CUDA, although driver {driver} suits CUDA {cuda}. Check "
+        "CUDA_VISIBLE_DEVICES, the access to /dev/nvidia* and, on an HGX node, the fabric manager."
+    )
+
+
+@cache
+def driver_version() -> str | None:
+    """None without an NVIDIA driver that shows a GPU."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        said = subprocess.run(command, capture_output=True, text=True, timeout=DRIVER_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return said.stdout.split()[0] if not said.returncode and said.stdout[:1].isdigit() else None
+
+
+def _fitting_build(driver: str | None) -> str:
+    if driver is None:
+        return "Install a CUDA build of torch."
+    for cuda, oldest in OLDEST_DRIVERS.items():
+        if int(driver.partition(".")[0]) >= oldest:
+            example = {13: "cu130", 12: "cu126"}[cuda]
+            return f"Install torch's wheel for CUDA {cuda}, such as the {example} build."
+    return f"No wheel fits it, so upgrade the driver to {min(OLDEST_DRIVERS.values())} or later."

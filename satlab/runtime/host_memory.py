@@ -1,0 +1,32 @@
+"""How much more of the host's memory a rank may take."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def free_host_memory(local_ranks: int) -> int:
+    """In bytes, for the whole node. A job is killed at its own limit, however much is free."""
+    used = local_ranks * psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for limit in _limits())])
+
+
+def _limits() -> Iterator[int]:
+    env = os.environ
+    per_cpu = int(env.get("SLURM_MEM_PER_CPU", 0)) * int(env.get("SLURM_CPUS_ON_NODE", 1))
+    if megabytes := int(env.get("SLURM_MEM_PER_NODE", 0)) or per_cpu:
+        yield megabytes * 2**20
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            if not controllers:  # version 2
+                file = CGROUPS / folder / "memory.max"
+            else:
+                file = CGROUPS / controllers / folder / "memory.limit_in_bytes"
+            if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdigit():
+                yield int(limit)

@@ -1,0 +1,145 @@
+"""Save checkpoints while training goes on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from satlab.errors import SatlabError
+from satlab.runtime.checkpoints import Content, Draft, prune
+from satlab.runtime.host_memory import free_host_memory
+from satlab.spec.memory import GB
+from satlab.training.job import Job
+
+# Pinned memory is handed out in powers of two, so a copy can take twice its size.
+MEMORY_MARGIN = 2
+
+
+class Saver:
+    """A thread writes each rank's shard. Once all have, the leader gives the checkpoint its name.
+
+    Ranks talk only on their main threads. So each reports `is_busy` after every step, and all
+    call `advance` when none is. One checkpoint is in progress at a time.
+    """
+
+    def __init__(self, job: Job, pinned_step: int | None) -> None:
+        self._job, self._pinned_step = job, pinned_step
+        self._shards, self._rank = job.settings.layout.shards, job.world.place.rank
+        self._thread = ThreadPoolExecutor(1, "satlab-checkpoint")
+        self._work: Future[None] | None = None
+        self._draft: Draft | None = None  # until the record names it
+        self._is_named = False  # or will be, once the work is done
+        self._has_room: bool | None = None
+
+    def is_busy(self) -> bool:
+        """Raises the thread's error, if it had one."""
+        if self._work and not self._work.done():
+            return True
+        self._wait()
+        return False
+
+    def begin(self, content: Content, in_background: bool) -> None:
+        """Every rank calls this. Afterwards, the tensors in `content` may change."""
+        job, world = self._job, self._job.world
+        self.finish()
+        self._draft = world.from_leader(lambda: Draft.new(job.folder.checkpoints, content["step"]))
+        self._is_named = self._shards == 1  # with no other shard to wait for
+        in_background = in_background and self._has_room_for(content)
+        if self._rank < self._shards:
+            self._start(partial(self._write, _on_host(content) if in_background else content))
+        if not in_background:
+            self.finish()
+
+    def advance(self) -> None:
+        """Take the checkpoint one stage further. No rank may be busy."""
+        if self._draft is None:
+            return
+        if self._is_named:
+            self._record()
+        else:
+            self._is_named = True
+            self._start(self._publish)
+
+    def finish(self) -> None:
+        """Every rank calls this, and waits until the checkpoint in progress is whole."""
+        while self._draft:
+            self._wait()
+            self._job.world.wait_for_all()
+            self.advance()
+
+    def salvage(self) -> None:
+        """After a fault, when ranks can no longer talk. Keeps a checkpoint that needs no other."""
+        with suppress(SatlabError, OSError):  # the first fault is the one to report
+            self._wait()
+            if self._draft and self._is_named:
+                self._record()
+
+    def close(self) -> None:
+        """Abandons any write, since the claim on the run is about to end."""
+        if self._draft:
+            self._draft.is_abandoned = True
+        self._thread.shutdown()
+
+    def _start(self, work: Callable[[], None]) -> None:
+        self._work = self._thread.submit(work)
+
+    def _wait(self) -> None:
+        if work := self._work:
+            wait([work])
+            self._work = None
+            if work.exception():
+                self._draft = None
+            work.result()
+
+    def _write(self, content: Content) -> None:
+        assert self._draft
+        if self._job.claim:
+            self._job.folder.metrics.sync()
+        self._draft.write(content, self._rank, self._shards)
+        if self._shards == 1:
+            self._publish()
+
+    def _publish(self) -> None:
+        job, draft = self._job, self._draft
+        if job.claim and draft:
+            job.claim.check()
+            draft.publish(self._shards)
+            keep = job.plan.config.checkpoint.keep
+            prune(job.folder.checkpoints, draft.step, keep, self._pinned_step)
+
+    def _record(self) -> None:
+        assert self._draft
+        self._job.record.checkpoint_step, self._draft = self._draft.step, None
+        self._job.save_record()
+
+    def _has_room_for(self, content: Content) -> bool:
+        """Decided once, since the allocator keeps the first copy's memory for the later ones."""
+        if self._has_room is None:
+            world = self._job.world
+            size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, Tensor))
+            needed = MEMORY_MARGIN * size * min(self._shards, world.place.local_size)
+            fits = self._rank >= self._shards or needed < free_host_memory(world.place.local_size)
+            self._has_room = all(world.gather(fits)[0])
+            if not self._has_room:
+                print(
+                    "Note: training waits for each checkpoint. Saving in the background needs "
+                    f"{needed / GB:.1f} GB of free memory on the host.",
+                    flush=True,
+                )
+        return self._has_room
+
+
+def _on_host(content: Content) -> Any:
+    def copied(tensor: Tensor) -> Tensor:
+        copy = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        return copy.copy_(tensor, non_blocking=True)
+
+    copies = tree_map_only(Tensor, copied, content)
+    if any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in tree_leaves(content)):
+        torch.cuda.synchronize()
+    return copies
