@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+WITH_KERNELS := .venv/installed-kernels
 PEERS := .venv-peers
 
-.PHONY: install demo lint test test-slow bench gpu-check
+.PHONY: install demo lint test test-slow bench gpu-check gpu-rehearsal
 
 install: $(INSTALLED)
 
@@ -40,5 +41,13 @@ $(PEERS)/installed: benchmarks/speed/peers.txt
 bench: $(INSTALLED) $(PEERS)/installed
 	$(BIN)/python -m benchmarks.speed.bench --peers $(PEERS)/bin/python $(ARGS)
 
-gpu-check: $(INSTALLED)
+# A CPU build of torch brings no Triton, which the rehearsal compiles with.
+$(WITH_KERNELS): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda]' triton
+	touch $@
+
+gpu-rehearsal: $(if $(findstring --quick,$(ARGS)),$(INSTALLED),$(WITH_KERNELS))
+	$(BIN)/python -m benchmarks.rehearsal.run $(ARGS)
+
+gpu-check: $(WITH_KERNELS)
 	$(BIN)/python -m benchmarks.speed.gpu_check $(ARGS)

@@ -1,0 +1,1 @@
+"""Rehearse the GPU path on a machine that has no GPU."""

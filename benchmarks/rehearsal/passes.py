@@ -1,0 +1,72 @@
+"""Forward, backward, the optimiser and the cache, with every tensor on the right device."""
+
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.utils import counters
+
+from benchmarks.rehearsal.fake_gpu import GPU, FakeGpu, tensors_in
+from benchmarks.rehearsal.trainee import FakeTrainee
+from satlab.model import Cache, Transformer
+from satlab.model.loss import token_losses
+from satlab.spec.execution import Execution
+from satlab.spec.plan import Plan
+
+
+def rehearse_passes(plan: Plan) -> str:
+    """With the fast kernels and without them. Then compiled, where a block must be one graph."""
+    fast = frozenset(plan.model.mixers)
+    with FakeGpu() as gpu, patch.object(torch, "compile", partial(torch.compile, backend="eager")):
+        with gpu.observed(_forbid_draws_on_gpu), GPU:  # as Lightning builds a model
+            Transformer(plan.model)
+        for mixers in (frozenset(), fast):
+            trainee = FakeTrainee(plan, Execution(True, False, mixers), micro=2)
+            # A plug-in is free to form a mask of its own.
+            may_mask = not mixers or bool(plan.model.plugins)
+            with gpu.observed(partial(_check_attention, may_mask, bool(plan.model.plugins))):
+                trainee.forward_and_backward()
+            trainee.update()
+        with gpu.observed(_forbid_cudnn if not plan.model.plugins else lambda *_: None):
+            _decode(trainee)
+
+        torch.compiler.reset()
+        counters.clear()
+        FakeTrainee(plan, Execution(True, True, fast), micro=2).forward_and_backward()
+    if breaks := list(counters["graph_break"]):
+        raise RuntimeError(f"A block is cut into several graphs: {breaks[0]}")
+    graphs = counters["stats"]["unique_graphs"] - 2  # the final norm and the loss have one each
+    kinds = len({(layer, index == 0) for index, layer in enumerate(plan.model.layers)})
+    if not 0 < graphs <= kinds:
+        raise RuntimeError(f"{kinds} kinds of block were compiled into {graphs} graphs.")
+    return f"{graphs} graph{'s' * (graphs > 1)} for {len(plan.model.layers)} blocks"
+
+
+@torch.no_grad()
+def _decode(trainee: FakeTrainee) -> None:
+    model, cache = trainee.model.eval(), Cache()
+    with trainee.autocast():
+        for length in (77, 1):
+            tokens, seen = trainee.tokens[:, :length], cache.length + length
+            documents = None if trainee.documents is None else trainee.documents[:, :seen]
+            hidden = model.hidden_states(tokens, documents=documents, cache=cache)
+            token_losses(hidden, model.head, tokens)
+
+
+def _forbid_draws_on_gpu(op: Any, _args: Any, _kwargs: Any, result: Any) -> None:
+    if torch.Tag.nondeterministic_seeded in op.tags and tensors_in(result)[0].is_cuda:
+        raise RuntimeError(f"{op} draws initial values on the GPU, which the seed does not reach.")
+
+
+def _check_attention(may_mask: bool, is_plugin: bool, op: Any, args: Any, *_: Any) -> None:
+    if "scaled_dot_product" in str(op) and "backward" not in str(op) and args[3] is not None:
+        if not may_mask:
+            raise RuntimeError("Training forms a dense attention mask.")
+        if not is_plugin:
+            _forbid_cudnn(op)
+
+
+def _forbid_cudnn(op: Any, *_: Any) -> None:
+    if "cudnn" in str(op):
+        raise RuntimeError("cuDNN gets attention that is masked, or whose shape changes.")

@@ -1,0 +1,105 @@
+"""Rehearse every architecture and mixer on a fake H100. docs/gpu.md explains each stage.
+
+Nothing is computed on fake tensors, so every time that this prints is an estimate.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.rehearsal.guard import load_guard
+from satlab.commands.compose import composer_for
+from satlab.commands.jobs import plan_jobs
+from satlab.data.parallel import usable_cores
+from satlab.files import bundled
+from satlab.spec.model import BUILT_IN
+
+# Each stage's module and function. They load torch, which must come after the guard.
+STAGES = {
+    "passes": ("passes", "rehearse_passes"),
+    "collectives": ("collectives", "rehearse_collectives"),
+    "scan-values": ("scan", "rehearse_scan_values"),
+    "scan-binaries": ("scan", "rehearse_scan_binaries"),
+    "compiled": ("compiled", "rehearse_compiled"),
+}
+QUICK = ("passes", "collectives")  # these need no Triton
+MASKS = ("mask_documents=false", "mask_documents=true")
+SMALL = "size=130m size.kv_heads=4 match=depth seq_len=256 optim=muon z_loss=1e-4"
+TOY = "size.d_model=32 size.heads=2 size.kv_heads=1 match=depth seq_len=160 batch.tokens=160"
+MAX_WORKERS = 8
+
+
+def every_model() -> list[str]:
+    """A new architecture or mixer joins by itself."""
+    archs = sorted(path.stem for path in (bundled("conf") / "arch").glob("*.yaml"))
+    mixers = [mixer for mixer in BUILT_IN["mixer"] if mixer != "full"]
+    return [*(f"arch={arch}" for arch in archs), *(f"arch.mixers={mixer}" for mixer in mixers)]
+
+
+def cases(stage: str, models: list[str]) -> Iterator[tuple[str, str]]:
+    """The overrides that all of a stage's cases share, and each case's own."""
+    if stage == "collectives":
+        for strategy in ("ddp", "fsdp"):
+            for nodes in (1, 8):
+                own = f"trainer={strategy} trainer.devices=8 trainer.num_nodes={nodes}"
+                yield "size=1.3b optim=muon", own
+    elif stage == "scan-values":
+        for mixer in ("mamba2", "linear"):
+            yield from ((TOY, f"arch.mixers={mixer} {masks}") for masks in MASKS)
+    elif stage == "scan-binaries":
+        yield from (("size=1.3b", f"arch.mixers={mixer}") for mixer in ("mamba2", "linear"))
+    else:
+        shared = SMALL if stage == "passes" else "size=1.3b"
+        yield from ((shared, f"{model} {masks}") for model in models for masks in MASKS)
+
+
+def start_worker(stage: str) -> None:
+    warnings.simplefilter("ignore")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if stage == "scan-values":
+        os.environ["TRITON_INTERPRET"] = "1"
+    if stage in ("passes", "compiled"):
+        load_guard()
+        import_module("benchmarks.rehearsal.fake_gpu").pretend_h100()
+
+
+def rehearse(stage: str, config_dir: Path | None, case: tuple[str, str]) -> tuple[bool, str]:
+    module, function = STAGES[stage]
+    try:
+        with composer_for(None, config_dir) as composer:
+            plan = plan_jobs(composer, " ".join(case).split(), False).jobs[0].plan
+        return True, getattr(import_module(f"benchmarks.rehearsal.{module}"), function)(plan)
+    except Exception:
+        return False, traceback.format_exc()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="overrides for one model each, as 'arch=latin'")
+    parser.add_argument("--quick", action="store_true", help=f"only {' and '.join(QUICK)}")
+    parser.add_argument("--stage", action="append", choices=STAGES)
+    parser.add_argument("--config-dir", type=Path, help="a folder of your own architectures")
+    arguments, failures = parser.parse_args(), 0
+    for stage in arguments.stage or (QUICK if arguments.quick else STAGES):
+        print(f"\n{stage}", flush=True)
+        own = list(cases(stage, arguments.models or every_model()))
+        workers, spawn = min(usable_cores(), MAX_WORKERS), multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(workers, spawn, start_worker, (stage,)) as pool:
+            results = pool.map(partial(rehearse, stage, arguments.config_dir), own)
+            for (_, name), (passed, found) in zip(own, results, strict=True):
+                print(f"  {'ok    ' if passed else 'FAILED'} {name}: {found}", flush=True)
+                failures += not passed
+    print(f"\n{failures} failed." if failures else "\nAll passed.")
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
