@@ -61,6 +61,32 @@ class PlainAttention(Mixer):
         return self.out(heads.flatten(2)), own
 
 
+class ShortAttention(Mixer):
+    """Attention over a window, on the run's fast path."""
+
+    def __init__(self, spec, index):
+        super().__init__(spec, index)
+        self.qkv = nn.Linear(spec.d_model, 3 * spec.d_model, bias=False)
+        self.out = nn.Linear(spec.d_model, spec.d_model, bias=False)
+        nn.init.zeros_(self.out.weight)  # which must not hide a wrong kernel
+
+    def mix(self, x, context):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.spec.heads, -1)).unbind(2)
+        return self.out(context.attend(q, k, v, window=9).flatten(2))
+
+
+class WithCpuTensor(ShortAttention):
+    def mix(self, x, context):
+        return super().mix(x * torch.ones(x.shape[-1]), context)
+
+
+class WithGraphBreak(ShortAttention):
+    def mix(self, x, context):
+        y = super().mix(x, context)
+        torch._dynamo.graph_break()
+        return 2 * y
+
+
 class Faulty(Mixer):
     """A mean over the document so far, with one fault."""
 

@@ -45,7 +45,11 @@ def test_a_stored_run_evaluates_compares_and_is_skipped(satlab, finished):
 
 @pytest.mark.parametrize("study", ["interrupted", "sharded", "anew"])
 def test_a_stored_run_resumes_or_repeats_to_the_same_losses(satlab, finished, study):
-    out = satlab("train", "--config", finished / "config.yaml", f"study={study}").out
+    out = satlab(
+        "train", "--config", finished / "config.yaml", f"study={study}", "trainer.kernels=torch"
+    ).out
     assert ("From step 3" in out) == (study != "anew")
+    kernels = record_of(Path("runs", study, finished.name))["kernels"]
+    assert kernels == {"full": ["torch"]}
     expected = [pytest.approx(record, rel=1e-4) for record in trace_of(finished)]
     assert trace_of(Path("runs", study, finished.name)) == expected

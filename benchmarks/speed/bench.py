@@ -10,11 +10,12 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.speed.machine import Machine, measure_machine
-from benchmarks.speed.race import Contender, ours, peer, race, ratios, spread, table
+from benchmarks.speed.race import Contender, interval, ours, peer, race, ratios, spread, table
 from benchmarks.speed.shapes import ARCHS, CPU_ARCH_SHAPE, CPU_SHAPES, GPU_SHAPES, TOY
 from satlab.runs.metrics import MetricsFile
 
-SUITES = ("small", "130m", "archs", "overhead", "seeds")
+DUEL_ROUNDS = 100
+SUITES = ("duel", "small", "130m", "archs", "overhead", "seeds")
 
 
 def against_peers(name: str, machine: Machine, python: str, rounds: int) -> None:
@@ -35,6 +36,20 @@ def against_peers(name: str, machine: Machine, python: str, rounds: int) -> None
     print(f"\nSpeed against {fastest.name}: {spread(ratios(real, fastest), '.2f')}")
     real, leanest = max(peers, key=lambda pair: pair[0].peak_bytes / pair[1].peak_bytes)
     print(f"Memory against {leanest.name}: {real.peak_bytes / leanest.peak_bytes:.2f}", flush=True)
+
+
+def duel(machine: Machine, python: str) -> None:
+    """The small shape against each peer at its best, over enough rounds for a narrow interval."""
+    shape = f"{CPU_SHAPES['small']} trainer.precision={machine.precision}"
+    own = ours("satlab, compiled", f"{shape} trainer.compile=true")
+    peers = [
+        peer(python, library, shape, compiled=True, keeps_memory=not machine.gpus)
+        for library in ("litgpt", "transformers")
+    ]
+    race([own, *peers], DUEL_ROUNDS, 10 if machine.gpus else 1, warm_up_at_once=False)
+    print(f"\nduel: {shape}\n\n{table([own, *peers], machine.matmul_flops)}\n")
+    for one in peers:
+        print(f"Speed against {one.name}: {interval(ratios(own, one))}", flush=True)
 
 
 def across_archs(machine: Machine, rounds: int) -> None:
@@ -95,9 +110,12 @@ def main() -> None:
     parser.add_argument("--precision", choices=["32-true", "bf16-mixed"])
     parser.add_argument("--rounds", type=int, default=7, help="at least 2")
     arguments = parser.parse_args()
+    python = str(Path(arguments.peers).absolute())
     print(machine := measure_machine(arguments.precision), flush=True)
     for suite in arguments.suites:
-        if suite == "archs":
+        if suite == "duel":
+            duel(machine, python)
+        elif suite == "archs":
             across_archs(machine, arguments.rounds)
         elif suite == "overhead":
             loop_overhead(arguments.rounds)
@@ -106,7 +124,7 @@ def main() -> None:
             further_seeds(compiled=False)
             further_seeds(compiled=True)
         else:
-            against_peers(suite, machine, str(Path(arguments.peers).absolute()), arguments.rounds)
+            against_peers(suite, machine, python, arguments.rounds)
 
 
 if __name__ == "__main__":

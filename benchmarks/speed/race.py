@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from scipy import stats
 from tabulate import tabulate
 
 from satlab.commands.compose import composer_for
@@ -126,6 +127,14 @@ def spread(values: Sequence[float], form: str) -> str:
     """The median, and the quartiles."""
     low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
     return f"{middle:{form}} ({low:{form}} to {high:{form}})"
+
+
+def interval(ratios: Sequence[float]) -> str:
+    """The geometric mean of paired ratios, and its 95% confidence interval."""
+    logs = [math.log(ratio) for ratio in ratios]
+    mean = statistics.mean(logs)
+    half = stats.t.ppf(0.975, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return f"{math.exp(mean):.3f}x [{math.exp(mean - half):.3f}, {math.exp(mean + half):.3f}]"
 
 
 def table(contenders: Sequence[Contender], matmul_flops: float) -> str:

@@ -4,7 +4,11 @@ SMALL = (
     "size.d_model=128 size.layers=4 size.heads=4 size.d_ff=512 tokenizer.vocab_size=50304 "
     "seq_len=256 batch.tokens=2048 batch.micro=8"
 )
-CPU_SHAPES = {"small": SMALL, "130m": "size=130m seq_len=1024 batch.tokens=1024 batch.micro=1"}
+CPU_SHAPES = {
+    "small": SMALL,
+    "130m": "size=130m seq_len=1024 batch.tokens=1024 batch.micro=1",
+    "demo": "size=tiny optim=muon batch.micro=16 trainer.compile=false",
+}
 GPU_SHAPES = {
     "small": SMALL,
     "130m": "size=130m batch.tokens=131072 batch.micro=4",

@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--operations", action="store_true", help="list them one by one")
     arguments = parser.parse_intermixed_args()
     defaults = f"trainer.precision={hardware.best_precision(device)} trainer.compile=true"
-    step = bare_step([*f"{shapes[arguments.shape]} {defaults}".split(), *arguments.overrides])
+    step = bare_step([*f"{defaults} {shapes[arguments.shape]}".split(), *arguments.overrides])
     step(), step().item()
     with profile() as trace:
         began = time.perf_counter()

@@ -182,6 +182,7 @@ def test_a_full_disk_during_a_save_loses_no_earlier_checkpoint(satlab, after_ste
     limits, before = resource.getrlimit(resource.RLIMIT_FSIZE), {}
 
     def fill_disk():
+        wait_until((only_run() / "checkpoints/step-00000002.pt").exists)
         before.update(contents_of(only_run() / "checkpoints"))
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
 

@@ -5,11 +5,14 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing import assert_close
 
+from satlab.kernels.check import kernels_for
+from satlab.model import Transformer
 from satlab.model.loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, summed_loss
 from satlab.runtime import hardware
 from satlab.training.compiling import compile_blocks
-from tests.helpers import MIXERS, random_tokens, scrambled_model
+from tests.helpers import MIXERS, plan_of, random_tokens, scrambled_model
 from tests.model.test_loss import plain_losses, problem
 
 pytestmark = [pytest.mark.device, pytest.mark.slow]
@@ -28,6 +31,7 @@ def test_loss_and_gradients_equal_the_plain_ones(mixer):
         cases += [("32-true", True, 2e-3), ("bf16-mixed", True, 0.15)]
     for precision, compiled, tolerance in cases:
         fast = copy.deepcopy(model).to(device, torch.float32)
+        fast.kernels = {mixer: kernels_for(device)}
         if compiled:
             compile_blocks(fast)
         for documents in (None, (inputs < 8).cumsum(1)):
@@ -63,3 +67,11 @@ def test_the_loss_over_several_chunks_equals_the_plain_one(compiled):
     found, expected = (torch.autograd.grad(y, (hidden, head)) for y in (ours, plain))
     for one, other in zip(found, expected, strict=True):
         assert (one - other).norm() / other.norm() < 1e-4
+
+
+def test_a_plug_in_starts_from_the_same_values_on_any_default_device():
+    spec = plan_of("arch.ffn=own +arch.plugins.own.target=tests.plugins:Gelu").model
+    with hardware.pick_device():  # as Lightning builds a model
+        on_device = Transformer(spec, seed=3)
+    expected = Transformer(spec, seed=3).state_dict()
+    assert_close(on_device.state_dict(), expected, rtol=0, atol=0, check_device=False)

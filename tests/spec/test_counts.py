@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from satlab.model import Transformer
 from satlab.model.loss import summed_loss
+from satlab.spec.execution import planned_on_gpu
+from satlab.spec.layout import choose_layout
 from satlab.spec.memory import estimate_memory, fit_micro_batch
 from tests.helpers import ARCHS, MIXERS, SHAPE, VARIANTS, plan_of, random_tokens
 
@@ -98,6 +102,17 @@ def test_the_activation_estimate_is_near_what_autograd_keeps(arch, bf16):
 
     measured = kept_bytes(2) - kept_bytes(1)
     assert estimate_memory(plan, bf16).per_sequence == pytest.approx(measured, rel=0.1)
+
+
+def test_the_micro_batch_follows_the_path_that_will_run():
+    plan = plan_of("size=1.3b")
+    eager, compiled = (
+        choose_layout(plan, True, 8, 1, 85e9, replace(planned_on_gpu(plan), compiled=compiled))
+        for compiled in (False, True)
+    )
+    assert (eager.micro, compiled.micro) == (1, 2)
+    alone = choose_layout(plan, True, 1, 1, 85e9, planned_on_gpu(plan))
+    assert compiled.memory.total(2) - alone.memory.total(2) == 4 * plan.counts.params  # the buckets
 
 
 def test_the_micro_batch_divides_the_batch_and_shrinks_to_fit():

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from satlab.data.batches import TrainingBatches
 from satlab.data.prepare import prepare
 from satlab.model import Transformer
 from satlab.runtime import hardware
+from satlab.training import supervisor
+from satlab.training.module import LanguageModel
 from tests.helpers import ARCHS, SMALL, checkpoint_of, metrics_of, plan_of, record_of, trace_of
 
 
@@ -95,15 +98,27 @@ def test_the_run_folder(train):
     assert 0 < last["gates/values_shut/layer01"] < 1
 
 
-def test_mfu_is_reported_for_known_devices_in_bf16_only(train, monkeypatch):
-    monkeypatch.setattr(hardware, "device_name", lambda device: "NVIDIA H100 of another kind")
-    assert "mfu" not in metrics_of(train("trainer.precision=bf16-mixed"))[-1]
-    monkeypatch.setattr(hardware, "device_name", lambda device: "NVIDIA H100 80GB HBM3")
-    assert "mfu" not in metrics_of(train("trainer.precision=32-true"))[-1]
-    folder = train("trainer.precision=bf16-mixed", "seed=1")
-    last = metrics_of(folder)[-1]
-    achieved = last["tokens_per_second"] * record_of(folder)["flops_per_token"]
-    assert last["mfu"] * 989e12 == pytest.approx(achieved)
+def test_mfu_and_end_to_end_speed(train, monkeypatch):
+    assert "mfu" not in metrics_of(train("study=unknown"))[-1]
+    clock, probe = [0.0], LanguageModel.probe
+
+    def validate_for_100_seconds(self, validate):
+        clock[0] += 100 * validate
+        return probe(self, validate)
+
+    def take_2_seconds(self, *_):
+        clock[0] += 2
+
+    monkeypatch.setattr(supervisor, "peak_flops", lambda device, precision: 1e9)
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(LanguageModel, "probe", validate_for_100_seconds)
+    monkeypatch.setattr(LanguageModel, "on_after_backward", take_2_seconds)
+    folder = train("val_every=3")
+    last, flops = metrics_of(folder)[-1], record_of(folder)["flops_per_token"]
+    speeds = {"": 128 / 2, "end_to_end_": 6 * 128 / (6 * 2 + 100)}
+    for kind, speed in speeds.items():
+        assert last[f"{kind}tokens_per_second"] == pytest.approx(speed)
+        assert last[f"{kind}mfu"] == pytest.approx(speed * flops / 1e9)
 
 
 @pytest.mark.parametrize(

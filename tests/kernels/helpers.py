@@ -1,0 +1,58 @@
+"""The GPU's kernels, in forms that a CPU can run."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+
+from satlab.kernels import check, fla, flex
+from satlab.kernels.flex import TILE
+
+
+def marked(counts, columns):
+    is_listed = torch.arange(columns.shape[-1]) < counts[..., None]
+    return torch.zeros_like(is_listed).scatter(-1, columns.long(), is_listed)
+
+
+def by_tiles(q, k, v, block_mask, scale, enable_gqa):
+    """As the GPU's kernel reads a mask. torch's own CPU reference ignores the tiles."""
+    m = block_mask
+    partial, full = (
+        marked(m.kv_num_blocks, m.kv_indices),
+        marked(m.full_kv_num_blocks, m.full_kv_indices),
+    )
+    assert not (partial & full).any()  # the kernel would count such a tile twice
+    assert torch.equal(marked(m.q_num_blocks, m.q_indices), partial.mT)  # the backward pass's
+    assert torch.equal(marked(m.full_q_num_blocks, m.full_q_indices), full.mT)
+    partial, full = (
+        t.repeat_interleave(TILE, 2).repeat_interleave(TILE, 3) for t in (partial, full)
+    )
+    indices = torch.meshgrid(*map(torch.arange, (*q.shape[:3], k.shape[2])), indexing="ij")
+    mask = full | (partial & m.mask_mod(*indices))
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa)
+
+
+def by_recurrence(q, k, v, log_decay):
+    """What fla's chunk_simple_gla documents, token by token."""
+    state, outputs = 0, []
+    for t in range(q.shape[1]):
+        state = (
+            log_decay[:, t, :, None, None].exp() * state + k[:, t, :, :, None] * v[:, t, :, None]
+        )
+        outputs.append((q[:, t, :, :, None] * state).sum(2))
+    return torch.stack(outputs, dim=1).to(v.dtype)
+
+
+@contextmanager
+def kernels_on_cpu(kernels=check.GPU_KERNELS):
+    """satlab's own code runs as on a GPU, down to the two library calls."""
+    with (
+        patch.object(flex, "flex_attention", by_tiles),
+        patch.object(flex, "_compiled", lambda: flex._attend),
+        patch.object(fla, "_scan", by_recurrence),
+        patch.object(check, "kernels_for", lambda device: kernels),
+    ):
+        check.check_kernel.cache_clear()
+        yield
+        check.check_kernel.cache_clear()
