@@ -1,7 +1,5 @@
-import copy
 import json
 import os
-from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from satlab.commands import compose
 from satlab.commands.cli import main
 from satlab.data.sources import stdlib
+from tests import quick_hydra
 from tests.helpers import SMALL, Result
 
 settings.register_profile(
@@ -40,17 +39,8 @@ def private_environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def remembered_configs():
-    """Hydra takes a fifth of a second for each config, and most tests ask for the same ones."""
-    afresh = compose.compose
-    remembered = cache(lambda name, lines, with_hydra: afresh(name, list(lines), with_hydra))
-
-    def composed(name, lines, with_hydra=False):
-        if name == compose.STORED or any("searchpath" in line for line in lines):
-            return afresh(name, lines, with_hydra)  # a test may change such files
-        return copy.deepcopy(remembered(name, tuple(lines), with_hydra))
-
-    with patch.object(compose, "compose", composed):
+def quick_configs():
+    with patch.object(compose, "compose", quick_hydra.compose):
         yield
 
 

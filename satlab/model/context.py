@@ -110,10 +110,14 @@ class Context(NamedTuple):
 
     def rotate(self, x: Tensor) -> Tensor:
         """RoPE on [batch, time, heads, size], with dimension i paired with i + size / 2."""
-        a, b = x.chunk(2, dim=-1)
-        stride = self.cos.shape[-1] // a.shape[-1]  # a half-size head has every other frequency
-        cos, sin = self.cos[self.start :, :, ::stride], self.sin[self.start :, :, ::stride]
-        return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).to(x.dtype)
+        halves = x.unflatten(-1, (2, -1))
+        stride = (
+            self.cos.shape[-1] // halves.shape[-1]
+        )  # a half-size head has every other frequency
+        cos, sin = (table[self.start :, :, None, ::stride] for table in (self.cos, self.sin))
+        sign = torch.arange(-1, 2, 2, device=x.device)[:, None]
+        # A flip, unlike joining two halves, is fused with the norm before it in the backward pass.
+        return (halves * cos + halves.flip(-2) * (sign * sin)).flatten(-2).to(x.dtype)
 
 
 def make_context(spec: ModelSpec, x: Tensor, start: int, documents: Tensor | None) -> Context:

@@ -12,6 +12,8 @@ from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, UNSCORED
 
 # A GPU's fast matrix kernels need aligned rows, which a vocabulary of 50,257 does not give.
 VOCAB_MULTIPLE = 64
+# A target this many nats below the likeliest token still has a probability that float32 holds.
+MAX_GAP_FOR_SOFTMAX = 60
 
 Softmax = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
@@ -83,9 +85,15 @@ def _softmax_in_steps(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[T
     """Returns each row's cross-entropy and logsumexp, and overwrites the logits with the gradient,
     (1 + 2 * z_loss * logsumexp(z)) * softmax(z) - onehot(target)."""
     picked = logits.gather(1, targets)
-    log_probs = _log_probs(logits)
-    cross_entropy = -log_probs.gather(1, targets)
-    log_z, grad = picked + cross_entropy, log_probs.exp_()
+    if logits.is_cpu and (logits.amax(1, keepdim=True) - picked).max() < MAX_GAP_FOR_SOFTMAX:
+        exact = _exact(logits)
+        grad = torch.softmax(exact, 1, out=exact)  # half the exponentials of the way below
+        cross_entropy = -grad.gather(1, targets).log()
+    else:
+        log_probs = _log_probs(logits)
+        cross_entropy = -log_probs.gather(1, targets)
+        grad = log_probs.exp_()
+    log_z = picked + cross_entropy
     if z_loss:
         grad.mul_(1 + 2 * z_loss * log_z)
     grad.scatter_add_(1, targets, torch.full_like(log_z, -1))
@@ -116,7 +124,7 @@ class _HeadAndLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float, softmax: Softmax
     ) -> tuple[Tensor, Tensor]:
-        hidden_grad, head_grad = torch.empty_like(hidden), torch.zeros_like(head)
+        hidden_grad, head_grad = torch.empty_like(hidden), torch.empty_like(head)
         vocab_size, head = len(head), _for_products(head)
         losses, penalties = [], []
         for chunk in _chunks(hidden, head, vocab_size, targets):
@@ -126,8 +134,13 @@ class _HeadAndLoss(torch.autograd.Function):
             # Rows that are not scored are zeroed in the narrow factors, and not in the wide one.
             grad, states = chunk.logits, chunk.hidden * chunk.scored
             hidden_grad[chunk.rows] = (grad @ head) * chunk.scored
+            is_first = (
+                chunk.rows.start == 0
+            )  # it overwrites, so the sum needs no zeros to start from
             if grad.dtype == head_grad.dtype and not grad.is_meta:  # FLOP counters miss addmm_
-                head_grad.addmm_(grad.T[:vocab_size], states)
+                head_grad.addmm_(grad.T[:vocab_size], states, beta=0 if is_first else 1)
+            elif is_first:
+                head_grad.copy_((grad.T @ states)[:vocab_size])
             else:
                 head_grad += (grad.T @ states)[:vocab_size]
         cross_entropy = torch.stack(losses).sum()

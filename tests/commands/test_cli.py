@@ -6,8 +6,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from hydra import compose
 
 from satlab.commands.cli import COMMANDS
+from satlab.commands.compose import composer_for, resolve
+from tests import quick_hydra
 from tests.helpers import ROOT, SMALL
 
 
@@ -87,3 +90,9 @@ def test_the_python_example_in_the_docs_runs():
     page, names = (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), {}
     exec(page.split("```python")[1].split("```")[0], names)
     assert names["next_logits"].shape == (1, 1, 1000)
+
+
+def test_the_tests_shortcut_composes_what_hydra_does():
+    lines = ["size.d_model=96", "arch=latin", "size=130m", "optim=muon", "+arch.plugins.a.b=[1,2]"]
+    with composer_for(None):
+        assert resolve(quick_hydra.compose("config", lines)) == resolve(compose("config", lines))

@@ -75,3 +75,11 @@ def test_the_full_logits_never_exist():
     with RecordSizes():
         summed_loss(hidden, head, targets).objective.backward()
     assert max(sizes) == CPU_CHUNK_TOKENS * PADDED_VOCAB
+
+
+@pytest.mark.parametrize("gap", [59.0, 61.0, 500.0])
+def test_a_target_too_unlikely_for_float32_keeps_its_loss(gap):
+    hidden, head = torch.tensor([[gap]], requires_grad=True), torch.tensor([[1.0], [0.0]])
+    sums = summed_loss(hidden, head, torch.tensor([1]))
+    sums.objective.backward()
+    assert (sums.cross_entropy.item(), hidden.grad.item()) == pytest.approx((gap, 1.0))
