@@ -1,39 +1,47 @@
 """Forward, backward, the optimiser and the cache, with every tensor on the right device."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._dynamo.utils import counters
+from torch.nn.attention import sdpa_kernel
 
 from benchmarks.rehearsal.fake_gpu import GPU, FakeGpu, tensors_in
 from benchmarks.rehearsal.trainee import FakeTrainee
 from satlab.model import Cache, Transformer
 from satlab.model.loss import token_losses
-from satlab.spec.execution import Execution
+from satlab.model.softmax import WITHOUT_CUDNN
+from satlab.spec.execution import Execution, planned_on_gpu
 from satlab.spec.plan import Plan
 
 
 def rehearse_passes(plan: Plan) -> str:
     """With the fast kernels and without them. Then compiled, where a block must be one graph."""
     fast = frozenset(plan.model.mixers)
-    with FakeGpu() as gpu, patch.object(torch, "compile", partial(torch.compile, backend="eager")):
+    has_plugin = any(plan.model.plugin("mixer", name) for name in fast)
+    with (
+        FakeGpu() as gpu,
+        patch.object(torch, "compile", partial(torch.compile, backend="eager")),
+        sdpa_kernel(WITHOUT_CUDNN) if has_plugin else nullcontext(),  # as in training
+    ):
         with gpu.observed(_forbid_draws_on_gpu), GPU:  # as Lightning builds a model
             Transformer(plan.model)
         for mixers in (frozenset(), fast):
             trainee = FakeTrainee(plan, Execution(True, False, mixers), micro=2)
             # A plug-in is free to form a mask of its own.
-            may_mask = not mixers or bool(plan.model.plugins)
-            with gpu.observed(partial(_check_attention, may_mask, bool(plan.model.plugins))):
+            with gpu.observed(partial(_check_attention, has_plugin or not mixers)):
                 trainee.forward_and_backward()
             trainee.update()
-        with gpu.observed(_forbid_cudnn if not plan.model.plugins else lambda *_: None):
+        with gpu.observed(_forbid_cudnn):
             _decode(trainee)
 
         torch.compiler.reset()
         counters.clear()
-        FakeTrainee(plan, Execution(True, True, fast), micro=2).forward_and_backward()
+        FakeTrainee(plan, replace(planned_on_gpu(plan), compiled=True), 2).forward_and_backward()
     if breaks := list(counters["graph_break"]):
         raise RuntimeError(f"A block is cut into several graphs: {breaks[0]}")
     graphs = counters["stats"]["unique_graphs"] - 2  # the final norm and the loss have one each
@@ -59,12 +67,11 @@ def _forbid_draws_on_gpu(op: Any, _args: Any, _kwargs: Any, result: Any) -> None
         raise RuntimeError(f"{op} draws initial values on the GPU, which the seed does not reach.")
 
 
-def _check_attention(may_mask: bool, is_plugin: bool, op: Any, args: Any, *_: Any) -> None:
+def _check_attention(may_mask: bool, op: Any, args: Any, *_: Any) -> None:
     if "scaled_dot_product" in str(op) and "backward" not in str(op) and args[3] is not None:
         if not may_mask:
             raise RuntimeError("Training forms a dense attention mask.")
-        if not is_plugin:
-            _forbid_cudnn(op)
+        _forbid_cudnn(op)
 
 
 def _forbid_cudnn(op: Any, *_: Any) -> None:

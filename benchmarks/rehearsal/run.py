@@ -32,8 +32,13 @@ STAGES = {
 }
 QUICK = ("passes", "collectives")  # these need no Triton
 MASKS = ("mask_documents=false", "mask_documents=true")
-SMALL = "size=130m size.kv_heads=4 match=depth seq_len=256 optim=muon z_loss=1e-4"
+SMALL = "size=130m size.layers=7 size.kv_heads=4 match=depth seq_len=256 optim=muon z_loss=1e-4"
 TOY = "size.d_model=32 size.heads=2 size.kv_heads=1 match=depth seq_len=160 batch.tokens=160"
+OTHER_PATHS = (
+    "arch=latin trainer.activation_checkpointing=true",
+    "arch.mixers=[full,sliding] trainer.kernels=torch",
+    "size.d_model=1024 size.heads=8 size.kv_heads=2",  # heads of 128
+)
 MAX_WORKERS = 8
 
 
@@ -59,6 +64,8 @@ def cases(stage: str, models: list[str]) -> Iterator[tuple[str, str]]:
     else:
         shared = SMALL if stage == "passes" else "size=1.3b"
         yield from ((shared, f"{model} {masks}") for model in models for masks in MASKS)
+        if models == every_model():
+            yield from ((shared, f"{MASKS[1]} {own}") for own in OTHER_PATHS)
 
 
 def start_worker(stage: str) -> None:

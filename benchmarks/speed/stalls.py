@@ -4,7 +4,7 @@ import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from io import StringIO
 from itertools import pairwise
@@ -16,6 +16,7 @@ from benchmarks.speed.race import interval
 from satlab.commands import cli
 from satlab.data.batches import Batch, TrainingBatches
 from satlab.runs.metrics import MetricsFile
+from satlab.training.micro_batches import MicroBatch, MicroBatches
 from satlab.training.supervisor import Supervisor
 
 READ_SECONDS = 0.005
@@ -36,7 +37,8 @@ def step_seconds(overrides: str) -> list[float]:
 
 
 def slow_reads(overrides: str) -> None:
-    read = TrainingBatches.at
+    read, passes = TrainingBatches.at, MicroBatches.__iter__
+    waits: list[float] = []
 
     def delayed(self: TrainingBatches, step: int, *place: int) -> Batch:
         batch = read(self, step, *place)
@@ -44,7 +46,17 @@ def slow_reads(overrides: str) -> None:
             time.sleep(READ_SECONDS)
         return batch
 
-    with patch.object(TrainingBatches, "at", delayed):
+    def timed(self: MicroBatches) -> Iterator[MicroBatch]:
+        began = time.perf_counter()
+        for one in passes(self):
+            waits.append(time.perf_counter() - began)
+            yield one
+            began = time.perf_counter()
+
+    with (
+        patch.object(TrainingBatches, "at", delayed),
+        patch.object(MicroBatches, "__iter__", timed),
+    ):
         seconds = step_seconds(f"budget.steps={2 * BLOCK * PAIRS} {overrides}")
     blocks = [
         statistics.mean(seconds[at + MARGIN : at + BLOCK - MARGIN])
@@ -53,7 +65,8 @@ def slow_reads(overrides: str) -> None:
     ratios = [slow / quick for quick, slow in zip(blocks[::2], blocks[1::2], strict=True)]
     print(
         f"With each read delayed by {1e3 * READ_SECONDS:.0f} ms, a step of "
-        f"{1e3 * statistics.median(blocks[::2]):.0f} ms takes {interval(ratios)} as long."
+        f"{1e3 * statistics.median(blocks[::2]):.0f} ms takes {interval(ratios)} as long. "
+        f"Training waits for data for {sum(waits[1:]) / sum(seconds):.2%} of all steps' time."
     )
 
 

@@ -108,7 +108,10 @@ def _examine(
         every = [f"arch.mixers=[{','.join(mixers)}]", f"size.layers={len(mixers)}", "match=depth"]
         yield from kernels.check_kernels(_plan([size, *every], None))
     if "collectives" in checks:
-        yield from devices.check_collectives(gpus)
+        (links,) = devices.check_collectives(gpus)
+        yield links
+        if links.status == "fail":  # on several devices, the steps would hang
+            overrides = [*overrides, "trainer.devices=1"]
     if "slurm" in checks:
         yield services.check_slurm()
     if "wandb" in checks:

@@ -12,6 +12,11 @@ from satlab.launch.workers import python_path
 from satlab.runs.folder import RunFolder
 
 STEPS, WARM_UP_STEPS = 8, 2
+STEPS_SECONDS = 1200
+CURE = (
+    "Mend any line above first. format=json has the whole output. trainer.compile=false, "
+    "trainer.kernels=torch or trainer.devices=1 narrows it down."
+)
 # With these, the child would take itself for one rank of the job that the doctor runs in.
 OUTER_JOB = ("SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID", "LOCAL_WORLD_SIZE")
 
@@ -22,20 +27,22 @@ def check_steps(arguments: Sequence[str], compiled: bool, scratch: Path) -> Find
     own += [f"runs_dir={scratch}", "study=steps", f"trainer.compile={compiled}"]
     command = [sys.executable, "-P", "-m", "satlab", "train", *arguments, *own]
     environment = {name: value for name, value in os.environ.items() if name not in OUTER_JOB}
-    ended = subprocess.run(
-        command,
-        env=environment | python_path(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    if ended.returncode:
-        cure = (
-            "Mend any line above first. format=json has the whole output. trainer.compile=false, "
-            "trainer.kernels=torch or trainer.devices=1 narrows it down."
+    try:
+        ended = subprocess.run(
+            command,
+            env=environment | python_path(),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=STEPS_SECONDS,
         )
-        return Finding("steps", "fail", last_line(ended.stdout), cure, {"output": ended.stdout})
+    except subprocess.TimeoutExpired as late:
+        output = (late.stdout or b"").decode(errors="replace")
+        detail = f"They did not end in {STEPS_SECONDS // 60} minutes."
+        return Finding("steps", "fail", detail, CURE, {"output": output})
+    if ended.returncode:
+        return Finding("steps", "fail", last_line(ended.stdout), CURE, {"output": ended.stdout})
     folder = RunFolder(next((scratch / "steps").glob("[!.]*")))
     record, timed = folder.read_record(), folder.metrics.read()[WARM_UP_STEPS:]
     facts = {

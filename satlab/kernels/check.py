@@ -81,9 +81,10 @@ def check_kernel(
         with hardware.autocast(device, precision):
             output = trial.run(context._replace(kernels=own)).float()
         weights = _drawn(output.shape, device, seed=1).detach()
-        gradients = torch.autograd.grad(output, trial.inputs, weights, materialize_grads=True)
-        named = {f"the gradient of {name}": one for name, one in gradients.items()}
-        return {"the output": output.detach(), **named}
+        inputs = list(trial.inputs.values())
+        gradients = torch.autograd.grad(output, inputs, weights, materialize_grads=True)
+        names = (f"the gradient of {name}" for name in trial.inputs)
+        return {"the output": output.detach(), **dict(zip(names, gradients, strict=True))}
 
     trial = _trial(spec, mixer, length, device)
     documents = _documents(length).to(device) if packed else None

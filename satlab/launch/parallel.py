@@ -115,11 +115,11 @@ def _start(task: Task, machine: Machine, devices: list[str], code: Path) -> _Run
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(machine.threads)),
         **python_path(code),
     }
-    share = ranks / machine.at_once
+    share = host_share = ranks / machine.at_once
     if machine.has_gpus:
         environment["CUDA_VISIBLE_DEVICES"], share = ",".join(devices), 1 / machine.capacity
     where = f"GPU {', '.join(devices)}" if machine.has_gpus else "the CPU"
     print(f"{task.title}: started on {where}. Its output goes to {log}", flush=True)
-    work = partial(train_as_rank, replace(task, memory_share=share))
+    work = partial(train_as_rank, replace(task, memory_share=share, host_share=host_share))
     workers = Workers(work, Place(size=ranks, local_size=ranks), environment, log)
     return _Running(task, workers, devices, log)

@@ -28,25 +28,28 @@ class Partitions:
                 with_gpus[name] = True
         return cls(list(names), list(with_gpus), default)
 
-    def chosen(self, asked: str | None) -> tuple[list[str], str]:
-        """The partitions that sbatch will take, and a phrase that names them."""
-        if from_environment := os.environ.get("SBATCH_PARTITION"):  # which beats a job's script
-            phrase = f"The partition {from_environment}, from SBATCH_PARTITION,"
-            return from_environment.split(","), phrase
-        if asked:
-            return asked.split(","), f"The partition {asked}"
-        return [self.default] if self.default else [], f"The default partition, {self.default},"
-
-    def has_gpus(self, asked: str | None) -> bool:
-        """Raises if a job would get CPUs on a cluster that has GPUs."""
-        names, phrase = self.chosen(asked)
-        if set(names) & set(self.with_gpus):
+    def has_gpus(self, asked: str | None, asks_for_gpus: bool = False) -> bool:
+        """Raises if a job could get CPUs on a cluster that has GPUs."""
+        from_environment = os.environ.get("SBATCH_PARTITION")  # which beats a job's script
+        chosen = from_environment or asked or self.default or ""
+        if set(chosen.split(",")) & set(self.with_gpus):
             return True
-        if self.with_gpus and set(names) & set(self.names):  # sbatch refuses any other name itself
-            key = "SBATCH_PARTITION" if os.environ.get("SBATCH_PARTITION") else None
-            raise SatlabError(
-                f"{phrase} has no GPUs. These have: {', '.join(self.with_gpus)}. Choose one, as in "
-                f"{key or 'hydra.launcher.partition'}={self.with_gpus[0]}, or give "
-                "hydra.launcher.gpus_per_node=0 to train on CPUs."
-            )
-        return False
+        is_listed = bool(set(chosen.split(",")) & set(self.names))
+        # A site may route a job by what it asks for, and Slurm refuses what it cannot give.
+        if not self.with_gpus or (asks_for_gpus and not is_listed):
+            return False
+        if not chosen:
+            fault = "This cluster has no default partition."
+        elif not is_listed:
+            fault = f"sinfo lists no partition {chosen}."
+        elif from_environment:
+            fault = f"The partition {chosen}, from SBATCH_PARTITION, has no GPUs."
+        elif asked:
+            fault = f"The partition {chosen} has no GPUs."
+        else:
+            fault = f"The default partition, {chosen}, has no GPUs."
+        key = "SBATCH_PARTITION" if from_environment else "hydra.launcher.partition"
+        raise SatlabError(
+            f"{fault} These have GPUs: {', '.join(self.with_gpus)}. Choose one, as in "
+            f"{key}={self.with_gpus[0]}, or give hydra.launcher.gpus_per_node=0 to train on CPUs."
+        )

@@ -71,7 +71,7 @@ class SlurmLauncher(Section):
             return False
         asked = self.additional_parameters.get("partition") or self.partition
         cluster_partitions = Partitions.of_cluster()
-        has_gpus = cluster_partitions.has_gpus(asked and str(asked))
+        has_gpus = cluster_partitions.has_gpus(asked and str(asked), bool(self.gpus_per_node))
         if not cluster_partitions.with_gpus and self.gpus_per_node is None:
             print("Note: no partition of this cluster has GPUs, so the jobs train on CPUs.")
         return has_gpus

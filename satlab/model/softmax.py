@@ -42,7 +42,19 @@ def attend(
     if q.is_cuda and (mask is not None or not torch.is_grad_enabled()):
         with sdpa_kernel(WITHOUT_CUDNN):
             return _fused_attention(q, k, v, mask, scale)
+    if q.is_cuda and _is_cudnn_off():
+        # Training turns it off for a plug-in's masks, which must not slow the arm's other layers.
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *WITHOUT_CUDNN]):
+            return _fused_attention(q, k, v, mask, scale)
     return _fused_attention(q, k, v, mask, scale)
+
+
+def _is_cudnn_off() -> bool:
+    return not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+# This is torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes.
+vars(_is_cudnn_off)["_dynamo_marked_constant"] = True
 
 
 def band_chunk(width: int) -> int:

@@ -17,6 +17,8 @@ USE_THE_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
 
 def count_gpus() -> int:
     """Raises where a user who expects GPUs would get CPUs."""
+    if _are_hidden():
+        return 0
     counted = torch.cuda.device_count()  # which asks the driver, even one that is too old for CUDA
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own words on the same fault
@@ -26,15 +28,15 @@ def count_gpus() -> int:
         raise SatlabError(f"This machine has {counted} GPUs, and {why_unusable()} {USE_THE_CPU}")
     if int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
         raise SatlabError(f"Slurm gave this job GPUs, and {why_unusable()}")
-    if os.environ.get("CUDA_VISIBLE_DEVICES") and has_idle_gpus():
+    # Slurm sets NoDevFiles for a job that has asked for none.
+    if os.environ.get("CUDA_VISIBLE_DEVICES") not in (None, "NoDevFiles") and has_idle_gpus():
         raise SatlabError(f"CUDA_VISIBLE_DEVICES names GPUs, and {why_unusable()} {USE_THE_CPU}")
     return 0
 
 
 def has_idle_gpus() -> bool:
     """Whether the driver has GPUs that torch does not count, and that nobody has hidden."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
-    return not is_hidden and not torch.cuda.device_count() and driver_version() is not None
+    return not _are_hidden() and not torch.cuda.device_count() and driver_version() is not None
 
 
 def why_unusable() -> str:
@@ -66,6 +68,10 @@ def driver_version() -> str | None:
     except (OSError, subprocess.TimeoutExpired):
         return None
     return said.stdout.split()[0] if not said.returncode and said.stdout[:1].isdigit() else None
+
+
+def _are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def _fitting_build(driver: str | None) -> str:

@@ -9,10 +9,14 @@ import psutil
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def free_host_memory(local_ranks: int) -> int:
-    """In bytes, for the whole node. A job is killed at its own limit, however much is free."""
+def free_host_memory(local_ranks: int, share: float = 1.0) -> float:
+    """In bytes, for a run's ranks on this node. Runs side by side each have only their `share`.
+
+    A job is killed at its own limit, however much the node has free.
+    """
     used = local_ranks * psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(limit - used for limit in _limits())])
+    available = share * psutil.virtual_memory().available
+    return min([available, *(share * limit - used for limit in _limits())])
 
 
 def _limits() -> Iterator[int]:

@@ -1,6 +1,6 @@
 """Train a job from its newest checkpoint until it ends, and record how it ended."""
 
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from satlab.runtime.checkpoints import Checkpoint, load_latest
 from satlab.runtime.signals import is_caused_by_stop, stop
 from satlab.training.job import Job
 from satlab.training.lightning_trainer import trainer_for
+from satlab.training.saving import Saver
 from satlab.training.supervisor import Supervisor
 from satlab.training.trainee import Trainee
 from satlab.training.wandb_log import WandbLog
@@ -31,6 +32,7 @@ def fit(job: Job, kind: type[Trainee]) -> None:
     record, world, mirror = job.record, job.world, None
     with stop.deferred():
         module, progress = _restore(job, kind)
+        saver = Saver(job, module.pinned_step)
         if world.watchdog:
             world.watchdog.on_fault = lambda fault: _mark_failed(job, fault)
         try:
@@ -40,7 +42,7 @@ def fit(job: Job, kind: type[Trainee]) -> None:
             if module.step == job.plan.steps:
                 _finish_from_metrics(job)
             else:
-                _train(job, module, Supervisor(job, module, progress, mirror))
+                _train(job, module, Supervisor(job, module, progress, saver, mirror))
         except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
             if record.status == "running":
                 record.status = "interrupted"
@@ -55,8 +57,10 @@ def fit(job: Job, kind: type[Trainee]) -> None:
                 cause.add_note(WITHOUT_COMPILING)
             fault = world.watchdog.announce(cause)[0] if world.watchdog else summarise(cause)
             _mark_failed(job, fault)
+            saver.salvage()
             raise cause from cause.__cause__
         finally:
+            saver.close()
             if mirror:
                 mirror.finish(record.status)
 
@@ -67,6 +71,7 @@ def _restore(job: Job, kind: type[Trainee]) -> tuple[Trainee, dict[str, object]]
     module = kind(job, checkpoint)
     record.status, record.reason = "running", None
     record.step, record.tokens = module.step, module.tokens
+    record.checkpoint_step = module.step  # a kill can come between a checkpoint and its record
     job.save_record()
     print(f"{f'From step {module.step} on' if module.step else 'On'} {job.settings}.", flush=True)
     return module, checkpoint.facts["progress"] if checkpoint else {}
@@ -92,15 +97,10 @@ def _train(job: Job, module: Trainee, supervisor: Supervisor) -> None:
     else:
         hardware.keep_freed_memory()
     with (
-        closing(supervisor.saver) as saver,
         sdpa_kernel(WITHOUT_CUDNN) if module.avoids_cudnn else nullcontext(),
         trainer_for(module, supervisor) as trainer,
     ):
-        try:
-            trainer.fit(module, module.passes(range(module.step, job.plan.steps)))
-        except Exception:
-            saver.salvage()
-            raise
+        trainer.fit(module, module.passes(range(module.step, job.plan.steps)))
 
 
 def _finish_from_metrics(job: Job) -> None:

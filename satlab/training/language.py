@@ -10,6 +10,7 @@ from satlab.runs.claims import Claim
 from satlab.runs.folder import RunFolder
 from satlab.runs.plugins import save_sources
 from satlab.runs.record import DataSource, RunRecord
+from satlab.runtime.checkpoints import saved_steps
 from satlab.runtime.world import World
 from satlab.spec.plan import Plan
 from satlab.training.extension import inherit
@@ -70,14 +71,14 @@ def _open(
     if not earlier:
         create_folder(task, record, fill)
     note_changes(record, world, settings)
-    _note_kernels(record, settings.kernels)
+    _note_kernels(record, settings.kernels, has_begun=bool(saved_steps(task.folder().checkpoints)))
     return task.folder(), record
 
 
-def _note_kernels(record: RunRecord, kernels: dict[str, str]) -> None:
+def _note_kernels(record: RunRecord, kernels: dict[str, str], has_begun: bool) -> None:
     """Beside those of its earlier steps. A run from before they were recorded used plain torch."""
     for mixer, kernel in kernels.items():
-        earlier = record.kernels.get(mixer, [PLAIN]) if record.checkpoint_step else []
+        earlier = record.kernels.get(mixer, [PLAIN]) if has_begun else []
         record.kernels = record.kernels | {mixer: list(dict.fromkeys([*earlier, kernel]))}
 
 

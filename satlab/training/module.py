@@ -60,8 +60,8 @@ class LanguageModel(Trainee):
         self.guess_loss = math.log(plan.model.vocab_size)
         self.flops_per_token = plan.counts.flops_per_token
         self.may_leave_parameters_unused = bool(plan.model.plugins)
-        # A plug-in may pass torch a mask of its own, and at such lengths cuDNN can then give NaN.
-        self.avoids_cudnn = bool(plan.model.plugins) and plan.config.seq_len % 128 == 64
+        # A plug-in may pass torch a mask of its own, under which cuDNN can give NaN.
+        self.avoids_cudnn = any(plan.model.plugin("mixer", name) for name in plan.model.mixers)
         self.pinned_step = decay_start(schedule, plan.steps) if schedule.name == "wsd" else None
         self.gate_watch = GateWatch(plan.steps, warmup_steps(schedule, plan.steps))
 

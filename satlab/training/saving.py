@@ -18,6 +18,8 @@ from satlab.training.job import Job
 
 # Pinned memory is handed out in powers of two, so a copy can take twice its size.
 MEMORY_MARGIN = 2
+# The other ranks are killed soon after one has failed, and this one has yet to say why.
+SALVAGE_SECONDS = 5
 
 
 class Saver:
@@ -51,7 +53,11 @@ class Saver:
         self._is_named = self._shards == 1  # with no other shard to wait for
         in_background = in_background and self._has_room_for(content)
         if self._rank < self._shards:
-            self._start(partial(self._write, _on_host(content) if in_background else content))
+            if in_background:
+                content = _on_host(content)
+            elif self._shards > 1:  # a shard is a view of padded storage on this rank's own GPU
+                content = tree_map_only(Tensor, lambda one: one.to("cpu", copy=True), content)
+            self._start(partial(self._write, content))
         if not in_background:
             self.finish()
 
@@ -74,10 +80,15 @@ class Saver:
 
     def salvage(self) -> None:
         """After a fault, when ranks can no longer talk. Keeps a checkpoint that needs no other."""
+        if not self._draft or not self._is_named:
+            return
+        if self._work and self._job.world.place.size > 1:
+            wait([self._work], SALVAGE_SECONDS)
+            if not self._work.done():
+                return
         with suppress(SatlabError, OSError):  # the first fault is the one to report
             self._wait()
-            if self._draft and self._is_named:
-                self._record()
+            self._record()
 
     def close(self) -> None:
         """Abandons any write, since the claim on the run is about to end."""
@@ -123,7 +134,8 @@ class Saver:
             world = self._job.world
             size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, Tensor))
             needed = MEMORY_MARGIN * size * min(self._shards, world.place.local_size)
-            fits = self._rank >= self._shards or needed < free_host_memory(world.place.local_size)
+            free = free_host_memory(world.place.local_size, self._job.settings.host_share)
+            fits = self._rank >= self._shards or needed < free
             self._has_room = all(world.gather(fits)[0])
             if not self._has_room:
                 print(

@@ -30,6 +30,7 @@ class Settings:
     val_every: int
     has_passes: bool = True  # false where a batch is never divided
     kernels: dict[str, str] = field(default_factory=dict)  # by mixer
+    host_share: float = 1.0  # of the host's memory
 
     def __str__(self) -> str:
         compiled = "compiled" if self.compile else "not compiled"
@@ -95,6 +96,7 @@ def choose_settings(
         layout=layout,
         val_every=plan.config.val_every or _validation_interval(plan, val_tokens),
         kernels=kernels,
+        host_share=task.host_share,
     )
 
 

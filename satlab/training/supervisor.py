@@ -32,14 +32,14 @@ class Supervisor(Callback):
         job: Job,
         module: Trainee,
         progress_so_far: dict[str, Any],
+        saver: Saver,
         mirror: WandbLog | None,
     ) -> None:
-        self.job, self.module, self.mirror = job, module, mirror
+        self.job, self.module, self.saver, self.mirror = job, module, saver, mirror
         self.watch = DivergenceWatch(**progress_so_far.get("divergence", {}))
         self.train_seconds: float = progress_so_far.get("train_seconds", 0.0)
         self.peak_flops = peak_flops(job.world.device, job.settings.precision)
         self.tokens_at_start = self.tokens_before = module.tokens
-        self.saver = Saver(job, module.pinned_step)
         self.progress: Progress | None = None
 
     def on_train_start(self, *_: Any) -> None:

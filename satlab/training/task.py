@@ -25,6 +25,7 @@ class Task:
     fingerprint: str
     memory_share: float = 1.0  # of each device, where jobs share one
     claim_patience: float = PATIENCE_SECONDS
+    host_share: float = 1.0  # of the host's memory, where jobs run side by side
 
     @property
     def title(self) -> str:

@@ -36,6 +36,7 @@ def fit_stage(task: DistillTask, world: World, claim: Claim | None) -> JobRecord
         layout=lay_out(plan, hardware.total_memory(world.device) * task.memory_share),
         val_every=config.val_every or max(MIN_STEPS_BETWEEN, math.ceil(plan.steps / VALIDATIONS)),
         has_passes=plan.stage == "fit",
+        host_share=task.host_share,
     )
     record = record or _create(task, world, settings)
     note_changes(record, world, settings)
