@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -20,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The libraries' objects live to the end, and every full collection would visit them all."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -59,6 +59,12 @@ class Result(NamedTuple):
     err: str
 
 
+def slow_but(quick, cases):
+    """For `parametrize`: `make test` runs the `quick` cases, and `make test-slow` the others."""
+    assert set(quick) <= set(cases)
+    return [one if one in quick else pytest.param(one, marks=pytest.mark.slow) for one in cases]
+
+
 def jobs_of(*overrides, multirun=True):
     with composer_for(None) as composer:
         return plan_jobs(composer, " ".join(overrides).split(), multirun)

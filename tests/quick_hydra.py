@@ -15,16 +15,18 @@ from satlab.commands.compose import COMPOSE_ERRORS, GROUPS, STORED
 
 
 @cache
-def _with_groups(name, choices):
-    return afresh(name, list(choices))
+def _remembered(name, lines, with_hydra=False):
+    return afresh(name, list(lines), with_hydra)
 
 
 def compose(name, lines, with_hydra=False):
-    if name == STORED or with_hydra or any("hydra" in line for line in lines):
+    if name == STORED or any("searchpath" in line for line in lines):  # files that tests change
         return afresh(name, lines, with_hydra)
+    if with_hydra or any("hydra" in line for line in lines):
+        return copy.deepcopy(_remembered(name, tuple(lines), with_hydra))
     choices = [line for line in lines if line.lstrip("+~").partition("=")[0] in GROUPS]
     try:
-        config = copy.deepcopy(_with_groups(name, tuple(choices)))
+        config = copy.deepcopy(_remembered(name, tuple(choices)))
         others = [line for line in lines if line not in choices]
         ConfigLoaderImpl._apply_overrides_to_config(
             OverridesParser.create().parse_overrides(others), config

@@ -34,6 +34,7 @@ def short_bf16_check(monkeypatch):
     monkeypatch.setattr(contract, "BF16_CONTEXT", 2048)
 
 
+@pytest.mark.slow
 def test_the_example_of_the_docs_runs_as_written(satlab):
     text = (ROOT / "docs/extending.md").read_text()
     Path("lab/arch").mkdir(parents=True)
@@ -95,6 +96,7 @@ def test_measured_counts_equal_those_of_the_same_built_in_mixer():
     assert plan_of(options, *plugged("PlainAttention")).counts == plan_of(options).counts
 
 
+@pytest.mark.slow
 def test_all_four_kinds_keep_the_contract_together(satlab):
     result = satlab("audit", *SHAPE, *ALL_KINDS, "contract=true")
     assert result.code == 0, result

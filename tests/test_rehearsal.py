@@ -23,8 +23,9 @@ def rehearsed(*mixers):
 
 
 def test_a_sound_plug_in_passes_and_draws_its_values_on_the_cpu():
-    code, reports = rehearsed("ShortAttention")
-    assert (code, "1 graph for 2 blocks" in reports["ShortAttention"]) == (0, True), reports
+    code, reports = rehearsed("ShortAttention", "PlainAttention")
+    assert code == 0, reports
+    assert all("1 graph for 2 blocks" in report for report in reports.values())
 
 
 def test_a_cpu_tensor_or_a_graph_break_in_a_mixer_fails():

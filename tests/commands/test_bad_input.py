@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import SMALL, record_of
+from tests.helpers import SMALL, record_of, slow_but
 
 FAULTS = {
     "train sed=1": "Unknown key sed. Did you mean seed?",
@@ -68,7 +68,10 @@ def test_all_faults_are_listed_at_once(satlab):
         assert named in result.err
 
 
-@pytest.mark.parametrize("text", ["Hello, it's me!", "Año (1)", 'a"b\\', "${seed}", "1e3", "[x]=y"])
+@pytest.mark.parametrize(
+    "text",
+    slow_but(["${seed}"], ["Hello, it's me!", "Año (1)", 'a"b\\', "${seed}", "1e3", "[x]=y"]),
+)
 @pytest.mark.parametrize("flags", [[], ["-m"]])
 def test_labels_and_paths_arrive_as_typed(satlab, text, flags):
     study = text.rstrip("\\")

@@ -64,6 +64,7 @@ def test_a_closed_pipe_is_not_blamed_on_the_disk():
     assert result.returncode and result.stderr.endswith("the reader of its output has gone.\n")
 
 
+@pytest.mark.slow
 def test_the_scripts_train_and_evaluate(tmp_path):
     python(ROOT / "train.py", *SMALL, "data.val_tokens=500", cwd=tmp_path)
     (folder,) = tmp_path.glob("runs/default/*-seed*")

@@ -127,6 +127,7 @@ def test_shipped_sweeps_run_and_compare_when_shrunk(satlab, sweep):
     assert "no verdict from one seed" in satlab("compare", f"study={sweep}").out
 
 
+@pytest.mark.slow
 def test_the_demo_runs_shrunk_and_a_repeat_does_only_what_is_missing(satlab):
     assert satlab("train", "sweep=demo", "-m", *SMALL, "seed=0").code == 0
     again = satlab("train", "-m", "sweep=demo", *SMALL, "seed=0,1")
@@ -156,6 +157,7 @@ def test_the_command_line_cannot_put_another_arch_under_an_arms_label():
         jobs_of("sweep=demo arch=san")
 
 
+@pytest.mark.slow
 def test_the_baseline_survives_a_renamed_arm(satlab):
     for name in ("first", "second"):
         Path("s.yaml").write_text(f"arms: {{{name}: [arch=san], other: []}}\nbaseline: {name}\n")

@@ -98,6 +98,7 @@ def test_max_tokens_stops_the_download_and_the_revision_is_recorded(run, fineweb
     assert corpus.fingerprint in run(hub, *options).stdout
 
 
+@pytest.mark.slow
 def test_a_broken_download_resumes_on_the_revision_that_it_began_with(run, fineweb):
     hub, texts = fineweb
     options = ["data=fineweb_edu", "data.val_tokens=5000", "data.max_tokens=1e9"]
@@ -118,6 +119,7 @@ def test_a_broken_download_resumes_on_the_revision_that_it_began_with(run, finew
     assert "sample/100BT/003_00000.parquet" not in hub.downloads
 
 
+@pytest.mark.slow
 def test_a_template_a_tag_and_a_validation_split(run):
     rows = [{"query": text, "synthetic_answer": text[::-1], "words": 9} for text in prose(30)]
     lines = ["".join(json.dumps(row) + "\n" for row in part) for part in (rows[:25], rows[25:])]

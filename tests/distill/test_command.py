@@ -75,6 +75,7 @@ def test_arms_share_one_teacher_and_their_fits_and_are_reported(satlab, distill)
         assert refused.code == 2 and "`satlab train`" in refused.err, refused
 
 
+@pytest.mark.slow
 def test_every_stage_resumes_bit_for_bit(distill, after_step):
     options = ["student.sites=decoder", "control=finetune", "teacher.dropout=0.2"]
     distill(*options, "study=whole")
@@ -92,6 +93,7 @@ def test_every_stage_resumes_bit_for_bit(distill, after_step):
         assert ours == theirs
 
 
+@pytest.mark.slow
 def test_a_student_is_fitted_alike_alone_in_passes_and_from_its_stored_config(satlab, distill):
     distill("arm=both")
     distill("arm=one", "student.layers=1", "batch.micro=5")
@@ -118,6 +120,7 @@ def test_the_mean_control_is_the_mean_and_the_logged_fit_is_the_true_share(disti
     assert table("fits-1")[0]["layer 1"] == pytest.approx(float(share), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_students_of_a_teacher_that_was_trained_anew_are_not_set_beside_it(satlab, distill):
     distill("arm=old")
     assert "Skipping" in distill("arm=old", "fresh=true").split("old, seed 0")[0]
@@ -131,6 +134,7 @@ def test_students_of_a_teacher_that_was_trained_anew_are_not_set_beside_it(satla
     assert "trained anew" in satlab("audit", f"run={run_named('old')}").err
 
 
+@pytest.mark.slow
 def test_a_sweep_tunes_each_fit_and_a_splice_takes_the_tuned_ones(satlab, distill):
     Path("own.yaml").write_text(
         "command: distill\narms: {both: ['student.sites=[encoder,decoder]']}\n"
@@ -158,6 +162,7 @@ def test_a_stage_that_diverges_holds_back_only_what_needs_it(distill):
     assert [row["arm"] for row in table("bleu-1")] == ["teacher", "encoder-alr-m"]
 
 
+@pytest.mark.slow
 def test_a_teacher_of_a_sweep_is_the_one_that_is_trained_alone(distill):
     distill("-m", "student.sites=none", "teacher.batch_tokens=150,60", "teacher.seed=0,1")
     distill("student.sites=none", "teacher.batch_tokens=60", "teacher.seed=1", "study=alone")
@@ -165,6 +170,7 @@ def test_a_teacher_of_a_sweep_is_the_one_that_is_trained_alone(distill):
     assert_close(weights("*=60,teacher.seed=1"), weights("teacher", "alone"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_each_site_has_its_layers_and_seeds_of_a_splice_keep_its_label(distill):
     sites = ["student.sites=[encoder,cross]", "student.layers={encoder:[1]}", "arm=both"]
     distill("-m", *sites, "seed=0,1")

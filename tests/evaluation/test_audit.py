@@ -8,7 +8,7 @@ from satlab.evaluation.audit.causality import Site, audit
 from satlab.evaluation.audit.small_copy import small_copy
 from satlab.model import Transformer
 from satlab.model.mixers import attention, compress, scan
-from tests.helpers import ROOT, SHAPE, SMALL, plan_of
+from tests.helpers import ROOT, SHAPE, SMALL, plan_of, slow_but
 
 SHIPPED = sorted(path.stem for path in (ROOT / "conf/arch").glob("*.yaml"))
 
@@ -38,15 +38,15 @@ def inject(module, fault):
 @pytest.fixture
 def leaky_window(monkeypatch):
     """Off by one, towards the future."""
-    real = attention.attend_in_window
+    real = attention.Sliding.attend
 
-    def leaky(q, k, v, context, window):
-        return real(q, k.roll(-1, 1), v.roll(-1, 1), context, window)
+    def leaky(self, x, q, k, v, context, cache):
+        return real(self, x, q, k.roll(-1, 1), v.roll(-1, 1), context, cache)
 
-    return lambda: monkeypatch.setattr(attention, "attend_in_window", leaky)
+    return lambda: monkeypatch.setattr(attention.Sliding, "attend", leaky)
 
 
-@pytest.mark.parametrize("arch", SHIPPED)
+@pytest.mark.parametrize("arch", slow_but(["satformer", "latin"], SHIPPED))
 def test_every_shipped_architecture_is_clean(satlab, arch):
     result = satlab("audit", f"arch={arch}", "size.layers=7", "match=depth")
     assert result.code == 0, result
@@ -56,7 +56,7 @@ def test_every_shipped_architecture_is_clean(satlab, arch):
 
 
 @pytest.mark.parametrize("leak", LEAKS)
-@pytest.mark.parametrize("layer", range(4))
+@pytest.mark.parametrize("layer", slow_but([2], range(4)))
 def test_each_kind_of_leak_is_traced_to_its_layer(leak, layer):
     model = model_of("arch=latin size.layers=4 arch.window=15")
     inject(model.blocks[layer].mixer, LEAKS[leak])

@@ -192,6 +192,7 @@ def test_the_padding_of_a_window_counts_for_nothing():
     assert found["layers"]["attention_entropy"][0] == pytest.approx(even, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_every_measure_runs_on_every_mixer_and_across_checkpoints(satlab, train):
     stack = [f"arch.mixers=[{','.join(MIXERS)}]", "size.layers=9", "arch.values=selective"]
     options = [

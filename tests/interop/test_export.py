@@ -83,6 +83,7 @@ def test_the_wrapper_pads_generates_and_gives_a_loss(tmp_path):
     assert_close(theirs(tokens, labels=tokens).loss, expected)
 
 
+@pytest.mark.slow
 def test_a_run_exports_to_a_folder_that_needs_no_satlab(satlab, train):
     folder = train("arch=satformer")
     assert "trust_remote_code=True" in satlab("export", f"run={folder}", "out=a b/out").out

@@ -1,5 +1,6 @@
 """The GPU's kernels, in forms that a CPU can run."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -44,13 +45,34 @@ def by_recurrence(q, k, v, log_decay):
     return torch.stack(outputs, dim=1).to(v.dtype)
 
 
+class Recurrence(torch.autograd.Function):
+    """With its own backward pass, as fla's has. Autograd records nothing else in an operator."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, log_decay):
+        ctx.save_for_backward(q, k, v, log_decay)
+        return by_recurrence(q, k, v, log_decay)
+
+    @staticmethod
+    def backward(ctx, grad):
+        inputs = [one.detach().requires_grad_() for one in ctx.saved_tensors]
+        with ThreadPoolExecutor(1) as outside_the_operator:
+            differentiate = lambda: torch.autograd.grad(by_recurrence(*inputs), inputs, grad)  # noqa: E731
+            return outside_the_operator.submit(differentiate).result()
+
+
+def chunk_simple_gla(q, k, v, log_decay, scale):
+    assert scale == 1
+    return Recurrence.apply(q, k, v, log_decay), None
+
+
 @contextmanager
 def kernels_on_cpu(kernels=check.GPU_KERNELS):
     """satlab's own code runs as on a GPU, down to the two library calls."""
     with (
         patch.object(flex, "flex_attention", by_tiles),
         patch.object(flex, "_compiled", lambda: flex._attend),
-        patch.object(fla, "_scan", by_recurrence),
+        patch.object(fla, "load_fla", lambda: chunk_simple_gla),
         patch.object(check, "kernels_for", lambda device: kernels),
     ):
         check.check_kernel.cache_clear()

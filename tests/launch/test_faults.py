@@ -51,6 +51,7 @@ def train_alone(task, folder):
     train_run(task, World())
 
 
+@pytest.mark.slow
 def test_twenty_kills_leave_no_trace(satlab):
     # Forked from a server that has done the imports, or starting would take most of the time.
     processes = multiprocessing.get_context("forkserver")
@@ -120,9 +121,10 @@ def test_ctrl_c_saves_on_all_ranks_and_a_killed_parent_takes_its_ranks_along(sat
     ("fault", "said"),
     [
         ("error", "a fault on one rank"),
-        pytest.param("kill", "rank 1 was ended by SIGKILL", marks=pytest.mark.slow),
+        ("kill", "rank 1 was ended by SIGKILL"),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job_and_is_named(fault, said):
     with started(*SATLAB, "train", *ENDLESS, *PLUGIN, "trainer.devices=2") as process:
         folder, worker = wait_for_training(), workers_of(process)[1]
@@ -144,6 +146,7 @@ def start_nodes(stack, devices, *overrides):
     return [stack.enter_context(started(*command, env=environment)) for command in commands]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_one_run_with_hybrid_sharding(satlab):
     options = [*OWN_DATA, "arch=satformer", "optim=muon", "batch.micro=1", "mask_documents=true"]
     assert satlab("train", *options, "study=one").code == 0

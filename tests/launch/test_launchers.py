@@ -63,6 +63,7 @@ def test_parallel_jobs_run_the_code_of_their_submission_and_fail_alone(satlab, a
         assert record_of(folder)["code"] == record_of(serial)["code"]
 
 
+@pytest.mark.slow
 def test_sigterm_saves_the_parallel_jobs_and_starts_no_more():
     options = ["seed=0,1", "budget.steps=100000", "hydra/launcher=parallel"]
     with started(*SATLAB, "train", "-m", *OWN_DATA, *options, "hydra.launcher.max_jobs=1") as sweep:

@@ -46,6 +46,7 @@ def submit(satlab, monkeypatch):
         ([f"{PARTITION}=view"], None, "The partition view has no GPUs"),
         ([f"{PARTITION}=h100", f"{ADDITIONAL}=cpu"], None, "The partition cpu has no GPUs"),
         ([f"{PARTITION}=h100"], "cpu", "cpu, from SBATCH_PARTITION, has no GPUs"),
+        ([f"{PARTITION}=elsewhere"], None, "sinfo lists no partition elsewhere"),
     ],
 )
 def test_a_partition_without_gpus_is_refused_and_the_others_named(
@@ -69,6 +70,12 @@ def test_a_partition_without_gpus_is_refused_and_the_others_named(
 )
 def test_gpus_are_asked_for_however_the_partition_is_given(submit, overrides, environment, gpus):
     assert submit(*overrides, environment=environment) == gpus
+
+
+def test_without_a_default_partition_the_user_says_what_to_ask_for(submit):
+    routed = CLUSTER.replace("*", "")
+    assert "no default partition" in submit(cluster=routed).err
+    assert submit("hydra.launcher.gpus_per_node=8", cluster=routed) == 8
 
 
 def test_a_cluster_without_gpus_takes_the_jobs_and_says_so(submit, capsys):

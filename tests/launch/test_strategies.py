@@ -4,14 +4,18 @@ import signal
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from threading import Event
 from unittest.mock import patch
 
 import pytest
 import torch
+from torch.nn.attention import flex_attention
 from torch.testing import assert_close
 
 from satlab.evaluation import load_model
+from satlab.kernels import flex
 from satlab.model import Transformer
+from satlab.runtime.checkpoints import Draft, load_step
 from satlab.runtime.signals import stop
 from satlab.runtime.world import World
 from satlab.spec.layout import choose_layout
@@ -30,6 +34,7 @@ from tests.helpers import (
     plan_of,
     record_of,
 )
+from tests.kernels.helpers import kernels_on_cpu
 from tests.launch.helpers import OWN_DATA, on_ranks, task_of, train_each
 
 RECIPE = "budget.steps=20 batch.micro=2 optim.clip=0.25 mask_documents=true val_every=10"
@@ -56,13 +61,19 @@ def train_three_ways(variants, ranks=2):
 @pytest.mark.parametrize(
     "variants",
     [
-        [f"{LATIN} arch.values=selective optim=adamw", "arch=san optim=muon"],
+        ["arch=san optim=muon"],
+        pytest.param([f"{LATIN} arch.values=selective optim=adamw"], marks=pytest.mark.slow),
         *(
             pytest.param([f"{arch} optim={optim}" for arch in EVERY_ARCH], marks=pytest.mark.slow)
             for optim in ("adamw", "muon")
         ),
     ],
-    ids=["quick", "every architecture with adamw", "every architecture with muon"],
+    ids=[
+        "quick",
+        "selective latin",
+        "every architecture with adamw",
+        "every architecture with muon",
+    ],
 )
 def test_one_process_ddp_and_fsdp_agree(variants):
     for variant, (one, *spread) in zip(variants, train_three_ways(variants), strict=True):
@@ -110,6 +121,60 @@ def test_compiling_and_recomputing_change_no_result(backend):
     on_ranks(2, partial(train_compiled, backend, tasks))
     for task in tasks:
         assert_similar_run(task.folder().path, plain.folder().path)
+
+
+def train_with_kernels(tasks, world):
+    """torch's own FlexAttention, and the scan as the operator that a GPU runs."""
+    with (
+        kernels_on_cpu(),
+        patch.object(flex, "flex_attention", flex_attention.flex_attention),
+        patch.object(flex_attention, "_validate_device", lambda *_: None),
+    ):
+        train_compiled("aot_eager", tasks, world)
+
+
+@pytest.mark.slow
+def test_the_fast_kernels_change_no_result_compiled_under_ddp_and_fsdp():
+    options = f"{RECIPE} {LATIN} arch.values=selective optim=muon budget.steps=4"
+    plain = task_of(options)
+    train_each([plain], World())
+    options += " trainer.compile=true trainer.activation_checkpointing=true"
+    tasks = [task_of(options, f"trainer={way}", f"study={way}") for way in ("ddp", "fsdp")]
+    on_ranks(2, partial(train_with_kernels, tasks))
+    for task in tasks:
+        assert sorted(task.record().kernels.values()) == [["fla"], ["flex"], ["flex"], ["flex"]]
+        assert_similar_run(task.folder().path, plain.folder().path)
+
+
+def hold_back_a_shard(task, world):
+    release, write, measure = Event(), Draft.write, Supervisor.measure
+
+    def write_late(self, content, rank, shards):
+        if (self.step, rank) == (2, 1):
+            assert release.wait(200)
+        write(self, content, rank, shards)
+
+    def look(self, result):
+        if result.step == 6:
+            assert not list(task.folder().checkpoints.glob("step-*"))
+            assert task.record().checkpoint_step == 0
+            world.wait_for_all()
+            release.set()
+        return measure(self, result)
+
+    with (
+        patch.object(Draft, "write", write_late),
+        patch.object(Supervisor, "measure", look),
+        patch.object(Supervisor, "checkpoint_is_due", lambda self, step: step == 2),
+    ):
+        train_run(task, world)
+
+
+@pytest.mark.slow
+def test_a_sharded_checkpoint_is_named_only_when_its_slowest_shard_is_written():
+    task = task_of("budget.steps=9 trainer=fsdp")
+    on_ranks(2, partial(hold_back_a_shard, task))
+    assert [load_step(task.folder().checkpoints, step).step for step in (2, 9)] == [2, 9]
 
 
 def check_shards(tasks, world):
@@ -220,6 +285,7 @@ def test_a_run_moves_between_one_process_fsdp_and_ddp():
     assert_same_run(sharded[1].folder().path, sharded[0].folder().path)
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_is_named_and_the_checkpoint_before_it_used(capsys):
     options = "budget.steps=9 checkpoint.every_steps=3 trainer=fsdp"
     unbroken, task = task_of(options, "study=unbroken"), task_of(options)

@@ -73,8 +73,8 @@ def test_it_offers_and_reads_the_first_values_beside_any_other_axis(mixer, axes)
 
 def takes_long(mixer, check):
     if check == "compile":
-        return mixer not in ("full", "mamba2")
-    return check == "bf16" and mixer in ("nsa", "hybrid")
+        return mixer != "full"
+    return check == "bf16" and mixer not in ("sliding", "mamba2")
 
 
 @pytest.mark.parametrize(

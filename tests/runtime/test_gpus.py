@@ -66,6 +66,7 @@ def test_a_cpu_build_beside_gpus_warns_unless_they_are_hidden(satlab, machine, m
     assert "WARNING: this trains on the CPU" in satlab("train", *SMALL).out
     assert satlab("doctor", "checks=driver").code == 1
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "8")
     result = satlab("train", *SMALL, "seed=1")
     assert (result.code, "WARNING" in result.out) == (0, False)
     assert satlab("doctor", "checks=driver").code == 0
@@ -121,6 +122,8 @@ def test_a_jobs_memory_limit_counts_though_the_node_has_more(
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("max\n")
     assert host_memory.free_host_memory(1) > 0
+    (tmp_path / file).write_text(f"{10**11}\n")
+    assert host_memory.free_host_memory(1, share=1e-4) < 0 < host_memory.free_host_memory(1)
     with monkeypatch.context() as slurm:
         slurm.setenv("SLURM_MEM_PER_NODE", "1")
         assert host_memory.free_host_memory(1) < 0

@@ -9,7 +9,7 @@ from satlab.model.loss import summed_loss
 from satlab.spec.execution import planned_on_gpu
 from satlab.spec.layout import choose_layout
 from satlab.spec.memory import estimate_memory, fit_micro_batch
-from tests.helpers import ARCHS, MIXERS, SHAPE, VARIANTS, plan_of, random_tokens
+from tests.helpers import ARCHS, MIXERS, SHAPE, VARIANTS, plan_of, random_tokens, slow_but
 
 LADDER = {  # vanilla and SATFormer, from the shapes of arXiv 2605.03953
     "130m": (128_404_096, 128_496_256),
@@ -42,7 +42,7 @@ def assert_built_model_agrees(plan):
     assert counter.get_total_flops() == plan.counts.flops_per_token * plan.config.seq_len
 
 
-@pytest.mark.parametrize("size", LADDER)
+@pytest.mark.parametrize("size", slow_but(["130m"], LADDER))
 def test_the_satformer_ladder(size):
     for arch, params in zip(("vanilla", "satformer"), LADDER[size], strict=True):
         plan = plan_of(f"size={size}", f"arch={arch}")
@@ -80,7 +80,7 @@ def test_tiny_is_under_a_million_parameters(arch):
 
 
 @pytest.mark.parametrize("arch", [*ARCHS, *(f"vanilla arch.mixers={mixer}" for mixer in MIXERS)])
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", slow_but([False], [False, True]))
 def test_the_activation_estimate_is_near_what_autograd_keeps(arch, bf16):
     plan = plan_of(f"arch={arch}", "seq_len=512")
     model = Transformer(plan.model)

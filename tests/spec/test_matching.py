@@ -9,7 +9,7 @@ from satlab.errors import SatlabError
 from satlab.spec.config import Pin
 from satlab.spec.counts import count
 from satlab.spec.matching import match
-from tests.helpers import ARCHS, jobs_of, plan_of
+from tests.helpers import ARCHS, jobs_of, plan_of, slow_but
 
 
 def shape_of(*overrides):
@@ -67,7 +67,9 @@ def test_a_refusal_names_overrides_that_work():
         )
 
 
-@pytest.mark.parametrize("size", ["tiny", "24m", "130m", "340m", "760m", "1.3b"])
+@pytest.mark.parametrize(
+    "size", slow_but(["tiny"], ["tiny", "24m", "130m", "340m", "760m", "1.3b"])
+)
 def test_every_shipped_architecture_can_be_matched(size):
     for job in jobs_of(f"size={size} arch={','.join(ARCHS)} match=params,flops").jobs:
         assert abs(job.plan.matched.mismatch) <= 0.01

@@ -85,6 +85,7 @@ def test_the_page_opens_in_a_browser_by_itself(odd_study, tmp_path):
     assert imread(tmp_path / "page.png").std() > 0.05
 
 
+@pytest.mark.slow
 def test_a_real_sweep_gives_its_figures_claims_and_command(satlab):
     Path("two.yaml").write_text(
         "arms: {vanilla: [], san: [arch=san]}\ngrid: {seed: [0, 1]}\nbaseline: san\n"

@@ -12,6 +12,7 @@ SQUARES = ["arch=latin size.layers=16", "arch=aether size.layers=49"]
 
 
 @pytest.mark.parametrize("stack", ALONE + SQUARES)
+@pytest.mark.slow
 def test_the_loss_falls_at_a_toy_size(train, stack):
     folder = train(
         *stack.split(),

@@ -132,7 +132,8 @@ def test_two_processes_never_train_one_run(satlab, train):
     assert folder.exists()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_checkpoints_load_strictly_with_compile_on_or_off(
     satlab, train, after_step, monkeypatch, backend
 ):

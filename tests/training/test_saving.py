@@ -98,7 +98,7 @@ def test_a_write_is_not_named_once_another_job_has_the_run(satlab, after_step, h
 
 
 def test_without_memory_for_a_copy_training_waits(satlab, after_step, monkeypatch):
-    monkeypatch.setattr(saving, "free_host_memory", lambda ranks: 1000)
+    monkeypatch.setattr(saving, "free_host_memory", lambda ranks, share: 1000)
     monkeypatch.setattr(saving, "_on_host", lambda content: crash())
     seen = []
     after_step(4, lambda: seen.append(record_of(only_run())["checkpoint_step"]))

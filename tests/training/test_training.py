@@ -12,7 +12,16 @@ from satlab.model import Transformer
 from satlab.runtime import hardware
 from satlab.training import supervisor
 from satlab.training.module import LanguageModel
-from tests.helpers import ARCHS, SMALL, checkpoint_of, metrics_of, plan_of, record_of, trace_of
+from tests.helpers import (
+    ARCHS,
+    SMALL,
+    checkpoint_of,
+    metrics_of,
+    plan_of,
+    record_of,
+    slow_but,
+    trace_of,
+)
 
 
 def test_training_equals_a_plain_torch_loop(train):
@@ -65,7 +74,7 @@ def test_accumulation_changes_neither_trace_nor_intervals(train, optim):
     assert sorted(int(path.stem[5:]) for path in four.glob("checkpoints/*")) == [4, 8, 10]
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", slow_but(["satformer"], ARCHS))
 @pytest.mark.parametrize(
     "recipe", ["trainer.precision=32-true", "optim=muon schedule=wsd trainer.precision=bf16-mixed"]
 )

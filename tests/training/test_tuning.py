@@ -76,6 +76,7 @@ def test_a_sweep_tunes_each_arm_resumes_and_reports_its_rates(satlab, after_step
     assert (report["confounds"], len(report["commands"])) == ([], 2)
 
 
+@pytest.mark.slow
 def test_an_arm_whose_every_trial_diverges_stays_in_the_report(satlab, monkeypatch):
     monkeypatch.setattr(tuning, "MAX_EXTENSIONS", 0)
     wild = SWEEP.replace("[arch=san]", "[arch=san, optim.weight_decay=1e30]")
