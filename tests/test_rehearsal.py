@@ -31,5 +31,5 @@ def test_a_sound_plug_in_passes_and_draws_its_values_on_the_cpu():
 def test_a_cpu_tensor_or_a_graph_break_in_a_mixer_fails():
     code, reports = rehearsed("WithCpuTensor", "WithGraphBreak")
     assert code == 1
-    assert "two different devices cuda:0, cpu" in reports["WithCpuTensor"]
+    assert "two devices, cuda:0 and cpu" in reports["WithCpuTensor"]
     assert "cut into several graphs" in reports["WithGraphBreak"]

@@ -1,5 +1,6 @@
 """Slurm and Weights & Biases. satlab trains without either."""
 
+import re
 import shutil
 from dataclasses import asdict, replace
 
@@ -49,7 +50,7 @@ def _log_in(_place: Place) -> list[Finding]:
         is_logged_in = wandb.login(prompt=False, verify=True)
     except wandb.Error as error:
         detail = f"{summarise(error)}."
-        if "connect" in detail.lower():
+        if re.search("connect|respond", detail):  # W&B has one error for this and for a bad key
             return [Finding("wandb", "warn", detail, WANDB_CURE)]
         cure = "Run `wandb login --relogin`, and check WANDB_API_KEY and WANDB_BASE_URL."
         return [Finding("wandb", "fail", detail, cure)]

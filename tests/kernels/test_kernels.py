@@ -66,7 +66,10 @@ def test_torchs_own_flex_attention_agrees(mixer, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("mixer", ["full", "sliding", "compress", "nsa"])
 @torch.no_grad()
-def test_inductors_cpu_kernel_which_does_skip_tiles_agrees(mixer):
+def test_inductors_cpu_kernel_which_does_skip_tiles_agrees(mixer, monkeypatch):
+    # Unlike the GPU's, this kernel cannot be compiled together with the making of its mask.
+    monkeypatch.setattr(flex, "_compiled", lambda: flex._attend)
+    monkeypatch.setattr(flex, "flex_attention", torch.compile(flex.flex_attention, dynamic=False))
     model, tokens = model_of(mixer, dtype=torch.float32), random_tokens(2, LENGTH)
     expected = model(tokens, documents=documents_of(LENGTH))
     model.kernels = {mixer: GPU_KERNELS}
