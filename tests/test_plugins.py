@@ -152,6 +152,7 @@ def test_a_run_with_dropout_resumes_exactly_and_evaluates_to_its_loss(satlab, tr
     assert evaluated == pytest.approx(record_of(broken)["val_loss"], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_an_edit_makes_a_new_arm_and_the_old_run_still_opens(satlab, train):
     source = Path(shutil.copy(ROOT / "tests/plugins.py", "Año 1, mine.py"))
     old = train(*plugged("Gelu", source=source))

@@ -106,6 +106,7 @@ QUICK = ("demo", "san_matchings", "latin_placements")
 @pytest.mark.parametrize(
     "sweep", [pytest.param(one, marks=[pytest.mark.slow] * (one not in QUICK)) for one in SHIPPED]
 )
+@pytest.mark.slow
 def test_shipped_sweeps_are_matched_and_their_claims_name_arms(sweep):
     planned = jobs_of(f"sweep={sweep}")
     for plan in (job.plan for job in planned.jobs):

@@ -79,6 +79,7 @@ def fineweb():
         yield hub, [text for one in texts for text in one]
 
 
+@pytest.mark.slow
 def test_max_tokens_stops_the_download_and_the_revision_is_recorded(run, fineweb):
     hub, texts = fineweb
     options = ["data=fineweb_edu", "data.max_tokens=1e6", "data.val_tokens=5000"]

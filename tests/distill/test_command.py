@@ -102,6 +102,7 @@ def test_a_student_is_fitted_alike_alone_in_passes_and_from_its_stored_config(sa
     assert run_named("both", "again").name == run_named("both").name
 
 
+@pytest.mark.slow
 def test_the_mean_control_is_the_mean_and_the_logged_fit_is_the_true_share(distill):
     distill("student.sites=none")
     config = RunFolder(run_named("teacher")).read_stored(DistillConfig)

@@ -79,6 +79,7 @@ def test_a_teachers_weights_count_towards_the_memory(train):
         check_memory(plan, students + 3 * record_of(run)["params"])
 
 
+@pytest.mark.slow
 def test_a_runs_layers_are_replaced_and_scored_one_by_one(satlab, train):
     run = train("arch=satformer", "mask_documents=true")
     result = satlab(

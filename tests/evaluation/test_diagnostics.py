@@ -29,6 +29,7 @@ from tests.training.test_wandb import as_dict, records_in
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.slow
 def test_splits_are_those_of_a_count_by_token_and_sum_to_the_loss(satlab, train, masked):
     write_jsonl("a.jsonl", prose(400, words=6))
     sources = ["data.sources.a={name:files,path:a.jsonl,weight:3}", "data.sources.b={name:stdlib}"]

@@ -30,6 +30,7 @@ def result_of(folder):
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.slow
 def test_loss_is_token_weighted_at_any_batch_size(satlab, train, masked):
     options = ["data.val_tokens=5003", f"mask_documents={masked}", "z_loss=0.1"]
     folder, corpus = train(*options), prepare(plan_of(*SMALL, *options).config)

@@ -12,7 +12,7 @@ from satlab.kernels.check import GPU_KERNELS
 from satlab.model import Cache
 from satlab.model.context import make_context
 from satlab.model.kernels import Kernels, KeyRange, Visible
-from tests.helpers import MIXERS, SHAPE, plan_of, random_tokens, scrambled_model
+from tests.helpers import MIXERS, SHAPE, plan_of, random_tokens, scrambled_model, slow_but
 from tests.kernels.helpers import kernels_on_cpu
 
 SPANS = "seq_len=512 batch.tokens=512 arch.window=270 arch.block=24 arch.top_blocks=3"
@@ -34,7 +34,7 @@ def results(model, tokens, documents):
 
 
 @pytest.mark.parametrize("mixer", MIXERS)
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("packed", slow_but([True], [False, True]))
 def test_a_mixer_gives_the_same_logits_and_gradients_with_its_kernel(mixer, packed):
     model, tokens, calls = model_of(mixer), random_tokens(2, LENGTH), []
     documents = documents_of(LENGTH) if packed else None

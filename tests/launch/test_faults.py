@@ -233,6 +233,7 @@ def test_a_rank_that_never_arrives_is_not_waited_for(monkeypatch):
         World.join(Place(size=2, local_size=2, meeting=f"file://{Path.cwd()}/meeting"))
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_during_a_heartbeat_is_not_aborted():
     script = """
 import time
@@ -292,6 +293,7 @@ os._exit(1)
 """
 
 
+@pytest.mark.slow
 def test_the_main_thread_does_not_exit_while_the_watchdog_records_a_fault():
     command = [sys.executable, "-c", SEEN_BY_BOTH_THREADS]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)

@@ -67,6 +67,7 @@ def test_so_does_a_band_wider_than_the_smallest_chunk(mixer):
         "arch=resformer arch.sandwich_norm=true size.kv_heads=4 arch.mamba2={expand:1,kernel:1}",
     ],
 )
+@pytest.mark.slow
 def test_it_offers_and_reads_the_first_values_beside_any_other_axis(mixer, axes):
     assert_equals_reference([axes, SPANS, f"arch.mixers=[{mixer},full]"], 10)
 
@@ -120,6 +121,7 @@ def test_its_flops_are_those_of_the_references_last_token(mixer, length):
 
 
 @each_mixer
+@pytest.mark.slow
 def test_its_causal_flops_are_near_those_of_the_references_average_token(mixer):
     overrides = alone(mixer, "size.layers=1 seq_len=128 arch.window=48 arch.block=8")
     plan, weights = (

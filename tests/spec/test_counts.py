@@ -51,6 +51,7 @@ def test_the_satformer_ladder(size):
 
 
 @pytest.mark.parametrize("arm", SAN_ARMS)
+@pytest.mark.slow
 def test_the_san_arms(arm):
     plan = plan_of("size=24m", arm)
     counts = plan.counts
@@ -80,7 +81,8 @@ def test_tiny_is_under_a_million_parameters(arch):
 
 
 @pytest.mark.parametrize("arch", [*ARCHS, *(f"vanilla arch.mixers={mixer}" for mixer in MIXERS)])
-@pytest.mark.parametrize("bf16", slow_but([False], [False, True]))
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.slow
 def test_the_activation_estimate_is_near_what_autograd_keeps(arch, bf16):
     plan = plan_of(f"arch={arch}", "seq_len=512")
     model = Transformer(plan.model)

@@ -57,6 +57,7 @@ def assert_tuned():
         assert run["definition"] == best["definition"] | {"steps": 6}
 
 
+@pytest.mark.slow
 def test_a_sweep_tunes_each_arm_resumes_and_reports_its_rates(satlab, after_step):
     Path("tuned.yaml").write_text(SWEEP)
     assert "8 jobs" in satlab(*COMMAND, "--dry-run").out
