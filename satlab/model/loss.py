@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, UNSCORED
@@ -53,10 +52,14 @@ def _for_products(head: Tensor) -> Tensor:
     """In autocast's type, and padded. The meta device counts FLOPs, for the true vocabulary."""
     if head.is_meta:
         return head
+    dtype, padding = head.dtype, -len(head) % VOCAB_MULTIPLE
     if torch.is_autocast_enabled(head.device.type):
-        head = head.to(torch.get_autocast_dtype(head.device.type))
-    padding = -len(head) % VOCAB_MULTIPLE
-    return F.pad(head, (0, 0, 0, padding)) if padding else head
+        dtype = torch.get_autocast_dtype(head.device.type)
+    if not padding:
+        return head.to(dtype)
+    padded = head.new_empty(len(head) + padding, head.shape[1], dtype=dtype)
+    padded[: len(head)], padded[len(head) :] = head, 0
+    return padded
 
 
 def _chunks(hidden: Tensor, head: Tensor, vocab_size: int, targets: Tensor) -> Iterator[_Chunk]:
@@ -124,8 +127,8 @@ class _HeadAndLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, z_loss: float, softmax: Softmax
     ) -> tuple[Tensor, Tensor]:
-        hidden_grad, head_grad = torch.empty_like(hidden), torch.empty_like(head)
-        vocab_size, head = len(head), _for_products(head)
+        hidden_grad, head_grad = torch.empty_like(hidden), None
+        vocab_size, ctx.dtype, head = len(head), head.dtype, _for_products(head)
         losses, penalties = [], []
         for chunk in _chunks(hidden, head, vocab_size, targets):
             cross_entropy, log_z = softmax(chunk.logits, chunk.targets, z_loss)
@@ -134,15 +137,12 @@ class _HeadAndLoss(torch.autograd.Function):
             # Rows that are not scored are zeroed in the narrow factors, and not in the wide one.
             grad, states = chunk.logits, chunk.hidden * chunk.scored
             hidden_grad[chunk.rows] = (grad @ head) * chunk.scored
-            is_first = (
-                chunk.rows.start == 0
-            )  # it overwrites, so the sum needs no zeros to start from
-            if grad.dtype == head_grad.dtype and not grad.is_meta:  # FLOP counters miss addmm_
-                head_grad.addmm_(grad.T[:vocab_size], states, beta=0 if is_first else 1)
-            elif is_first:
-                head_grad.copy_((grad.T @ states)[:vocab_size])
+            if head_grad is None:
+                head_grad = (grad.T @ states)[:vocab_size]
+            elif grad.dtype == ctx.dtype and not grad.is_meta:  # FLOP counters miss addmm_
+                head_grad.addmm_(grad.T[:vocab_size], states)
             else:
-                head_grad += (grad.T @ states)[:vocab_size]
+                head_grad = head_grad.to(ctx.dtype).add_((grad.T @ states)[:vocab_size])
         cross_entropy = torch.stack(losses).sum()
         ctx.save_for_backward(hidden_grad, head_grad)
         ctx.mark_non_differentiable(cross_entropy)
@@ -152,4 +152,8 @@ class _HeadAndLoss(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         hidden_grad, head_grad = ctx.saved_tensors
         # In place, to spare a matrix. torch refuses a second backward pass over the changed values.
-        return hidden_grad.mul_(grads[0]), head_grad.mul_(grads[0]), None, None, None
+        if head_grad.dtype == ctx.dtype:
+            head_grad.mul_(grads[0])
+        else:  # a single chunk's product is still in bf16, and this widens and scales it at once
+            head_grad = head_grad * grads[0].to(ctx.dtype).view(1, 1)
+        return hidden_grad.mul_(grads[0]), head_grad, None, None, None

@@ -50,8 +50,9 @@ def test_the_chunked_and_padded_loss_and_its_gradients_equal_the_plain_ones(
     )
 
 
-def test_bf16_gradients_stay_close(compiled):
-    hidden, head, targets = problem(600, torch.float32)
+@pytest.mark.parametrize("length", [100, 600], ids=["one chunk", "several"])
+def test_bf16_gradients_stay_close(compiled, length):
+    hidden, head, targets = problem(length, torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
         mixed = summed_loss(hidden, head, targets, 1e-4, compiled).objective
     exact = plain_losses(hidden, head, targets, 1e-4)[1]
