@@ -47,10 +47,10 @@ def overrides(folder: Path) -> list[str]:
 
 def open_batches(folder: Path, mask_at: int | None = None) -> "TrainingBatches":
     """As `train` does. The imports are part of what is timed."""
-    from satlab.commands.compose import composer_for
-    from satlab.commands.jobs import plan_jobs
+    from satlab.config.compose import composer_for
     from satlab.data.batches import TrainingBatches
     from satlab.data.prepare import prepare
+    from satlab.sweep.jobs import plan_jobs
 
     with composer_for(None) as composer, contextlib.redirect_stdout(io.StringIO()):
         corpus = prepare(plan_jobs(composer, overrides(folder), False).jobs[0].plan.config)

@@ -8,6 +8,7 @@ defaults:
   - data: stdlib
   - optim: adamw
   - schedule: cosine
+  - objective: next_token
   - trainer: auto
   - logger: wandb
 
@@ -27,6 +28,7 @@ facts: # invented, and planted in the training data; docs/evaluation.md
   per_tokens: null # in which a fact appears that often; by default the budget
 pretrained: null # a Llama or Qwen3 checkpoint to start from; docs/huggingface.md
 
+callbacks: {} # Lightning callbacks that log metrics; docs/extending.md
 audit: true
 log_every: 1
 val_every: null

@@ -59,3 +59,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close := get_close_matches(name, known, n=1, cutoff=0.75):
         return f"Did you mean {close[0]}?"
     return f"Known: {', '.join(known) or 'none'}."
+
+
+def counted(number: int, noun: str) -> str:
+    """The number and its noun, as in "1 run" or "3 runs"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

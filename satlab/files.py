@@ -11,6 +11,8 @@ from typing import IO, Any
 
 from satlab.errors import SatlabError
 
+PACKAGE = Path(__file__).parent
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
@@ -83,5 +85,4 @@ def file_sha256(path: Path) -> str:
 
 def bundled(folder: str) -> Path:
     """`conf` or `sweeps`: inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).parent
-    return package / folder if (package / folder).is_dir() else package.parent / folder
+    return PACKAGE / folder if (PACKAGE / folder).is_dir() else PACKAGE.parent / folder

@@ -7,8 +7,8 @@ from unittest.mock import patch
 import pytest
 from hypothesis import HealthCheck, settings
 
-from satlab.commands import compose
 from satlab.commands.cli import main
+from satlab.config import compose
 from satlab.data.sources import stdlib
 from tests import quick_hydra
 from tests.helpers import SMALL, Result
@@ -90,13 +90,13 @@ def train(satlab):
 @pytest.fixture
 def after_step(monkeypatch):
     """Call a function once, when a step's optimiser update is done and not yet logged."""
-    from satlab.training.supervisor import Supervisor
+    from satlab.training.module import TrainingModule
 
-    actions, measure = {}, Supervisor.measure
+    actions, measure = {}, TrainingModule.measure
 
-    def measure_after_action(self, result):
-        actions.pop(result.step, lambda: None)()
-        return measure(self, result)
+    def measure_after_action(self, *figures):
+        actions.pop(self.step, lambda: None)()
+        return measure(self, *figures)
 
-    monkeypatch.setattr(Supervisor, "measure", measure_after_action)
+    monkeypatch.setattr(TrainingModule, "measure", measure_after_action)
     return actions.__setitem__

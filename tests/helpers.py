@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import plan_jobs
+from satlab.config.compose import composer_for
 from satlab.model import Transformer
+from satlab.sweep.jobs import plan_jobs
 
 ROOT = Path(__file__).parents[1]
 ARCHS = ["vanilla", "resformer", "satformer", "san", "san_ffn"]

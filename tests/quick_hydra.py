@@ -11,7 +11,7 @@ from hydra import compose as afresh
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from satlab.commands.compose import COMPOSE_ERRORS, GROUPS, STORED
+from satlab.config.compose import COMPOSE_ERRORS, GROUPS, STORED
 
 
 @cache

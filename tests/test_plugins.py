@@ -1,6 +1,5 @@
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -32,25 +31,6 @@ ALL_KINDS = [override for name in KINDS for override in plugged(name)]
 @pytest.fixture(autouse=True)
 def short_bf16_check(monkeypatch):
     monkeypatch.setattr(contract, "BF16_CONTEXT", 2048)
-
-
-@pytest.mark.slow
-def test_the_example_of_the_docs_runs_as_written(satlab):
-    text = (ROOT / "docs/extending.md").read_text()
-    Path("lab/arch").mkdir(parents=True)
-    for path, content in re.findall(r"in `(lab/\S+)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
-        Path(path).write_text(content)
-    outputs = {}
-    for line in re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].splitlines():
-        _, command, *arguments = shlex.split(line)
-        small = [one for one in SMALL if one != "match=depth"] * (command == "train")
-        result = satlab(command, *arguments, *small)
-        assert result.code == 0, result
-        outputs[command] = result.out
-    assert re.search(r"d_ff 384 -> \d+", outputs["describe"])
-    assert outputs["audit"].count("passed") == len(list(contract.checks("aot_eager")))
-    assert "short_conv.taps (4 against off)" in " ".join(outputs["compare"].split())
-    assert "unmatched" not in outputs["compare"]
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -16,7 +16,7 @@ from benchmarks.rehearsal.fake_gpu import FakeGpu, tensors_in
 from satlab.model import Transformer
 from satlab.spec.layout import Layout, choose_layout
 from satlab.spec.memory import GB
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 from satlab.training import division, sharding
 from satlab.training.muon import orthogonalising_flops
 from satlab.training.optimizers import build_optimizer, set_rate
@@ -55,7 +55,7 @@ class _HiddenStates(nn.Module):
         return self.model.hidden_states(tokens)
 
 
-def rehearse_collectives(plan: Plan) -> str:
+def rehearse_collectives(plan: RunPlan) -> str:
     trainer = plan.config.trainer
     layout = choose_layout(plan, True, trainer.devices or 1, trainer.num_nodes or 1, 85 * GB)
     passing, updating = Traffic(), Traffic()

@@ -7,28 +7,28 @@ import torch
 
 from benchmarks.rehearsal.fake_gpu import FakeGpu
 from benchmarks.rehearsal.fake_inductor import inductor_on_fake_gpu
+from benchmarks.rehearsal.fake_training import FakeTraining
 from benchmarks.rehearsal.roofline import PEAK, Roofline, flex_seconds
-from benchmarks.rehearsal.trainee import FakeTrainee
 from satlab.spec.counts import count
 from satlab.spec.execution import Execution, planned_on_gpu
 from satlab.spec.memory import GB, estimate_memory
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 MICRO = 2
 SHALLOW_LAYERS = 4
 MEMORY_TOLERANCE = 0.15
 
 
-def rehearse_compiled(plan: Plan) -> str:
+def rehearse_compiled(plan: RunPlan) -> str:
     torch.compiler.reset()
     execution, roofline = replace(planned_on_gpu(plan), compiled=True), Roofline()
     with inductor_on_fake_gpu() as kernels:
         with FakeGpu() as gpu:
-            trainee = FakeTrainee(plan, execution, MICRO)
-            trainee.forward_and_backward()
+            training = FakeTraining(plan, execution, MICRO)
+            training.forward_and_backward()
             kernels.on_launch = roofline.triton_kernel
             with gpu.observed(roofline.operator):
-                trainee.forward_and_backward()
+                training.forward_and_backward()
         seconds = sum(roofline.seconds.values())
         memory = [
             _check_memory(own, replace(execution, compiled=compiled))
@@ -45,19 +45,19 @@ def rehearse_compiled(plan: Plan) -> str:
     )
 
 
-def tracked_peak(plan: Plan, execution: Execution, micro: int = MICRO) -> int:
+def tracked_peak(plan: RunPlan, execution: Execution, micro: int = MICRO) -> int:
     """Over a step of two passes, once the optimiser has its state."""
     with FakeGpu() as gpu:
-        trainee = FakeTrainee(plan, execution, micro)
+        training = FakeTraining(plan, execution, micro)
         for passes in (1, 2):
             gpu.peak_bytes = gpu.bytes
             for _ in range(passes):
-                trainee.forward_and_backward()
-            trainee.update()
+                training.forward_and_backward()
+            training.update()
         return gpu.peak_bytes
 
 
-def _check_memory(plan: Plan, execution: Execution) -> str:
+def _check_memory(plan: RunPlan, execution: Execution) -> str:
     trainer, tracked = plan.config.trainer, tracked_peak(plan, execution)
     bf16, recompute = trainer.precision != "32-true", trainer.activation_checkpointing is True
     error = estimate_memory(plan, bf16, 1, recompute, execution).total(MICRO) / tracked - 1
@@ -68,7 +68,7 @@ def _check_memory(plan: Plan, execution: Execution) -> str:
     return found
 
 
-def _shallow(plan: Plan) -> Plan:
+def _shallow(plan: RunPlan) -> RunPlan:
     model = replace(plan.model, layers=plan.model.layers[:SHALLOW_LAYERS])
     counts = count(model, plan.config.seq_len)
     return replace(plan, matched=replace(plan.matched, model=model), counts=counts)

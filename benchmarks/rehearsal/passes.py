@@ -11,15 +11,16 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import sdpa_kernel
 
 from benchmarks.rehearsal.fake_gpu import GPU, FakeGpu, tensors_in
-from benchmarks.rehearsal.trainee import FakeTrainee
+from benchmarks.rehearsal.fake_training import FakeTraining
+from satlab.errors import counted
 from satlab.model import Cache, Transformer
 from satlab.model.loss import token_losses
 from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.spec.execution import Execution, planned_on_gpu
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 
-def rehearse_passes(plan: Plan) -> str:
+def rehearse_passes(plan: RunPlan) -> str:
     """With the fast kernels and without them. Then compiled, where a block must be one graph."""
     fast = frozenset(plan.model.mixers)
     has_plugin = any(plan.model.plugin("mixer", name) for name in fast)
@@ -31,33 +32,33 @@ def rehearse_passes(plan: Plan) -> str:
         with gpu.observed(_forbid_draws_on_gpu), GPU:  # as Lightning builds a model
             Transformer(plan.model)
         for mixers in (frozenset(), fast):
-            trainee = FakeTrainee(plan, Execution(True, False, mixers), micro=2)
+            training = FakeTraining(plan, Execution(True, False, mixers), micro=2)
             # A plug-in is free to form a mask of its own.
             with gpu.observed(partial(_check_attention, has_plugin or not mixers)):
-                trainee.forward_and_backward()
-            trainee.update()
+                training.forward_and_backward()
+            training.update()
         with gpu.observed(_forbid_cudnn):
-            _decode(trainee)
+            _decode(training)
 
         torch.compiler.reset()
         counters.clear()
-        FakeTrainee(plan, replace(planned_on_gpu(plan), compiled=True), 2).forward_and_backward()
+        FakeTraining(plan, replace(planned_on_gpu(plan), compiled=True), 2).forward_and_backward()
     if breaks := list(counters["graph_break"]):
         raise RuntimeError(f"A block is cut into several graphs: {breaks[0]}")
     graphs = counters["stats"]["unique_graphs"] - 2  # the final norm and the loss have one each
     kinds = len({(layer, index == 0) for index, layer in enumerate(plan.model.layers)})
     if not 0 < graphs <= kinds:
         raise RuntimeError(f"{kinds} kinds of block were compiled into {graphs} graphs.")
-    return f"{graphs} graph{'s' * (graphs > 1)} for {len(plan.model.layers)} blocks"
+    return f"{counted(graphs, 'graph')} for {len(plan.model.layers)} blocks"
 
 
 @torch.no_grad()
-def _decode(trainee: FakeTrainee) -> None:
-    model, cache = trainee.model.eval(), Cache()
-    with trainee.autocast():
+def _decode(training: FakeTraining) -> None:
+    model, cache = training.model.eval(), Cache()
+    with training.autocast():
         for length in (77, 1):
-            tokens, seen = trainee.tokens[:, :length], cache.length + length
-            documents = None if trainee.documents is None else trainee.documents[:, :seen]
+            tokens, seen = training.tokens[:, :length], cache.length + length
+            documents = None if training.documents is None else training.documents[:, :seen]
             hidden = model.hidden_states(tokens, documents=documents, cache=cache)
             token_losses(hidden, model.head, tokens)
 

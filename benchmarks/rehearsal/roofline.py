@@ -17,7 +17,7 @@ from satlab.model.init import initialise
 from satlab.model.kernels import Kernels, Visible
 from satlab.model.mixers import MIXERS
 from satlab.model.part import build
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 PEAK = 989e12  # FLOP/s
 PRODUCTS, CAUSAL_ATTENTION, MASKED_ATTENTION = 680e12, 400e12, 300e12
@@ -65,7 +65,7 @@ class Roofline:
 
 
 @torch.no_grad()
-def flex_seconds(plan: Plan, name: str) -> float:
+def flex_seconds(plan: RunPlan, name: str) -> float:
     """For one layer and one sequence that is one document, from the tiles that its masks visit."""
     spec, length, flops = plan.model, plan.config.seq_len, []
 

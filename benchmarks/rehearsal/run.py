@@ -16,11 +16,11 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.rehearsal.guard import load_guard
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import plan_jobs
+from satlab.config.compose import composer_for
 from satlab.data.parallel import usable_cores
 from satlab.files import bundled
 from satlab.spec.model import BUILT_IN
+from satlab.sweep.jobs import plan_jobs
 
 # Each stage's module and function. They load torch, which must come after the guard.
 STAGES = {

@@ -19,7 +19,7 @@ from satlab.kernels.fla import load_fla
 from satlab.kernels.tensors import as_operand
 from satlab.model.context import make_context
 from satlab.model.mixers import MIXERS
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 CPU = torch.device("cpu")
 
@@ -31,7 +31,7 @@ class _Counter(int):
         return int(self)
 
 
-def rehearse_scan_values(plan: Plan) -> str:
+def rehearse_scan_values(plan: RunPlan) -> str:
     """By the check that a run makes on its GPU."""
     assert os.environ["TRITON_INTERPRET"] == "1"
     config, mixer = plan.config, plan.model.mixers[0]
@@ -47,7 +47,7 @@ def rehearse_scan_values(plan: Plan) -> str:
     return f"outputs and gradients within {result.error:.0e} of plain torch"
 
 
-def rehearse_scan_binaries(plan: Plan) -> str:
+def rehearse_scan_binaries(plan: RunPlan) -> str:
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 

@@ -10,25 +10,24 @@ from torch import Tensor
 
 from benchmarks.speed.turns import Turns
 from satlab.commands import cli
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import plan_jobs
+from satlab.config.compose import composer_for
 from satlab.model import Transformer
 from satlab.model.loss import summed_loss
 from satlab.runtime import hardware
+from satlab.sweep.jobs import plan_jobs
 from satlab.training import compiling
+from satlab.training.module import TrainingModule
 from satlab.training.optimizers import build_optimizer, set_rate
-from satlab.training.supervisor import Supervisor
 
 
 def real_loop(overrides: Sequence[str]) -> int:
-    turns, supervise = Turns(), Supervisor.on_train_batch_end
+    turns, end_step = Turns(), TrainingModule.on_train_batch_end
 
-    def supervise_and_wait(self: Supervisor, *arguments: Any) -> None:
-        supervise(self, *arguments)
-        if self.module.result:
-            turns.after_step(self.module.result.loss)
+    def end_step_and_wait(self: TrainingModule, *arguments: Any) -> None:
+        end_step(self, *arguments)
+        turns.after_step(torch.tensor(self.record["train_loss"]))
 
-    with patch.object(Supervisor, "on_train_batch_end", supervise_and_wait):
+    with patch.object(TrainingModule, "on_train_batch_end", end_step_and_wait):
         return cli.main(["train", *overrides])
 
 

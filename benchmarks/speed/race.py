@@ -18,9 +18,9 @@ from pathlib import Path
 from scipy import stats
 from tabulate import tabulate
 
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import plan_jobs
-from satlab.spec.plan import Plan
+from satlab.config.compose import composer_for
+from satlab.spec.plan import RunPlan
+from satlab.sweep.jobs import plan_jobs
 
 ROOT = Path(__file__).parents[2]
 MARK = "turn: "
@@ -34,7 +34,7 @@ KEEP_MEMORY = ("MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**62}")
 class Contender:
     name: str
     command: list[str]
-    plan: Plan
+    plan: RunPlan
     speeds: list[float] = field(default_factory=list)  # tokens per second, by round
     peak_bytes: int = 0
 
@@ -48,7 +48,7 @@ class Contender:
         return self.speed * self.plan.counts.flops_per_token
 
 
-def plan_of(overrides: str) -> Plan:
+def plan_of(overrides: str) -> RunPlan:
     with composer_for(None) as composer:
         return plan_jobs(composer, overrides.split(), False).jobs[0].plan
 
@@ -86,7 +86,7 @@ def race(contenders: Sequence[Contender], rounds: int, steps: int, warm_up_at_on
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         running = []
         for number, one in enumerate(contenders):
-            own = [f"runs_dir={scratch / str(number)}"] * ("real" in one.command)
+            own = [f"runs_dir={scratch / str(number)}"] if "real" in one.command else []
             process = subprocess.Popen(
                 [*one.command, *own], cwd=ROOT, text=True, bufsize=1,
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,

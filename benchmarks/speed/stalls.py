@@ -16,8 +16,8 @@ from benchmarks.speed.race import interval
 from satlab.commands import cli
 from satlab.data.batches import Batch, TrainingBatches
 from satlab.runs.metrics import MetricsFile
-from satlab.training.micro_batches import MicroBatch, MicroBatches
-from satlab.training.supervisor import Supervisor
+from satlab.training.micro_batches import StepBatch, StepBatches
+from satlab.training.module import TrainingModule
 
 READ_SECONDS = 0.005
 # Blocks of steps with and without the delay take turns. Their ends are left out, since the reads
@@ -37,16 +37,16 @@ def step_seconds(overrides: str) -> list[float]:
 
 
 def slow_reads(overrides: str) -> None:
-    read, passes = TrainingBatches.at, MicroBatches.__iter__
+    read, passes = TrainingBatches.at, StepBatches.__iter__
     waits: list[float] = []
 
-    def delayed(self: TrainingBatches, step: int, *place: int) -> Batch:
-        batch = read(self, step, *place)
+    def delayed(self: TrainingBatches, step: int, *share: int) -> Batch:
+        batch = read(self, step, *share)
         for _ in batch.inputs if step // BLOCK % 2 else ():
             time.sleep(READ_SECONDS)
         return batch
 
-    def timed(self: MicroBatches) -> Iterator[MicroBatch]:
+    def timed(self: StepBatches) -> Iterator[StepBatch]:
         began = time.perf_counter()
         for one in passes(self):
             waits.append(time.perf_counter() - began)
@@ -55,7 +55,7 @@ def slow_reads(overrides: str) -> None:
 
     with (
         patch.object(TrainingBatches, "at", delayed),
-        patch.object(MicroBatches, "__iter__", timed),
+        patch.object(StepBatches, "__iter__", timed),
     ):
         seconds = step_seconds(f"budget.steps={2 * BLOCK * PAIRS} {overrides}")
     blocks = [
@@ -73,16 +73,16 @@ def slow_reads(overrides: str) -> None:
 def checkpoints(overrides: str) -> None:
     """A run's last checkpoint is written while it waits, and the others in the background."""
     waits: list[float] = []
-    save: Callable[..., None] = Supervisor.save
+    save: Callable[..., None] = TrainingModule.save
 
-    def timed(*arguments: Any) -> None:
+    def timed(*arguments: Any, **options: Any) -> None:
         began = time.perf_counter()
-        save(*arguments)
+        save(*arguments, **options)
         waits.append(time.perf_counter() - began)
 
     shape = "size=130m seq_len=1024 batch.tokens=1024"
     steps = f"budget.steps={SAVE_EVERY * (SAVES + 1)} checkpoint.every_steps={SAVE_EVERY}"
-    with patch.object(Supervisor, "save", timed):
+    with patch.object(TrainingModule, "save", timed):
         seconds = step_seconds(f"{shape} {steps} {overrides}")
     during, apart = seconds[SAVE_EVERY::SAVE_EVERY], seconds[SAVE_EVERY - 1 :: SAVE_EVERY]
     print(

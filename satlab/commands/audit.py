@@ -4,14 +4,14 @@ import argparse
 
 from pydantic import BaseModel
 
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import add_flags as add_flags
-from satlab.commands.jobs import plan_jobs
-from satlab.commands.overrides import read_options
+from satlab.config.compose import composer_for
+from satlab.config.overrides import read_options
 from satlab.errors import SatlabError
+from satlab.lookup import find_command
 from satlab.runs.folder import open_run
-from satlab.runs.record import DistillRecord
 from satlab.spec.config import Text
+from satlab.sweep.arguments import add_flags as add_flags
+from satlab.sweep.jobs import plan_jobs
 
 HELP = """\
 keys:
@@ -46,10 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if options.run:
         folder = open_run(options.run)
-        if isinstance(folder.read_any_record(), DistillRecord):
-            from satlab.distill.scoring import audit_run  # loads torch
-
-            print(verdict := audit_run(folder, options.trust_plugins))
+        if (command := folder.read_any_record().command) != "train":
+            print(verdict := find_command(command).audit(folder, options.trust_plugins))
             return int(verdict.outcome != "clean")
         config = folder.read_config()
 

@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
-import satlab
 from satlab.errors import BAD_INPUT, INTERRUPTED, SatlabError, explain
+from satlab.log import to_terminal
+from satlab.lookup import find_command
+from satlab.version import __version__
 
 # Each is a module with `HELP` and `run`, imported on demand to keep the others quick.
 COMMANDS = {
@@ -28,7 +29,7 @@ EXAMPLE = "satlab train -m arch=vanilla,satformer seed=0,1,2"
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     name = _top_parser().parse_args(arguments[:1]).command
-    command = import_module(f"satlab.commands.{name}")
+    command = find_command(name)
     parser = argparse.ArgumentParser(
         prog=f"satlab {name}",
         description=COMMANDS[name],
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         add_flags(parser)
     try:
         # Intermixed, because users type overrides on both sides of -m.
-        return int(command.run(parser.parse_intermixed_args(arguments[1:])))
+        with to_terminal():
+            return int(command.run(parser.parse_intermixed_args(arguments[1:])))
     except (SatlabError, OSError) as error:
         print(f"satlab {name}: {explain(error)}", file=sys.stderr)
         return BAD_INPUT
@@ -62,5 +64,5 @@ def _top_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "command", choices=COMMANDS, metavar="COMMAND", help="`satlab COMMAND --help` says more"
     )
-    parser.add_argument("--version", action="version", version=f"satlab {satlab.__version__}")
+    parser.add_argument("--version", action="version", version=f"satlab {__version__}")
     return parser

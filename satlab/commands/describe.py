@@ -9,18 +9,18 @@ from typing import Any
 
 from tabulate import tabulate
 
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import add_flags as add_flags
-from satlab.commands.jobs import plan_jobs
-from satlab.commands.overrides import take_text
+from satlab.config.compose import composer_for
+from satlab.config.overrides import take_text
 from satlab.errors import SatlabError
-from satlab.spec.counts import count
+from satlab.spec.counts import Counts, count
 from satlab.spec.execution import planned_on_gpu
 from satlab.spec.layout import choose_layout
 from satlab.spec.memory import GB
 from satlab.spec.model import LayerSpec, ModelSpec
 from satlab.spec.placement import mean_depths
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
+from satlab.sweep.arguments import add_flags as add_flags
+from satlab.sweep.jobs import plan_jobs
 
 ASSUMED_DEVICE_BYTES = 80 * GB  # `describe` looks at no hardware
 SPANS = ("window", "block", "top_blocks")
@@ -55,8 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _model_facts(model: ModelSpec, seq_len: int) -> dict[str, Any]:
-    counts = count(model, seq_len)
+def _model_facts(model: ModelSpec, counts: Counts) -> dict[str, Any]:
     return {
         "params": counts.params,
         "params_non_embedding": counts.params_non_embedding,
@@ -70,20 +69,21 @@ def _model_facts(model: ModelSpec, seq_len: int) -> dict[str, Any]:
     }
 
 
-def _facts(plan: Plan) -> dict[str, Any]:
+def _facts(plan: RunPlan) -> dict[str, Any]:
     config = plan.config
     trainer, bf16 = config.trainer, config.trainer.precision != "32-true"
     devices, nodes, execution = trainer.devices or 1, trainer.num_nodes or 1, planned_on_gpu(plan)
     layout = choose_layout(plan, bf16, devices, nodes, ASSUMED_DEVICE_BYTES, execution)
     return {
         "arm": config.label,
-        **_model_facts(plan.model, config.seq_len),
+        **_model_facts(plan.model, plan.counts),
+        "params_objective": plan.counts.objective.params,
         "mean_depth": mean_depths([layer.mixer for layer in plan.model.layers]),
         "mismatch": plan.matched.mismatch,
         "matched_on": plan.matched.measure,
         "reference": {
             "arch": config.match.reference,
-            **_model_facts(plan.matched.reference, config.seq_len),
+            **_model_facts(plan.matched.reference, count(plan.matched.reference, config.seq_len)),
         },
         **{key: getattr(plan.model, key) for key in SPANS},
         "notes": plan.notes(),
@@ -109,7 +109,7 @@ def _layer_text(layer: LayerSpec, mixed: bool) -> str:
     return " + ".join(parts if layer.values == "none" else [*parts, f"{layer.values} values"])
 
 
-def _stack_text(plan: Plan) -> str:
+def _stack_text(plan: RunPlan) -> str:
     """Each kind of layer; for several mixers, also their grid and mean depths."""
     model, arch = plan.model, plan.config.arch
     mixed = len(model.mixers) > 1
@@ -131,7 +131,7 @@ def _stack_text(plan: Plan) -> str:
     return text + textwrap.indent(f"\n\n{grid}\n\n{depths}\n", INDENT)
 
 
-def _text(plan: Plan) -> str:
+def _text(plan: RunPlan) -> str:
     config, facts = plan.config, _facts(plan)
     reference, memory = facts["reference"], facts["memory"]
     rows = [["layers", str(len(facts["layers"])), str(len(reference["layers"])), ""]]
@@ -172,6 +172,7 @@ def _text(plan: Plan) -> str:
         f"Memory:  about {memory['total_bytes'] / GB:.2f} GB for each GPU in {precision}, "
         f"{'compiled' if memory['compiled'] else 'not compiled'} "
         f"({memory['bytes_per_sequence'] / GB:.3g} GB for each sequence), with {memory['layout']}",
-        *(f"Note:    {note}" for note in plan.notes()),
     ]
-    return "\n".join(lines)
+    if "objective" in plan.plugins:
+        lines.append(f"Loss:    {plan.objective_report()}")
+    return "\n".join([*lines, *(f"Note:    {note}" for note in plan.notes())])

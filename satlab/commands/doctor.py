@@ -12,14 +12,14 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import plan_jobs
-from satlab.commands.overrides import as_list, take_text
+from satlab.config.compose import composer_for
+from satlab.config.overrides import as_list, take_text
 from satlab.doctor.finding import Finding
-from satlab.errors import FAILED, SatlabError, suggest, summarise
+from satlab.errors import FAILED, SatlabError, counted, suggest, summarise
 from satlab.runs.provenance import current_code, library_versions
 from satlab.spec.model import BUILT_IN
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
+from satlab.sweep.jobs import plan_jobs
 
 CHECKS = ("driver", "compiler", "kernels", "collectives", "storage", "slurm", "wandb", "steps")
 SET_BY_DOCTOR = ("budget", "sweep", "run", "extend", "study", "logger", "hydra")
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         report |= {"libraries": _libraries(), "checks": list(map(asdict, findings))}
         print(json.dumps(report, indent=2))
     else:
-        warnings = f"{counts['warn']} warning{'s' * (counts['warn'] != 1)}"
+        warnings = counted(counts["warn"], "warning")
         print(f"\n{counts['ok']} passed, {counts['fail']} failed, {warnings}.")
     return FAILED if counts["fail"] else 0
 
@@ -134,13 +134,13 @@ def _examine(
             yield steps.check_steps([*flags, *overrides], compiled, scratch)
 
 
-def _plan(overrides: list[str], config_dir: Path | None) -> Plan:
+def _plan(overrides: list[str], config_dir: Path | None) -> RunPlan:
     with composer_for(None, config_dir, may_download=True) as composer:
         return plan_jobs(composer, overrides, multirun=False).jobs[0].plan
 
 
 def _scratch_folder(runs_dir: str) -> tempfile.TemporaryDirectory[str]:
-    """In `runs_dir`, or if there is none yet, in the folder where it would be made."""
+    """A folder in `runs_dir`, or if there is none yet, in the folder where it would be made."""
     path = Path(runs_dir).expanduser().absolute()
     nearest = next(folder for folder in (path, *path.parents) if folder.exists())
     return tempfile.TemporaryDirectory(prefix=".satlab-doctor-", dir=nearest)

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from satlab.commands.overrides import as_list
-from satlab.commands.subjects import ModelOptions, plan_pretrained, read_model_options
+from satlab.commands.model_options import ModelOptions, plan_pretrained, read_model_options
+from satlab.config.overrides import as_list
 from satlab.errors import BAD_INPUT, FAILED, SatlabError
-from satlab.runs.evaluations import Measure, saved_findings
+from satlab.runs.evaluations import MEASURES, saved_findings
 from satlab.runs.folder import open_run
 from satlab.runs.study import list_runs, study_path
 from satlab.spec.config import Text
@@ -22,7 +22,8 @@ from satlab.spec.config import Text
 if TYPE_CHECKING:
     from satlab.evaluation.benchmarks.catalogue import Catalogue
     from satlab.evaluation.finding import Finding
-    from satlab.evaluation.subject import Subject
+    from satlab.evaluation.loaded_model import LoadedModel
+    from satlab.evaluation.measures import Measure
 
 HELP = """\
 the model:
@@ -32,11 +33,12 @@ the model:
 
 what to measure (by default the loss):
   measure=all          or any of loss,splits,recall,facts,gates,depth
+  measure=FILE.py:NAME a function of your own; docs/extending.md
   tasks=zero_shot      or retrieval, any of lm-evaluation-harness's tasks, or a FILE.yaml
   task_dir=DIR         a folder of task files
   limit=N              items of each task, and of each recall probe
   shots=N              examples in each task's prompt
-  tokens=16384         of validation text, for gates and depth
+  tokens=16384         of validation text, for gates, depth and your own measures
   text=TEXT            to colour by its gates
 
 other keys:
@@ -52,9 +54,20 @@ example:
 """
 
 
+def _name_or_target(name: str) -> str:
+    if name in (*MEASURES, "all"):
+        return name
+    source, _, function = name.rpartition(":")
+    if not source or not function.isidentifier():
+        raise ValueError(f"it should be all, {', '.join(MEASURES)} or file.py:function")
+    return f"{Path(source).expanduser()}:{function}"
+
+
 class Options(ModelOptions):
     study: Text | None = None
-    measure: Annotated[tuple[Literal[Measure, "all"], ...], BeforeValidator(as_list)] = ()
+    measure: Annotated[
+        tuple[Annotated[str, AfterValidator(_name_or_target)], ...], BeforeValidator(as_list)
+    ] = ()
     tasks: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
     task_dir: Text | None = None
     limit: PositiveInt | None = None
@@ -67,7 +80,8 @@ class Options(ModelOptions):
     @property
     def measures(self) -> list[str]:
         asked = self.measure or (() if self.tasks else ("loss",))
-        return [name for name in get_args(Measure) if name in asked or "all" in asked]
+        built_in = [name for name in MEASURES if name in asked or "all" in asked]
+        return built_in + [name for name in dict.fromkeys(asked) if ":" in name]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -85,12 +99,16 @@ def run(arguments: argparse.Namespace) -> int:
         catalogue = Catalogue(options.tasks, options.task_dir)
 
     from satlab.evaluation.finding import table  # loads torch, which --help should not wait for
-    from satlab.evaluation.subject import Subject
+    from satlab.evaluation.loaded_model import LoadedModel
+    from satlab.evaluation.measures import find_measures
 
+    measures = find_measures(options.measures)
     settings = (options.trust_plugins, options.cache_dir, options.micro)
-    loaders = [partial(Subject.of_run, folder, *settings) for folder in folders]
-    loaders = loaders or [partial(Subject.of_pretrained, plan_pretrained(overrides), options.micro)]
-    evaluation = _Evaluation(options, catalogue)
+    loaders = [partial(LoadedModel.of_run, folder, *settings) for folder in folders]
+    loaders = loaders or [
+        partial(LoadedModel.of_pretrained, plan_pretrained(overrides), options.micro)
+    ]
+    evaluation = _Evaluation(options, measures, catalogue)
     for load in loaders:
         with evaluation.going_on_after_errors():
             evaluation.add(load())
@@ -104,6 +122,7 @@ def run(arguments: argparse.Namespace) -> int:
 @dataclass
 class _Evaluation:
     options: Options
+    measures: "dict[str, Measure]"
     catalogue: "Catalogue | None"
     loss_rows: list[list[Any]] = field(default_factory=list)
     faults: set[str] = field(default_factory=set)
@@ -118,74 +137,67 @@ class _Evaluation:
                 self.faults.add(str(error))
                 print(f"satlab eval: {error}", file=sys.stderr, flush=True)
 
-    def add(self, subject: "Subject") -> None:
+    def add(self, loaded: "LoadedModel") -> None:
         """Each finding is saved as it comes, so that a later failure loses none."""
-        if (record := subject.record) and record.status != "finished":
-            at = f"step {subject.step:,} of {record.steps:,}"
-            print(f"Note: {subject.name} is {record.status}. This is its {at}.")
-        for name, measure in _measures(subject, self.options, self.catalogue):
+        if (record := loaded.record) and record.status != "finished":
+            at = f"step {loaded.step:,} of {record.steps:,}"
+            print(f"Note: {loaded.name} is {record.status}. This is its {at}.")
+        for name, measure in _measures(loaded, self.options, self.measures, self.catalogue):
             with self.going_on_after_errors():
-                self._keep(subject, name, measure())
-        if subject.folder.path in self.saved and self.options.logger == "wandb":
-            _mirror(subject)
+                self._keep(loaded, name, measure())
+        if loaded.folder.path in self.saved and self.options.logger == "wandb":
+            _mirror(loaded)
 
-    def _keep(self, subject: "Subject", name: str, finding: "Finding | None") -> None:
+    def _keep(self, loaded: "LoadedModel", name: str, finding: "Finding | None") -> None:
         if finding is None:
-            print(f"{subject.name} has no {name} on the first layer's values to measure.\n")
+            print(f"{loaded.name} has no {name} on the first layer's values to measure.\n")
             return
-        paths = finding.save(subject)
-        self.saved.add(subject.folder.path)
+        paths = finding.save(loaded)
+        self.saved.add(loaded.folder.path)
         if name == "loss":
-            self.loss_rows += _loss_rows(subject, finding.details)
+            self.loss_rows += _loss_rows(loaded, finding.details)
         else:
             files = ", ".join(path.name for path in paths)
             where = f"Saved {files} in {paths[0].parent}"
-            print(f"{subject.name}: {name}\n{finding.text}\n{where}\n", flush=True)
+            print(f"{loaded.name}: {name}\n{finding.text}\n{where}\n", flush=True)
 
 
 def _measures(
-    subject: "Subject", options: Options, catalogue: "Catalogue | None"
+    loaded: "LoadedModel",
+    options: Options,
+    measures: "dict[str, Measure]",
+    catalogue: "Catalogue | None",
 ) -> Iterator[tuple[str, Callable[[], "Finding | None"]]]:
-    from satlab.evaluation.depth.analysis import measure_depth
-    from satlab.evaluation.facts import measure_facts
-    from satlab.evaluation.gates.analysis import measure_gates
-    from satlab.evaluation.recall import measure_recall
-    from satlab.evaluation.splits import measure_loss, measure_splits
+    from satlab.evaluation.measures import Limits
 
-    known: dict[str, Callable[[], Finding | None]] = {
-        "loss": partial(measure_loss, subject),
-        "splits": partial(measure_splits, subject),
-        "recall": partial(measure_recall, subject, options.limit),
-        "facts": partial(measure_facts, subject),
-        "gates": partial(measure_gates, subject, options.tokens, options.text),
-        "depth": partial(measure_depth, subject, options.tokens),
-    }
-    yield from ((name, known[name]) for name in options.measures)
+    limits = Limits(options.limit, options.tokens, options.text)
+    for name, measure in measures.items():
+        yield name, partial(measure, loaded, limits)
     if catalogue:
         from satlab.evaluation.benchmarks.scores import measure_task
 
         for task in catalogue.names:
             yield (
                 task,
-                partial(measure_task, subject, catalogue, task, options.limit, options.shots),
+                partial(measure_task, loaded, catalogue, task, options.limit, options.shots),
             )
 
 
-def _mirror(subject: "Subject") -> None:
-    record, folder = subject.record, subject.folder
+def _mirror(loaded: "LoadedModel") -> None:
+    record, folder = loaded.record, loaded.folder
     # The W&B run of a run that is still training belongs to that process.
-    if record and record.status != "running" and subject.config.logger.name == "wandb":
+    if record and record.status != "running" and loaded.config.logger.name == "wandb":
         from satlab.training.wandb_log import WandbLog
 
-        findings = saved_findings(folder, subject.step)
+        findings = saved_findings(folder, loaded.step)
         metrics = {k: v for one in findings.values() for k, v in one.get("metrics", {}).items()}
         files = [path for path in sorted(folder.eval.iterdir()) if path.stem in findings]
-        WandbLog(folder, subject.config, record).add_evaluations(metrics, files)
+        WandbLog(folder, loaded.config, record).add_evaluations(metrics, files)
 
 
-def _loss_rows(subject: "Subject", loss: dict[str, Any]) -> list[list[Any]]:
-    step = f"{subject.step}/{subject.record.steps}" if subject.record else ""
-    parts = [(subject.name, step, loss)]
+def _loss_rows(loaded: "LoadedModel", loss: dict[str, Any]) -> list[list[Any]]:
+    step = f"{loaded.step}/{loaded.record.steps}" if loaded.record else ""
+    parts = [(loaded.name, step, loss)]
     if len(loss["sources"]) > 1:
         parts += [(f"  {name}", "", one) for name, one in loss["sources"].items()]
     return [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from satlab.commands.overrides import read_options
+from satlab.config.overrides import read_options
 from satlab.errors import SatlabError
 from satlab.runs.folder import open_run
 from satlab.spec.config import Text
@@ -36,17 +36,19 @@ def run(arguments: argparse.Namespace) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise SatlabError(f"{out} is in use, and an export overwrites nothing. Give a new folder.")
 
-    from satlab.evaluation.subject import Subject  # loads torch, which --help should not wait for
+    from satlab.evaluation.loaded_model import (
+        LoadedModel,  # loads torch, which --help should not wait for
+    )
     from satlab.interop.export import export, is_vanilla
 
-    subject = Subject.of_run(folder, options.trust_plugins)
-    model, tokenizer = subject.model.cpu(), subject.tokenizer
+    loaded = LoadedModel.of_run(folder, options.trust_plugins)
+    model, tokenizer = loaded.model.cpu(), loaded.tokenizer
     out.mkdir(parents=True, exist_ok=True)
-    kind = export(model, tokenizer, subject.start_tokens, subject.seq_len, out)
+    kind = export(model, tokenizer, loaded.start_tokens, loaded.seq_len, out)
     trust = "" if is_vanilla(model.spec) else ", trust_remote_code=True"
-    assert subject.record
+    assert loaded.record
     print(
-        f"Wrote step {subject.step:,} of {subject.record.steps:,} to {out}, as {kind}. Load it:\n"
+        f"Wrote step {loaded.step:,} of {loaded.record.steps:,} to {out}, as {kind}. Load it:\n"
         f"  AutoModelForCausalLM.from_pretrained({str(out)!r}{trust})\n"
         f"  AutoTokenizer.from_pretrained({str(out)!r}{trust})"
     )

@@ -6,7 +6,7 @@ from itertools import islice
 
 from pydantic import Field, PositiveInt
 
-from satlab.commands.subjects import ModelOptions, plan_pretrained, read_model_options
+from satlab.commands.model_options import ModelOptions, plan_pretrained, read_model_options
 from satlab.errors import SatlabError
 from satlab.runs.folder import open_run
 
@@ -45,24 +45,24 @@ def run(arguments: argparse.Namespace) -> int:
 
     from satlab.data.tokenizers.stream import TextStream
     from satlab.evaluation.decoding import Sampler, continue_text
-    from satlab.evaluation.subject import Subject
+    from satlab.evaluation.loaded_model import LoadedModel
 
     if folder:
-        subject = Subject.of_run(folder, options.trust_plugins)
+        loaded = LoadedModel.of_run(folder, options.trust_plugins)
     else:
-        subject = Subject.of_pretrained(plan_pretrained(overrides))
-    prompt = subject.prompt(options.prompt)
-    if len(prompt) > subject.seq_len:
+        loaded = LoadedModel.of_pretrained(plan_pretrained(overrides))
+    prompt = loaded.prompt(options.prompt)
+    if len(prompt) > loaded.seq_len:
         print(
-            f"Note: the model sees only the last {subject.seq_len:,} of the prompt's "
+            f"Note: the model sees only the last {loaded.seq_len:,} of the prompt's "
             f"{len(prompt):,} tokens.",
             file=sys.stderr,
         )
     draws = torch.Generator().manual_seed(options.seed)
     sampler = Sampler(options.temperature, options.top_k, options.top_p, draws)
-    stream = TextStream(subject.tokenizer, prompt)
+    stream = TextStream(loaded.tokenizer, prompt)
     print(options.prompt, end="", flush=True)
-    for token in islice(continue_text(subject, prompt, sampler), options.max_tokens):
+    for token in islice(continue_text(loaded, prompt, sampler), options.max_tokens):
         print(stream.add(token), end="", flush=True)
     print(stream.flush())
     return 0

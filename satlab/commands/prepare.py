@@ -2,11 +2,11 @@
 
 import argparse
 
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import add_flags as add_flags
-from satlab.commands.jobs import plan_jobs
+from satlab.config.compose import composer_for
 from satlab.data.prepare import prepare_all
 from satlab.data.summary import repeats
+from satlab.sweep.arguments import add_flags as add_flags
+from satlab.sweep.jobs import plan_jobs
 
 HELP = """\
 keys (defaults first; docs/data.md has them all):

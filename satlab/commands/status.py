@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import BaseModel
 from tabulate import tabulate
 
-from satlab.commands.overrides import read_options
+from satlab.config.overrides import read_options
 from satlab.runs.study import study_path
 from satlab.spec.config import Text
 from satlab.study.status import RunState, study_status

@@ -51,7 +51,7 @@ class TrainingBatches:
     planter: Planter | None = None
 
     def at(self, step: int, rank: int = 0, ranks: int = 1) -> Batch:
-        """That rank's rows of the global batch. Steps count from 0."""
+        """One rank's rows of the global batch. Steps count from 0."""
         first, last = (
             step * self.sequences + n * self.sequences // ranks for n in (rank, rank + 1)
         )

@@ -9,9 +9,9 @@ from platformdirs import user_cache_path
 
 from satlab.data.corpus import Corpus, checked_tokenizer
 from satlab.data.manifest import DATA_FORMAT, MANIFEST_FILE, Manifest
+from satlab.data.paths import find_files, identify_files, stamp
 from satlab.data.sources import stdlib
 from satlab.data.sources.files import list_files
-from satlab.data.sources.paths import find_files, identify_files, stamp
 from satlab.data.sources.token_files import list_token_files
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.obtain import identify
@@ -25,7 +25,7 @@ def data_cache(cache_dir: str | None) -> Path:
 
 
 def corpus_folder(run: config.RunConfig) -> Path:
-    """Named for all that decides the tokens, and found without the network."""
+    """The folder is named for all that decides the tokens, and found without the network."""
     sources = {}
     for name, source in run.data.resolved_sources().items():
         with about_source(name, run.data.name):
@@ -53,7 +53,7 @@ def _identify_source(source: config.Source) -> dict[str, Any]:
 
 
 def find_prepared(run: config.RunConfig, fingerprint: str) -> Corpus | None:
-    """By its tokens, so that its source need not exist any more."""
+    """Find a corpus by its tokens, so that its source need not exist any more."""
     weights = run.data.weights
     for folder, manifest in _manifests(run.cache_dir):
         same_sources = set(manifest.sources) == set(weights)

@@ -37,7 +37,7 @@ class Fact(NamedTuple):
 
 
 def invent(config: RunConfig) -> list[Fact]:
-    """Those of frequency 0 come first, as a control. In a group, every answer is another."""
+    """The facts of frequency 0 come first, as a control. In a group, every answer is another."""
     facts: list[Fact] = []
     places, options = _places(), config.facts
     for frequency in (0, *options.frequencies) if options.count else (0,):
@@ -93,7 +93,7 @@ class Planter:
             )
 
     def plant(self, windows: Ids, first: int) -> None:
-        """In place. `first` is the first window's number among all of the run's."""
+        """Write facts into the windows. `first` is the first window's number in the run."""
         bounds = [self._before(first + row) for row in range(len(windows) + 1)]
         facts = iter(self._facts_at(np.arange(bounds[0], bounds[-1])).tolist())
         for window, start, stop in zip(windows, bounds, bounds[1:], strict=False):
@@ -104,7 +104,7 @@ class Planter:
                 window[at : at + len(tokens)] = tokens
 
     def times_seen(self, windows: int) -> Ids:
-        """For each fact, in the run's first `windows`."""
+        """How often each fact appears in the run's first `windows`."""
         periods, rest = divmod(planted := self._before(windows), self._total)
         latest = self._facts_at(np.arange(planted - rest, planted))
         whole = periods * np.diff(self._bounds, prepend=0)

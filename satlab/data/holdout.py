@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from satlab.data.sources.text import Document, Place, Sample, TextSource, break_near, flaw, tidy
+from satlab.data.sources.text import Document, Position, Sample, TextSource, break_near, flaw, tidy
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.errors import SatlabError
 from satlab.spec.config import Source
@@ -26,7 +26,7 @@ def text_hash(text: str) -> bytes:
 @dataclass
 class HeldOut:
     texts: list[str]
-    places: set[Place] = field(default_factory=set)  # at which training meets them
+    places: set[Position] = field(default_factory=set)  # at which training meets them
     groups: set[str] = field(default_factory=set)
     cuts: dict[bytes, int] = field(default_factory=dict)  # by a text's hash, where its tail begins
     notes: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Screen:
-    places: set[Place]  # of this source's validation documents; the rest covers every source's
+    places: set[Position]  # of this source's validation documents; the rest covers every source's
     hashes: set[bytes]
     groups: set[str]
     cuts: dict[bytes, int]
@@ -65,7 +65,7 @@ def sample_bytes(source: TextSource, options: Source) -> int:
 
 
 def take_given(source: TextSource, options: Source) -> HeldOut:
-    """From files or a split of their own."""
+    """Take the validation documents from files or a split of their own."""
     size = 2 * MAX_BYTES_PER_TOKEN * options.val_tokens if options.val_tokens else SAMPLE_BYTES
     sample = source.front(max(size, SAMPLE_BYTES * (not source.is_streamed)))
     if not sample.documents:
@@ -137,7 +137,7 @@ def _bytes_per_token(texts: Iterable[str], tokenizer: Tokenizer | None) -> float
 
 
 def _tail(text: str, share: float) -> HeldOut:
-    """For a corpus whose documents are all too large to hold out whole."""
+    """The fallback for a corpus whose documents are all too large to hold out whole."""
     length = int(min(share, 0.5) * len(text)) + 1
     cut = break_near(text, max(1, len(text) - length - length // 4), len(text) - length)
     if flaw(text[:cut]) or flaw(text[cut:]):

@@ -53,11 +53,12 @@ class Manifest(BaseModel):
             raise SatlabError(f"{path} is damaged. {remedy}") from None
 
     def fingerprint(self, weights: Mapping[str, Fraction], *splits: Literal["train", "val"]) -> str:
-        """From the content alone: the same tokens are the same data, however they were made."""
+        """Only the content counts: the same tokens are the same data, however they were made."""
         content = [self.tokenizer_sha256]
         for name, weight in weights.items():
             content += [getattr(self.sources[name], split).sha256 for split in splits]
-            content += [str(weight)] * (len(weights) > 1)
+            if len(weights) > 1:
+                content.append(str(weight))
         return digest(content)[:FINGERPRINT_LENGTH]
 
 

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
-    """Under Slurm or taskset, fewer than the machine has."""
+    """Under Slurm or taskset, a process may use fewer cores than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

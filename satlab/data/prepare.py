@@ -16,6 +16,7 @@ from satlab.data.summary import summary
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.obtain import fixed_tokenizer
 from satlab.errors import Resumable, SatlabError
+from satlab.log import log
 from satlab.spec.config import RunConfig
 
 
@@ -52,7 +53,7 @@ def _prepare(config: RunConfig, report_found: bool) -> Corpus:
     corpus = Corpus(folder, config.data.weights)
     _check_size(config, corpus.manifest.vocab_size)
     if is_new or report_found:
-        print(summary(corpus), flush=True)
+        log.info(summary(corpus))
     return corpus
 
 
@@ -75,7 +76,7 @@ def _build_once(folder: Path, config: RunConfig) -> bool:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        print(f"Waiting for another job, which is preparing {folder}.", flush=True)
+        log.info(f"Waiting for another job, which is preparing {folder}.")
         lock.acquire()
     try:
         if folder.exists():
@@ -87,8 +88,8 @@ def _build_once(folder: Path, config: RunConfig) -> bool:
 
 
 def _build(folder: Path, config: RunConfig) -> None:
-    """Under another name, so that a folder with the real name is always complete."""
-    print(f"Preparing {config.data.name}.", flush=True)
+    """Build it under another name, so that a folder with the real name is always complete."""
+    log.info(f"Preparing {config.data.name}.")
     draft = folder.with_suffix(".partial")
     draft.mkdir(exist_ok=True)
     try:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from satlab.data.sources.paths import Stamp, stamp
+from satlab.data.paths import Stamp, stamp
 from satlab.data.tokenizers.base import Tokens
 from satlab.errors import SatlabError
 
@@ -74,7 +74,7 @@ class TokenStream:
         return self._starts[-1]
 
     def verify(self) -> None:
-        """That the files are those that were prepared."""
+        """Check that the files are those that were prepared."""
         for shard in self._split.shards:
             path, size = self._folder / shard.file, shard.tokens * np.dtype(shard.dtype).itemsize
             if not path.is_file() or path.stat().st_size < shard.offset + size:
@@ -96,7 +96,7 @@ class TokenStream:
         return self.read_as_stored(start, stop).astype(np.int64)
 
     def read_as_stored(self, start: int, stop: int) -> Tokens:
-        """As `read`, in the type of prepared shards."""
+        """Read tokens as `read` does, in the type of prepared shards."""
         arrays = [self._read_piece(piece) for piece in self._within(start, stop)]
         dtype = token_dtype(self._vocab_size)
         if len(arrays) == 1:

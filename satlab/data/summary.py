@@ -32,7 +32,7 @@ def summary(corpus: Corpus) -> str:
     lines = []
     for source in corpus.sources:
         prepared = corpus.manifest.sources[source.name]
-        share = f", {float(source.weight):.1%} of training" * (len(corpus.sources) > 1)
+        share = f", {float(source.weight):.1%} of training" if len(corpus.sources) > 1 else ""
         tallies = {"training": prepared.train_tally, "validation": prepared.val_tally}
         table = tabulate(
             [[split, *_figures(tally)] for split, tally in tallies.items()],
@@ -69,7 +69,7 @@ def repeats(corpus: Corpus, budget_tokens: int) -> list[str]:
     notes = []
     for name, weight, train, _ in corpus.sources:
         if (epochs := float(budget_tokens * weight / len(train))) > 1:
-            of_source = f" of {name}" * (len(corpus.sources) > 1)
+            of_source = f" of {name}" if len(corpus.sources) > 1 else ""
             notes.append(
                 f"a budget of {budget_tokens:,} tokens goes through the {len(train):,} "
                 f"training tokens{of_source} {epochs:,.2f} times."

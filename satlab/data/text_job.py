@@ -18,12 +18,13 @@ from satlab.data.shards import Split
 from satlab.data.sources import stdlib
 from satlab.data.sources.files import check_separator, list_files, open_files
 from satlab.data.sources.streamed import open_hub
-from satlab.data.sources.text import Document, Place, TextSource
+from satlab.data.sources.text import Document, Position, TextSource
 from satlab.data.summary import progress_bar
 from satlab.data.tokenizers.base import Tokenizer, Tokens
 from satlab.data.writer import ShardWriter
 from satlab.errors import SatlabError
 from satlab.files import write_text
+from satlab.log import log
 from satlab.spec.config import Source
 
 BATCH_CHARS, BATCH_DOCUMENTS = 2**18, 4096
@@ -33,7 +34,7 @@ MAX_BYTE_ERROR = 0.005
 
 class Progress(BaseModel):
     revision: str | None = None
-    place: Place = Place(0, 0)  # of the next document
+    place: Position = Position(0, 0)  # of the next document
     tally: Tally = Tally()
     sha256: str = ""  # of the tokens so far
 
@@ -90,7 +91,7 @@ class TextJob:
     ) -> tuple[Split, Tally, list[str]]:
         writer = ShardWriter(self._folder, f"{self._prefix}val", tokenizer.vocab_size)
         texts, limit = self.held_out.texts, self.options.val_tokens
-        batches = _batches(Document(text, None, Place(0, 0)) for text in texts)
+        batches = _batches(Document(text, None, Position(0, 0)) for text in texts)
         tally, notes, decoded_bytes = Tally(), [], 0
 
         def encode(batch: list[Document]) -> list[Encoded]:
@@ -120,9 +121,9 @@ class TextJob:
             self._progress = Progress(revision=self._progress.revision)
         progress, limit = self._progress, self.options.max_tokens
         if writer.tokens:
-            print(f"Resuming {name} after {writer.tokens:,} tokens.", flush=True)
+            log.info(f"Resuming {name} after {writer.tokens:,} tokens.")
 
-        def encode(batch: list[Document]) -> tuple[Place, list[Encoded]]:
+        def encode(batch: list[Document]) -> tuple[Position, list[Encoded]]:
             return batch[-1].place, _encode(tokenizer, list(map(screen.judge, batch)))
 
         saved = time.monotonic()
@@ -134,7 +135,7 @@ class TextJob:
             while writer.tokens != limit and (result := next(results, None)):
                 last, encoded = result
                 writer.write(_join(encoded, progress.tally, limit, tokenizer))
-                progress.place = Place(last.part, last.record + 1)
+                progress.place = Position(last.part, last.record + 1)
                 bar.set_postfix_str(f"file {last.part + 1:,} of {len(self._source.parts):,}", False)
                 bar.update(writer.tokens - bar.n)
                 if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:

@@ -39,7 +39,7 @@ class KnownDocuments:
 
         `ids` are the stream's from `offset`. The last document may run on beyond them.
         """
-        starts = np.concatenate([[0] * (offset == 0), separators + 1]).astype(np.int64)
+        starts = np.concatenate([[0] if offset == 0 else [], separators + 1]).astype(np.int64)
         if not len(starts):
             return []
         last, lengths = offset + int(starts[-1]), np.diff(starts) - 1

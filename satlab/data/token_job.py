@@ -12,8 +12,8 @@ import numpy as np
 from satlab.data.holdout import DEFAULT_SHARE
 from satlab.data.manifest import PreparedSource, Tally
 from satlab.data.parallel import map_in_order
+from satlab.data.paths import list_some
 from satlab.data.shards import Span, Split, TokenStream, token_dtype
-from satlab.data.sources.paths import list_some
 from satlab.data.sources.text import tidy
 from satlab.data.sources.token_files import describe_shard, list_token_files
 from satlab.data.summary import progress_bar
@@ -93,7 +93,7 @@ class TokenJob:
         return earliest + int(ends[-1]) + 1 if len(ends) else latest
 
     def val_texts(self) -> Iterator[str]:
-        """As they are, and as a file would give them."""
+        """The validation texts as they are, and as a file would give them."""
         for text in map(self._tokenizer.decode, self.val_documents):
             yield from (text, tidy(text))
 

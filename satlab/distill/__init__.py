@@ -1,1 +1,1 @@
-"""Replace attention with feed-forward students: the models, their splicing and their scores."""
+"""All of `satlab distill`. The command line finds it by name, and nothing imports it."""

@@ -8,23 +8,24 @@ import torch
 from sacrebleu import corpus_bleu
 from torch import nn
 
-from satlab.data.pairs.batches import padded
-from satlab.data.pairs.bitext import Bitext
-from satlab.distill.audit import audit_translator
-from satlab.distill.decoding import translate
-from satlab.distill.language import spliced
-from satlab.distill.loading import load_language_teacher, load_students, load_translator
-from satlab.distill.translator import Translator
+from satlab.distill.models.audit import audit_translator
+from satlab.distill.models.decoding import translate
+from satlab.distill.models.language import spliced
+from satlab.distill.models.loading import load_language_teacher, load_students, load_translator
+from satlab.distill.models.translator import Translator
+from satlab.distill.pairs.batches import padded
+from satlab.distill.pairs.bitext import Bitext
+from satlab.distill.scores import Losses, Score, TestSet, Translations
+from satlab.distill.spec.config import DistillConfig
+from satlab.distill.spec.students import Students, students_of
 from satlab.evaluation.audit.causality import audit
 from satlab.evaluation.audit.report import verdict_of
+from satlab.evaluation.loaded_model import PASS_TOKENS, LoadedModel
 from satlab.evaluation.loss import validation_loss
-from satlab.evaluation.subject import PASS_TOKENS, Subject
+from satlab.runs.evaluations import Verdict
 from satlab.runs.folder import RunFolder
-from satlab.runs.scores import Losses, Score, TestSet, Translations, Verdict
 from satlab.runtime import hardware
 from satlab.runtime.world import World
-from satlab.spec.distill.config import DistillConfig
-from satlab.spec.distill.students import Students, students_of
 
 DECODED_TOGETHER = 256  # hypotheses
 
@@ -45,7 +46,7 @@ def score_translator(folder: RunFolder, bitext: Bitext, beam: int, key: str) -> 
         beam=beam,
         tokens_per_second=tokens / (time.perf_counter() - began),
         device=hardware.device_name(device)
-        + f" (threads: {torch.get_num_threads()})" * (device.type == "cpu"),
+        + (f" (threads: {torch.get_num_threads()})" if device.type == "cpu" else ""),
     )
     if not folder.read_any_record().definition["students"]:
         with_long = None
@@ -70,7 +71,7 @@ def score_translator(folder: RunFolder, bitext: Bitext, beam: int, key: str) -> 
 def translate_all(
     model: Translator, bitext: Bitext, sources: Sequence[str], max_length: int, beam: int
 ) -> tuple[list[str], int]:
-    """And the number of tokens that they have."""
+    """The translations, and the number of tokens that they have."""
     encoded = [bitext.source.encode(source)[:max_length] for source in sources]
     order, size = (
         sorted(range(len(sources)), key=lambda n: len(encoded[n])),
@@ -86,7 +87,7 @@ def translate_all(
     return texts, sum(map(len, found.values()))
 
 
-def score_language_model(folder: RunFolder, teacher: Subject, key: str) -> Score:
+def score_language_model(folder: RunFolder, teacher: LoadedModel, key: str) -> Score:
     (shape,), model = students_of(folder.read_any_record().definition), teacher.model
     students = load_students(shape, folder).to(teacher.device)
     sequences = max(1, PASS_TOKENS[teacher.device.type] // shape.slots)
@@ -119,7 +120,7 @@ def audit_run(folder: RunFolder, trust_plugins: bool) -> Verdict:
     return audit_spliced(teacher, shape, load_students(shape, folder))
 
 
-def audit_spliced(teacher: Subject, shape: Students, students: nn.ModuleDict) -> Verdict:
+def audit_spliced(teacher: LoadedModel, shape: Students, students: nn.ModuleDict) -> Verdict:
     if shape.form == "mean":  # the audit would doubt a layer that ignores its input
         found = verdict_of(audit(copy.deepcopy(teacher.model)))
         detail = f"A constant cannot leak, so this audit is of the teacher. {found.detail}"

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 
 from satlab.doctor.finding import Finding, apart
-from satlab.errors import SatlabError
+from satlab.errors import SatlabError, counted
 from satlab.runtime import gpus, hardware
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.world import World
 from satlab.spec.memory import GB
 
@@ -45,26 +45,26 @@ def check_compiler(device: torch.device) -> Finding:
     if found := hardware.find_compiler(device):
         return Finding("compiler", "ok", found)
     lost = "compiling or the fast kernels" if device.type == "cuda" else "compiling"
-    cure = f"Install {hardware.compiler_names(device)}."
+    cure = f"Install {hardware.COMPILER_NAMES[device.type]}."
     return Finding("compiler", "warn", f"There is none, so runs go without {lost}.", cure)
 
 
 def check_collectives(gpu_count: int) -> list[Finding]:
-    """Between all GPUs, or between two processes on the CPU."""
+    """Run collectives between all GPUs, or between two processes on the CPU."""
     cure = NCCL_CURE if gpu_count else "Let processes on this machine connect over loopback."
     return apart("collectives", _exchange, cure, COLLECTIVE_SECONDS, ranks=gpu_count or 2)
 
 
-def _exchange(place: Place) -> list[Finding]:
+def _exchange(rank_info: RankInfo) -> list[Finding]:
     """The three collectives that DDP and FSDP use, on values whose results are known."""
-    world = World.join(place)
-    size, total = MESSAGE_ELEMENTS[world.device.type], place.size * (place.size + 1) // 2
-    own = torch.full((size,), place.rank + 1.0, device=world.device)
-    summed, gathered = own.clone(), [torch.empty_like(own[:1024]) for _ in range(place.size)]
+    world = World.join(rank_info)
+    size, total = MESSAGE_ELEMENTS[world.device.type], rank_info.size * (rank_info.size + 1) // 2
+    own = torch.full((size,), rank_info.rank + 1.0, device=world.device)
+    summed, gathered = own.clone(), [torch.empty_like(own[:1024]) for _ in range(rank_info.size)]
     scattered = torch.empty_like(own[:1024])
     dist.all_reduce(summed)
     dist.all_gather(gathered, own[:1024])
-    dist.reduce_scatter(scattered, [own[:1024].clone() for _ in range(place.size)])
+    dist.reduce_scatter(scattered, [own[:1024].clone() for _ in range(rank_info.size)])
     is_right = bool((summed == total).all() and (scattered == total).all()) and all(
         bool((one == rank + 1).all()) for rank, one in enumerate(gathered)
     )
@@ -75,8 +75,8 @@ def _exchange(place: Place) -> list[Finding]:
     own[0].item()  # waits for a GPU
     speed, backend = own.nbytes / (time.perf_counter() - began) / GB, dist.get_backend()
     world.leave()
-    detail = f"{place.size} rank{'s' * (place.size > 1)} on {backend} agree."
-    if place.size > 1:
+    detail = f"{counted(rank_info.size, 'rank')} on {backend} agree."
+    if rank_info.size > 1:
         detail += f" They add up {speed:,.1f} GB of gradients a second."
-    facts = {"ranks": place.size, "backend": backend, "all_reduce_gb_per_second": speed}
+    facts = {"ranks": rank_info.size, "backend": backend, "all_reduce_gb_per_second": speed}
     return [Finding("collectives", "ok", detail, None, facts)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from satlab.launch.workers import POLL_SECONDS, Workers
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,15 @@ class Finding:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-Work = Callable[[Place], list[Finding]]
+Work = Callable[[RankInfo], list[Finding]]
 
 
 def apart(check: str, work: Work, cure: str, seconds: float, ranks: int = 1) -> list[Finding]:
     """`work`'s findings, from processes of its own. If they end otherwise, `cure` is advised."""
     with tempfile.TemporaryDirectory(prefix="satlab-") as folder:
         result, log = Path(folder, "result"), Path(folder, "log")
-        first = Place(size=ranks, local_size=ranks)
-        workers = Workers(partial(_report, work, result), first, log=log)
+        first = RankInfo(size=ranks, local_size=ranks)
+        workers = Workers(partial(_report, work, result), first, log_file=log)
         deadline = time.monotonic() + seconds
         try:
             while (code := workers.poll()) is None and time.monotonic() < deadline:
@@ -48,8 +48,8 @@ def last_line(output: str) -> str:
     return output.strip().rpartition("\n")[2] or "Its process ended without a word."
 
 
-def _report(work: Work, result: Path, place: Place) -> int:
-    findings = work(place)
-    if place.is_leader:
+def _report(work: Work, result: Path, rank_info: RankInfo) -> int:
+    findings = work(rank_info)
+    if rank_info.is_leader:
         result.write_bytes(pickle.dumps(findings))
     return 0

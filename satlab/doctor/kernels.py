@@ -15,21 +15,21 @@ from satlab.model.kernels import NO_KERNELS
 from satlab.model.loss import summed_loss
 from satlab.model.softmax import attend
 from satlab.runtime import hardware
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 from satlab.spec.config import Precision
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 KERNEL_SECONDS = 900
 REINSTALL = "Install another version of torch, and report `satlab doctor format=json`."
 
 
-def check_kernels(plan: Plan) -> list[Finding]:
-    """For the mixers of `plan`, which has them all."""
+def check_kernels(plan: RunPlan) -> list[Finding]:
+    """Check the kernels for the mixers of `plan`, which has them all."""
     cure = "A kernel crashed. trainer.kernels=torch trains without the fast ones."
     return apart("kernels", partial(_check_all, plan), cure, KERNEL_SECONDS)
 
 
-def _check_all(plan: Plan, _place: Place) -> list[Finding]:
+def _check_all(plan: RunPlan, _rank_info: RankInfo) -> list[Finding]:
     device = hardware.pick_device()
     precision = hardware.best_precision(device)
     findings = list(_check_common(plan.model, device, precision))

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from satlab.doctor.finding import Finding, apart, last_line
 from satlab.errors import SatlabError, summarise
 from satlab.launch.partitions import Partitions
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 
 WANDB_SECONDS = 45
 WANDB_CURE = "On a node without internet, use logger.mode=offline and `wandb sync` later."
@@ -40,7 +40,7 @@ def check_wandb() -> Finding:
     return replace(found, status="warn") if found.cure == WANDB_CURE else found
 
 
-def _log_in(_place: Place) -> list[Finding]:
+def _log_in(_rank_info: RankInfo) -> list[Finding]:
     import wandb  # takes a second
 
     settings = wandb.setup().settings

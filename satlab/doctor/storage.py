@@ -9,7 +9,7 @@ from satlab.doctor.finding import Finding
 from satlab.errors import SatlabError, summarise
 from satlab.runs.claims import claim, holder
 from satlab.spec.memory import GB
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 CHECKPOINT_BYTES = 12  # for each parameter: itself and AdamW's two moments
 LOCAL_LOCKS = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
@@ -17,7 +17,7 @@ LOCK_CURE = "Choose a runs_dir where flock holds across nodes. Lustre needs the 
 
 
 def check_locks(scratch: Path) -> Finding:
-    """By taking a run's claim. One machine cannot show that a lock holds on another."""
+    """Check locks by taking a run's claim. One machine cannot show that a lock holds on another."""
     try:
         with claim(scratch, 0, "doctor"):
             is_seen = holder(scratch, 0, "doctor") is not None
@@ -34,7 +34,7 @@ def check_locks(scratch: Path) -> Finding:
     return Finding("locks", "ok", f"They hold on this {kind} file system.", None, facts)
 
 
-def check_space(scratch: Path, plan: Plan) -> Finding:
+def check_space(scratch: Path, plan: RunPlan) -> Finding:
     """A run holds one checkpoint more than it keeps while it saves."""
     needed = CHECKPOINT_BYTES * plan.counts.params * (plan.config.checkpoint.keep + 1)
     free = shutil.disk_usage(scratch).free

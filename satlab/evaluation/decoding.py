@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from satlab.evaluation.subject import Subject
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.model import Cache
 
 
@@ -15,8 +15,8 @@ class Decoder:
     """Prompts end together. The padding before a shorter one is a document of its own, which no
     mixer reads."""
 
-    def __init__(self, subject: Subject, prompts: Sequence[Sequence[int]]) -> None:
-        self._subject, self._cache = subject, Cache()
+    def __init__(self, loaded: LoadedModel, prompts: Sequence[Sequence[int]]) -> None:
+        self._subject, self._cache = loaded, Cache()
         self._documents: Tensor | None = None
         if longest := max(map(len, prompts)):
             padding = [longest - len(prompt) for prompt in prompts]
@@ -25,15 +25,15 @@ class Decoder:
 
     def feed(self, tokens: Tensor, padding: Sequence[int] = ()) -> Tensor:
         """The hidden states of `tokens`, [batch, time], which follow what was fed so far."""
-        subject = self._subject
+        loaded = self._subject
         if any(padding):
             is_text = torch.arange(tokens.shape[1]) >= torch.tensor(padding)[:, None]
-            self._documents = is_text.long().to(subject.device)
+            self._documents = is_text.long().to(loaded.device)
         elif self._documents is not None:
             self._documents = F.pad(self._documents, (0, tokens.shape[1]), value=1)
-        with subject.running():
-            return subject.model.hidden_states(
-                tokens.to(subject.device), documents=self._documents, cache=self._cache
+        with loaded.running():
+            return loaded.model.hidden_states(
+                tokens.to(loaded.device), documents=self._documents, cache=self._cache
             )
 
     def select(self, rows: Sequence[int]) -> None:
@@ -67,37 +67,37 @@ class Sampler:
 
 
 def continue_prompts(
-    subject: Subject, prompts: Sequence[Sequence[int]], sampler: Sampler
+    loaded: LoadedModel, prompts: Sequence[Sequence[int]], sampler: Sampler
 ) -> Iterator[list[int]]:
     """Each prompt's next token, for as long as the caller asks."""
-    decoder = Decoder(subject, [prompt[:-1] for prompt in prompts])
+    decoder = Decoder(loaded, [prompt[:-1] for prompt in prompts])
     tokens = torch.tensor([prompt[-1] for prompt in prompts])
     while True:
-        tokens = sampler.pick(subject.logits(decoder.feed(tokens[:, None])[:, 0]))
+        tokens = sampler.pick(loaded.logits(decoder.feed(tokens[:, None])[:, 0]))
         yield tokens.tolist()
 
 
-def continue_text(subject: Subject, prompt: Sequence[int], sampler: Sampler) -> Iterator[int]:
+def continue_text(loaded: LoadedModel, prompt: Sequence[int], sampler: Sampler) -> Iterator[int]:
     """Up to the separator. A full context is cut to its later half, since the model has never
     seen a longer one."""
-    context = list(prompt[-subject.seq_len :])
+    context = list(prompt[-loaded.seq_len :])
     while True:
-        for (token,) in continue_prompts(subject, [context.copy()], sampler):
-            if token == subject.tokenizer.separator:
+        for (token,) in continue_prompts(loaded, [context.copy()], sampler):
+            if token == loaded.tokenizer.separator:
                 return
             yield token
             context.append(token)
-            if len(context) > subject.seq_len:
+            if len(context) > loaded.seq_len:
                 context = context[len(context) // 2 :]
                 break
 
 
-def in_passes(subject: Subject, lengths: Sequence[Sequence[int]]) -> Iterator[slice]:
+def in_passes(loaded: LoadedModel, lengths: Sequence[Sequence[int]]) -> Iterator[slice]:
     """Cut requests into passes. Each request has parts, and each part is padded to its longest."""
     start, longest = 0, [0] * len(lengths[0]) if lengths else []
     for at, own in enumerate(lengths):
         longest = list(map(max, longest, own))
-        if at > start and sum(longest) * (at + 1 - start) > subject.sequences * subject.seq_len:
+        if at > start and sum(longest) * (at + 1 - start) > loaded.sequences * loaded.seq_len:
             yield slice(start, at)
             start, longest = at, list(own)
     if lengths:

@@ -9,8 +9,8 @@ import numpy as np
 
 from satlab.data.facts import Fact, Planter, invent
 from satlab.evaluation.finding import Finding, mean_and_error, table
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.scoring import Score, score_pairs
-from satlab.evaluation.subject import Subject
 from satlab.spec.config import FACTS_IN_GROUP
 
 if TYPE_CHECKING:
@@ -22,20 +22,20 @@ CHANCE = 1 / FACTS_IN_GROUP
 ScoreTexts = Callable[[Sequence[tuple[str, str]]], list[Score]]
 
 
-def measure_facts(subject: Subject) -> Finding:
-    config = subject.config
+def measure_facts(loaded: LoadedModel) -> Finding:
+    config = loaded.config
     facts = invent(config)
     seen = np.zeros(len(facts))
-    if config.facts.count and subject.record:
-        windows = subject.step * subject.record.definition["batch_tokens"] // subject.seq_len
-        seen += Planter(config, subject.tokenizer).times_seen(windows)
+    if config.facts.count and loaded.record:
+        windows = loaded.step * loaded.record.definition["batch_tokens"] // loaded.seq_len
+        seen += Planter(config, loaded.tokenizer).times_seen(windows)
     rows = []
     for frequency, numbers in groupby(range(len(facts)), lambda number: facts[number].frequency):
         own = list(numbers)
         about = {"frequency": frequency, "times_seen": seen[own].mean(), "facts": len(own)}
         for condition in CONDITIONS:
             marks = ask(
-                partial(_score, subject), [facts[n] for n in own], condition == "from_context"
+                partial(_score, loaded), [facts[n] for n in own], condition == "from_context"
             )
             rows.append({"asked": condition, **about, **marks})
     rows.sort(key=lambda row: (row["asked"] == "from_context", row["frequency"]))
@@ -70,19 +70,19 @@ def ask(score: ScoreTexts, facts: Sequence[Fact], in_prompt: bool) -> dict[str, 
     return {"accuracy": accuracy, "stderr": stderr, "chance": CHANCE, "cut": int(cut)}
 
 
-def _score(subject: Subject, texts: Sequence[tuple[str, str]]) -> list[Score]:
+def _score(loaded: LoadedModel, texts: Sequence[tuple[str, str]]) -> list[Score]:
     # As planted: after a separator, unless masking hid that from the model.
-    start = [] if subject.config.mask_documents else [subject.tokenizer.separator]
+    start = [] if loaded.config.mask_documents else [loaded.tokenizer.separator]
     pairs = []
     for prompt, answer in texts:
-        context = subject.encode(prompt)
+        context = loaded.encode(prompt)
         pairs.append(
             (
-                [*subject.start_tokens, *start, *context],
-                subject.encode(prompt + answer)[len(context) :],
+                [*loaded.start_tokens, *start, *context],
+                loaded.encode(prompt + answer)[len(context) :],
             )
         )
-    return score_pairs(subject, pairs)
+    return score_pairs(loaded, pairs)
 
 
 def _draw(rows: list[dict[str, Any]], figure: "Figure") -> None:

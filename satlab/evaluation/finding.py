@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tabulate import tabulate
 
-from satlab.evaluation.subject import Subject
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.files import atomic_write, write_json, write_text
 from satlab.runs.evaluations import EVAL_FORMAT
 
@@ -27,21 +27,21 @@ class Finding:
     draw: Callable[["Figure"], None] | None = None
     page: str | None = None
 
-    def save(self, subject: Subject) -> list[Path]:
-        folder = subject.folder.eval
+    def save(self, loaded: LoadedModel) -> list[Path]:
+        folder = loaded.folder.eval
         folder.mkdir(parents=True, exist_ok=True)
         paths = [folder / f"{self.name}.json"]
         about: dict[str, Any] = {
             "format": EVAL_FORMAT,
-            "step": subject.step,
-            "precision": subject.precision,
+            "step": loaded.step,
+            "precision": loaded.precision,
         }
-        if not subject.record:
-            about["pretrained"] = subject.config.pretrained
+        if not loaded.record:
+            about["pretrained"] = loaded.config.pretrained
         write_json(paths[0], _plain(about | {"metrics": self.metrics} | self.details))
         if self.draw:
             paths.append(folder / f"{self.name}.png")
-            _save_figure(self.draw, f"{subject.name}, step {subject.step:,}", paths[-1])
+            _save_figure(self.draw, f"{loaded.name}, step {loaded.step:,}", paths[-1])
         if self.page:
             paths.append(folder / f"{self.name}.html")
             write_text(paths[-1], self.page)
@@ -56,7 +56,7 @@ def table(rows: Sequence[Sequence[Any]], headers: Sequence[str], labels: int = 1
 
 
 def mean_and_error(values: ArrayLike) -> tuple[float, float]:
-    """Of independent items. A single one has no standard error."""
+    """The mean of independent items, and its standard error. A single item has none."""
     items = np.asarray(values, np.float64)
     error = items.std(ddof=1) / math.sqrt(len(items)) if len(items) > 1 else math.nan
     return float(items.mean()), float(error)

@@ -37,7 +37,7 @@ def load_newest(
         )
         raise SatlabError(f"{folder.path} has no checkpoint, and is {record.status}. {remedy}")
     checkpoint.check_owner(folder, record)
-    spec = with_sources(ModelSpec.from_dict(checkpoint.facts["spec"]), folder, trust_plugins)
+    spec = with_sources(ModelSpec.from_dict(checkpoint.metadata["spec"]), folder, trust_plugins)
     # A plug-in may hold tensors that no checkpoint does, so it is built for real.
     with torch.device("cpu" if spec.plugins else "meta"):
         model = Transformer(spec, record.seed)

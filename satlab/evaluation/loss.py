@@ -33,7 +33,7 @@ class SourceLoss:
 
 @dataclass(frozen=True)
 class ValidationLoss:
-    """Of tokens drawn from the sources as training draws them, however long each one's text is."""
+    """The loss with the sources weighted as in training, however long each one's text is."""
 
     sources: dict[str, SourceLoss]
 
@@ -61,7 +61,7 @@ def batch_hidden_states(model: Transformer, batch: Batch) -> Tensor:
 
 
 def batch_losses(model: Transformer, batch: Batch) -> Tensor:
-    """Each target's, and 0 where it is not scored."""
+    """Each target's loss, and 0 where it is not scored."""
     hidden = batch_hidden_states(model, batch)
     return token_losses(hidden, model.head, torch.tensor(batch.targets, device=hidden.device))
 
@@ -76,15 +76,15 @@ def validation_loss(
     world: World,
 ) -> ValidationLoss:
     """The ranks take the batches in turn, and each gets the result."""
-    sources, place = {}, world.place
+    sources, rank_info = {}, world.rank_info
     for source in corpus.sources:
         nats, tokens, text_bytes = 0.0, 0, 0
         batches = validation_batches(source.val, seq_len, sequences, mask_at)
-        while turn := list(islice(batches, place.size)):
+        while turn := list(islice(batches, rank_info.size)):
             # A rank that is left without a batch still makes a pass, for the others' shards.
-            batch = turn[place.rank % len(turn)]
+            batch = turn[rank_info.rank % len(turn)]
             losses = batch_losses(model, batch)
-            if place.rank < len(turn):
+            if rank_info.rank < len(turn):
                 nats += losses.double().sum().item()
                 scored = batch.targets[batch.targets != UNSCORED]
                 tokens += len(scored)

@@ -14,7 +14,7 @@ from torch import Tensor
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.errors import SatlabError
 from satlab.evaluation.finding import Finding, mean_and_error, table
-from satlab.evaluation.subject import Subject, check_finite
+from satlab.evaluation.loaded_model import LoadedModel, check_finite
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,9 +31,9 @@ Predict = Callable[[Ids, int], Tensor]
 Cell = dict[str, Any]
 
 
-def measure_recall(subject: Subject, items: int | None) -> Finding:
-    pool = word_pool(subject.tokenizer)
-    predict, room = partial(_predict, subject, pool), subject.seq_len - len(subject.start_tokens)
+def measure_recall(loaded: LoadedModel, items: int | None) -> Finding:
+    pool = word_pool(loaded.tokenizer)
+    predict, room = partial(_predict, loaded, pool), loaded.seq_len - len(loaded.start_tokens)
     copying = list(probe_copying(predict, len(pool), room, items or ITEMS))
     lookup = list(probe_lookup(predict, len(pool), room, items or ITEMS))
     if not copying or not lookup:
@@ -99,7 +99,7 @@ def probe_lookup(predict: Predict, pool: int, room: int, items: int) -> Iterator
 
 
 def _shuffled(pool: int, items: int, *seed: int) -> Ids:
-    """From the generator whose stream NumPy promises to keep, so that every run gets the same."""
+    """It uses the generator whose stream NumPy promises to keep, so every run gets the same."""
     return np.random.RandomState(seed).rand(items, pool).argsort()
 
 
@@ -112,13 +112,13 @@ def _marks(logits: Tensor, answers: Ids) -> Cell:
     return {"accuracy": accuracy, "stderr": stderr, "loss": loss}
 
 
-def _predict(subject: Subject, pool: Ids, sequences: Ids, last: int) -> Tensor:
-    start = np.tile(np.array(subject.start_tokens, np.int64), (len(sequences), 1))
-    tokens = torch.tensor(np.hstack((start, pool[sequences])), device=subject.device)
-    head, found = subject.model.head.detach()[pool], []
-    for batch in tokens.split(subject.sequences * subject.seq_len // tokens.shape[1]):
-        with subject.running():
-            hidden = subject.model.hidden_states(batch)[:, -last:]
+def _predict(loaded: LoadedModel, pool: Ids, sequences: Ids, last: int) -> Tensor:
+    start = np.tile(np.array(loaded.start_tokens, np.int64), (len(sequences), 1))
+    tokens = torch.tensor(np.hstack((start, pool[sequences])), device=loaded.device)
+    head, found = loaded.model.head.detach()[pool], []
+    for batch in tokens.split(loaded.sequences * loaded.seq_len // tokens.shape[1]):
+        with loaded.running():
+            hidden = loaded.model.hidden_states(batch)[:, -last:]
         found.append((hidden.to(head.dtype) @ head.T).cpu())
     check_finite(logits := torch.cat(found))
     return logits

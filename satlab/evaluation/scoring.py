@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from satlab.evaluation.decoding import Decoder, in_passes
-from satlab.evaluation.subject import Subject
+from satlab.evaluation.loaded_model import LoadedModel
 
 LOGIT_ROWS = 512
 
@@ -31,46 +31,46 @@ class _Piece(NamedTuple):
     score: Score
 
 
-def score_pairs(subject: Subject, pairs: Sequence[Pair]) -> list[Score]:
-    scores = [Score(was_cut=len(one) + len(two) - 1 > subject.seq_len) for one, two in pairs]
+def score_pairs(loaded: LoadedModel, pairs: Sequence[Pair]) -> list[Score]:
+    scores = [Score(was_cut=len(one) + len(two) - 1 > loaded.seq_len) for one, two in pairs]
     pieces = [
         piece
         for pair, score in zip(pairs, scores, strict=True)
-        for piece in _cut(subject, pair, score)
+        for piece in _cut(loaded, pair, score)
     ]
     pieces.sort(
         key=lambda piece: (len(piece.shared), piece.shared, len(piece.inputs)), reverse=True
     )
     lengths = [(len(piece.shared), len(piece.inputs)) for piece in pieces]
-    for rows in tqdm(list(in_passes(subject, lengths)), "Scoring", leave=False, disable=None):
-        _score_pass(subject, pieces[rows])
+    for rows in tqdm(list(in_passes(loaded, lengths)), "Scoring", leave=False, disable=None):
+        _score_pass(loaded, pieces[rows])
     return scores
 
 
-def _cut(subject: Subject, pair: Pair, score: Score) -> Iterator[_Piece]:
+def _cut(loaded: LoadedModel, pair: Pair, score: Score) -> Iterator[_Piece]:
     """A context loses its start. A continuation that is itself too long goes in parts, each with
     at least half a context before it."""
-    (context, continuation), limit = pair, subject.seq_len
+    (context, continuation), limit = pair, loaded.seq_len
     size = limit if len(continuation) <= limit else math.ceil(limit / 2)
     for at in range(0, len(continuation), size):
         targets = continuation[at : at + size]
         inputs = [*context, *continuation[: at + size]][-limit - 1 : -1]
         # A plug-in need not respect documents, nor keep a cache whose rows can be picked.
-        shared = 0 if subject.model.spec.plugins else len(inputs) - len(targets)
+        shared = 0 if loaded.model.spec.plugins else len(inputs) - len(targets)
         yield _Piece(tuple(inputs[:shared]), inputs[shared:], targets, score)
 
 
-def _score_pass(subject: Subject, pieces: Sequence[_Piece]) -> None:
+def _score_pass(loaded: LoadedModel, pieces: Sequence[_Piece]) -> None:
     rows = {shared: row for row, shared in enumerate(dict.fromkeys(one.shared for one in pieces))}
-    decoder = Decoder(subject, list(rows))
+    decoder = Decoder(loaded, list(rows))
     decoder.select([rows[piece.shared] for piece in pieces])
     hidden = decoder.feed(pad_sequence([torch.tensor(one.inputs) for one in pieces], True))
     spans = (slice(len(one.inputs) - len(one.targets), len(one.inputs)) for one in pieces)
     states = torch.cat([row[span] for row, span in zip(hidden, spans, strict=True)])
-    targets = torch.tensor([n for piece in pieces for n in piece.targets], device=subject.device)
+    targets = torch.tensor([n for piece in pieces for n in piece.targets], device=loaded.device)
     found = []
     for part, wanted in zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
-        log_probs = subject.logits(part).log_softmax(-1)
+        log_probs = loaded.logits(part).log_softmax(-1)
         picked = log_probs.gather(1, wanted[:, None])[:, 0]
         found.append(torch.stack((picked, log_probs.argmax(-1) != wanted), dim=1))
     by_piece = torch.cat(found).cpu().double().split([len(piece.targets) for piece in pieces])

@@ -1,4 +1,4 @@
-"""A subject's validation loss: whole, and split by position, by source and by bigram."""
+"""A model's validation loss: whole, and split by position, by source and by bigram."""
 
 import math
 from collections import defaultdict
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from satlab.data.batches import Batch, validation_batches
 from satlab.errors import SatlabError
 from satlab.evaluation.finding import Finding, table
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.loss import SourceLoss, ValidationLoss, batch_losses, validation_loss
-from satlab.evaluation.subject import Subject
 from satlab.runtime.world import World
 from satlab.spec.model import UNSCORED
 
@@ -31,15 +31,15 @@ TITLES = {
 Parts = dict[str, dict[str, dict[str, float]]]  # split, part, and its share and loss
 
 
-def measure_loss(subject: Subject) -> Finding:
-    corpus, record = subject.corpus, subject.record
-    with subject.running():
+def measure_loss(loaded: LoadedModel) -> Finding:
+    corpus, record = loaded.corpus, loaded.record
+    with loaded.running():
         result = validation_loss(
-            subject.model, corpus, subject.seq_len, subject.sequences, subject.mask_at, World()
+            loaded.model, corpus, loaded.seq_len, loaded.sequences, loaded.mask_at, World()
         )
     if not all(one.loss < MAX_LOSS for one in result.sources.values()):
         raise SatlabError(
-            f"{subject.folder.path} had diverged by step {subject.step}: its loss is "
+            f"{loaded.folder.path} had diverged by step {loaded.step}: its loss is "
             f"{result.loss:.4g}. Train with a lower optim.lr."
         )
     details = {
@@ -63,18 +63,18 @@ def _figures(result: ValidationLoss | SourceLoss, parts: Collection[SourceLoss])
     }
 
 
-def measure_splits(subject: Subject) -> Finding:
+def measure_splits(loaded: LoadedModel) -> Finding:
     """In each split, the parts' losses, weighted by their shares, sum to the validation loss."""
     totals: defaultdict[tuple[str, str], NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
-    for source in subject.corpus.sources:
+    for source in loaded.corpus.sources:
         own: defaultdict[tuple[str, str], NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
         for batch in validation_batches(
-            source.val, subject.seq_len, subject.sequences, subject.mask_at
+            source.val, loaded.seq_len, loaded.sequences, loaded.mask_at
         ):
-            with subject.running():
-                losses = batch_losses(subject.model, batch).double().cpu().numpy()
+            with loaded.running():
+                losses = batch_losses(loaded.model, batch).double().cpu().numpy()
             scored = batch.targets != UNSCORED
-            members = {("source", source.name): scored} | _members(batch, subject.seq_len)
+            members = {("source", source.name): scored} | _members(batch, loaded.seq_len)
             for key, mask in members.items():
                 own[key] += (mask & scored).sum(), losses[mask & scored].sum()
         tokens = own["source", source.name][0]

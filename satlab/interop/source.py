@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from satlab.data.sources.paths import Stamp, stamp
+from satlab.data.paths import Stamp, stamp
 from satlab.errors import SatlabError, summarise
 from satlab.files import digest, file_sha256
 from satlab.spec.shape import Shape
@@ -127,7 +127,7 @@ def _download(source: Source, files: tuple[str, ...], fetch: bool) -> Path:
 
 @cache
 def _sha256(path: Path, _stamp: Stamp) -> str:
-    """Once for all the jobs of a sweep."""
+    """A file is hashed once for all the jobs of a sweep."""
     return file_sha256(path)
 
 

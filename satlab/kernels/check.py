@@ -149,7 +149,7 @@ def _documents(length: int) -> Tensor:
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:
-    """Of the whole tensor, or of its worst token if that stands out. Infinite for a NaN."""
+    """The error of the whole tensor, or of its worst token if that stands out. NaN gives inf."""
     gaps, tiny = found - expected, torch.finfo(expected.dtype).tiny
     error = gaps.norm() / (expected.norm() + tiny)
     if expected.ndim > 2:

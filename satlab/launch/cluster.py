@@ -1,15 +1,16 @@
 """What torchrun or Slurm has arranged around this process."""
 
+import logging
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from satlab.errors import SatlabError
+from satlab.log import at_level, log
 from satlab.runs.queue import slurm
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.signals import stop
 
 PORTS = range(20_000, 32_000)  # below those that Linux hands out by itself
@@ -19,8 +20,8 @@ def is_under_torchrun() -> bool:
     return "LOCAL_WORLD_SIZE" in os.environ
 
 
-def outer_place() -> Place | None:
-    """Among the processes that torchrun or srun started. None for a process on its own."""
+def outer_rank() -> RankInfo | None:
+    """The rank that torchrun or srun gave this process, or None for a process on its own."""
     env = os.environ
     if is_under_torchrun():
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -32,7 +33,7 @@ def outer_place() -> Place | None:
             raise SatlabError("The nodes have unequal numbers of tasks. Set --ntasks-per-node.")
     else:
         return None
-    return Place(rank, size, local_rank, local_size)
+    return RankInfo(rank, size, local_rank, local_size)
 
 
 def meeting_address() -> str:
@@ -51,14 +52,14 @@ def is_requeued() -> bool:
 
 @contextmanager
 def silence() -> Iterator[None]:
-    """For all ranks but the first, which would only repeat it."""
-    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+    """Drop all output but errors. Every rank would otherwise repeat what the first says."""
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere), at_level(logging.ERROR):
         yield
 
 
 def interruptible(work: Callable[[], int]) -> int:
     """Run a whole job. After a signal, it requeues itself under Slurm, and raises as for Ctrl-C."""
-    is_first = (outer_place() or Place()).is_leader
+    is_first = (outer_rank() or RankInfo()).is_leader
     with stop.listening(), nullcontext() if is_first else silence():
         try:
             return work()
@@ -77,7 +78,7 @@ def _requeue(job: str) -> None:
         # SIGTERM also comes from scancel, and from a pre-emption that Slurm requeues by itself.
         state = slurm("squeue", "--noheader", "--format=%T", f"--jobs={job}").strip()
         if state == "RUNNING":
-            print(f"Requeuing Slurm job {job}.", flush=True)
+            log.info(f"Requeuing Slurm job {job}.")
             slurm("scontrol", "requeue", job)
     except SatlabError as error:
-        print(f"satlab train: the job was not requeued. {error}", file=sys.stderr)
+        log.error(f"satlab train: the job was not requeued. {error}")

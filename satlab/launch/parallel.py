@@ -15,11 +15,12 @@ from satlab.launch.rank import status_of, train_as_rank
 from satlab.launch.report import report_end, split_done
 from satlab.launch.snapshot import freeze
 from satlab.launch.workers import POLL_SECONDS, Workers, python_path
+from satlab.log import log
 from satlab.runs.queue import launch_folder
-from satlab.runtime.place import Place
+from satlab.runs.task import Task
+from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.signals import stop
 from satlab.spec.config import Count, Section
-from satlab.training.task import Task
 
 
 class ParallelLauncher(Section):
@@ -110,7 +111,7 @@ def _ranks(task: Task) -> int:
 
 
 def _start(task: Task, machine: Machine, devices: list[str], code: Path) -> _Running:
-    ranks, log = len(devices), launch_folder(task.study, "logs") / f"{task.key}.log"
+    ranks, log_file = len(devices), launch_folder(task.study, "logs") / f"{task.key}.log"
     environment = {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(machine.threads)),
         **python_path(code),
@@ -119,7 +120,7 @@ def _start(task: Task, machine: Machine, devices: list[str], code: Path) -> _Run
     if machine.has_gpus:
         environment["CUDA_VISIBLE_DEVICES"], share = ",".join(devices), 1 / machine.capacity
     where = f"GPU {', '.join(devices)}" if machine.has_gpus else "the CPU"
-    print(f"{task.title}: started on {where}. Its output goes to {log}", flush=True)
+    log.info(f"{task.title}: started on {where}. Its output goes to {log_file}")
     work = partial(train_as_rank, replace(task, memory_share=share, host_share=host_share))
-    workers = Workers(work, Place(size=ranks, local_size=ranks), environment, log)
-    return _Running(task, workers, devices, log)
+    workers = Workers(work, RankInfo(size=ranks, local_size=ranks), environment, log_file)
+    return _Running(task, workers, devices, log_file)

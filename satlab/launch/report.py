@@ -1,12 +1,12 @@
 """What a launcher says of jobs that run out of sight."""
 
-import sys
 import textwrap
 from collections import Counter, deque
 from pathlib import Path
 
 from satlab.errors import SatlabError
-from satlab.training.task import Task
+from satlab.log import log
+from satlab.runs.task import Task
 
 SHOWN_LINES = 15
 
@@ -19,25 +19,25 @@ def split_done(tasks: list[Task]) -> tuple[Counter[str], list[Task]]:
         try:
             record = None if task.plan.config.fresh else task.record()
         except SatlabError as error:
-            print(f"{task.title}: {error}", file=sys.stderr)
+            log.error(f"{task.title}: {error}")
             outcomes["failed"] += 1
             continue
         if record and record.is_done:
-            print(f"{task.title}: skipped. {record.outcome()}")
+            log.info(f"{task.title}: skipped. {record.outcome()}")
             outcomes[record.status] += 1
         else:
             missing.append(task)
     return outcomes, missing
 
 
-def report_end(task: Task, status: str, log: Path) -> None:
+def report_end(task: Task, status: str, log_file: Path) -> None:
     if status in ("finished", "diverged") and (record := task.record()):
-        print(f"{task.title}: {record.outcome()}", flush=True)
+        log.info(f"{task.title}: {record.outcome()}")
     elif status == "interrupted":
-        print(f"{task.title}: interrupted. The same command resumes it.", flush=True)
-    elif not log.exists():
-        print(f"{task.title}: failed, and wrote nothing to {log}", file=sys.stderr, flush=True)
+        log.info(f"{task.title}: interrupted. The same command resumes it.")
+    elif not log_file.exists():
+        log.error(f"{task.title}: failed, and wrote nothing to {log_file}")
     else:
-        with log.open(encoding="utf-8", errors="replace") as file:
+        with log_file.open(encoding="utf-8", errors="replace") as file:
             ending = textwrap.indent("".join(deque(file, SHOWN_LINES)), "    ")
-        print(f"{task.title}: failed. {log} ends:\n{ending}", file=sys.stderr, flush=True)
+        log.error(f"{task.title}: failed. {log_file} ends:\n{ending}")

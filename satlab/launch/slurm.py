@@ -18,15 +18,16 @@ from satlab.errors import SatlabError
 from satlab.launch import cluster
 from satlab.launch.job import run_task
 from satlab.launch.partitions import Partitions
-from satlab.launch.rank import CODES, print_fault
+from satlab.launch.rank import CODES, log_fault
 from satlab.launch.report import report_end, split_done
 from satlab.launch.snapshot import freeze
+from satlab.log import ON_STDERR, log, to_terminal
 from satlab.runs.claims import holder
 from satlab.runs.folder import RECORD_FILE
 from satlab.runs.queue import Submission, job_name, job_states, launch_folder, submissions
+from satlab.runs.task import Task
 from satlab.spec.config import Count, Section, Text, Whole
 from satlab.training.run import set_aside_all
-from satlab.training.task import Task
 
 POLL_SECONDS = (2, 60)  # at first, and at most
 CPUS_PER_GPU = 4
@@ -73,7 +74,7 @@ class SlurmLauncher(Section):
         cluster_partitions = Partitions.of_cluster()
         has_gpus = cluster_partitions.has_gpus(asked and str(asked), bool(self.gpus_per_node))
         if not cluster_partitions.with_gpus and self.gpus_per_node is None:
-            print("Note: no partition of this cluster has GPUs, so the jobs train on CPUs.")
+            log.info("Note: no partition of this cluster has GPUs, so the jobs train on CPUs.")
         return has_gpus
 
     def _gpus(self) -> int:
@@ -116,8 +117,8 @@ class SlurmLauncher(Section):
                 )
                 submission.save(study)
                 held.append((task, submission))
-                print(f"{task.title}: submitted as job {job.job_id}.", flush=True)
-        print(f"The jobs' output goes to {study / '.launch/slurm'}", flush=True)
+                log.info(f"{task.title}: submitted as job {job.job_id}.")
+        log.info(f"The jobs' output goes to {study / '.launch/slurm'}")
         return held
 
     def resources(
@@ -148,19 +149,20 @@ class SlurmLauncher(Section):
 
 def run_queued(task: Task) -> None:
     """What a job runs. satlab's handlers replace submitit's, which exit without saving."""
-    try:
-        code = cluster.interruptible(partial(run_task, task))
-    except KeyboardInterrupt:
-        code = CODES["interrupted"]
-    except (SatlabError, OSError) as error:
-        print_fault(error)
-        code = 1
+    with to_terminal():
+        try:
+            code = cluster.interruptible(partial(run_task, task))
+        except KeyboardInterrupt:
+            code = CODES["interrupted"]
+        except (SatlabError, OSError) as error:
+            log_fault(error)
+            code = 1
     if code:
         sys.exit(code)
 
 
 def _split_queued(tasks: list[Task], outcomes: Counter[str]) -> tuple[Held, list[Task]]:
-    """Those that Slurm holds already, and those to submit."""
+    """The tasks that Slurm holds already, and those to submit."""
     earlier = submissions(tasks[0].study)
     states, held, new = job_states(list(earlier.values())), [], []
     for task in tasks:
@@ -174,7 +176,7 @@ def _split_queued(tasks: list[Task], outcomes: Counter[str]) -> tuple[Held, list
         if not owner:
             new.append(task)
             continue
-        print(f"{task.title}: is with {owner} already.")
+        log.info(f"{task.title}: is with {owner} already.")
         if submission and is_queued:
             held.append((task, submission))
         else:
@@ -196,7 +198,7 @@ def _outside_allocation() -> ExitStack:
 
 def _wait(held: Held) -> Iterator[str]:
     if held:
-        print("Waiting. Ctrl-C leaves the jobs in the queue.", flush=True)
+        log.info("Waiting. Ctrl-C leaves the jobs in the queue.")
     began, told = time.monotonic(), {"None"}
     while held:
         shortest, longest = POLL_SECONDS
@@ -204,12 +206,12 @@ def _wait(held: Held) -> Iterator[str]:
         try:
             states = job_states([submission for _, submission in held])
         except SatlabError as error:
-            print(f"Warning: {error} Trying again.", file=sys.stderr)
+            log.warning(f"Warning: {error} Trying again.", extra=ON_STDERR)
             continue
         for job in states.values():
             if job.reason not in told:  # such as a limit, under which it would wait for ever
                 told.add(job.reason)
-                print(f"Slurm holds {job}.", flush=True)
+                log.info(f"Slurm holds {job}.")
         for task, submission in held:
             if submission.job not in states:
                 status = _outcome(task, submission)

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import satlab
 from satlab.errors import SatlabError
-from satlab.files import write_text
+from satlab.files import PACKAGE, write_text
 from satlab.runs.provenance import COMMIT_FILE, current_code
 from satlab.runs.queue import launch_folder
+from satlab.runs.task import Task
 from satlab.spec.model import PluginSpec
+from satlab.spec.plan import RunPlan
 from satlab.spec.plugins import read_source
-from satlab.training.task import LanguageTask, Task
 
 IGNORED = shutil.ignore_patterns("__pycache__", ".*")
 
@@ -22,25 +22,27 @@ IGNORED = shutil.ignore_patterns("__pycache__", ".*")
 def freeze(tasks: list[Task]) -> tuple[Path, list[Task]]:
     """A folder to put first on the jobs' Python path, and the tasks with their plug-ins in it."""
     folder = Path(tempfile.mkdtemp(dir=launch_folder(tasks[0].study, "code"))).absolute()
-    shutil.copytree(Path(satlab.__file__).parent, folder / "satlab", ignore=IGNORED)
+    shutil.copytree(PACKAGE, folder / "satlab", ignore=IGNORED)
     write_text(folder / COMMIT_FILE, current_code().commit or "")
     return folder, [_with_copied_plugins(task, folder) for task in tasks]
 
 
 def _with_copied_plugins(task: Task, folder: Path) -> Task:
-    if not isinstance(task, LanguageTask) or not task.plan.model.plugins:
-        return task
-    from satlab.training.preflight import audit_once  # loads torch
+    plan = replace(task.plan, plugins={k: _copy(v, folder) for k, v in task.plan.plugins.items()})
+    if isinstance(plan, RunPlan) and plan.model.plugins:
+        from satlab.training.preflight import audit_once  # loads torch
 
-    plan = task.plan
-    task.study.mkdir(parents=True, exist_ok=True)
-    with suppress(SatlabError):  # the job then meets the same fault, and fails alone
-        audit_once(plan, task.study, task.arm_hash)  # now, since it reads the originals
-    model = replace(plan.model, plugins=tuple(_copy(one, folder) for one in plan.model.plugins))
-    return replace(task, plan=replace(plan, matched=replace(plan.matched, model=model)))
+        task.study.mkdir(parents=True, exist_ok=True)
+        with suppress(SatlabError):  # the job then meets the same fault, and fails alone
+            audit_once(plan, task.study, task.arm_hash)  # now, since it reads the originals
+        model = replace(plan.model, plugins=tuple(_copy(one, folder) for one in plan.model.plugins))
+        plan = replace(plan, matched=replace(plan.matched, model=model))
+    return replace(task, plan=plan)
 
 
 def _copy(plugin: PluginSpec, folder: Path) -> PluginSpec:
+    if not plugin.source_sha256:  # one of torch's or Lightning's own
+        return plugin
     if plugin.source.endswith(".py"):
         copy = folder / f"plugin_{plugin.source_sha256}.py"
         write_text(copy, read_source(plugin.source))

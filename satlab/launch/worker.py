@@ -7,6 +7,7 @@ import sys
 from threading import Thread
 
 from satlab.errors import INTERRUPTED
+from satlab.log import to_terminal
 from satlab.runtime.signals import stop
 
 
@@ -16,7 +17,7 @@ def _end_with_parent() -> None:
 
 
 def main() -> int:
-    with stop.listening():
+    with stop.listening(), to_terminal():
         # Ctrl-C reaches the parent too, which passes it on, and which counts a second one.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:

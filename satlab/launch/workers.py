@@ -1,5 +1,7 @@
 """The processes of one run on this node. They end together."""
 
+import io
+import logging
 import os
 import pickle
 import signal
@@ -12,10 +14,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from threading import Thread
 
 from satlab.data.parallel import usable_cores
 from satlab.errors import BAD_INPUT, FAILED
-from satlab.runtime.place import Place
+from satlab.log import is_printing, log
+from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.signals import stop
 
 GRACE_SECONDS = 15  # after one has failed, for the others to record that and end
@@ -30,39 +34,46 @@ def python_path(*first: Path) -> dict[str, str]:
 class Workers:
     def __init__(
         self,
-        work: Callable[[Place], int],
-        first: Place,
+        work: Callable[[RankInfo], int],
+        first: RankInfo,
         environment: Mapping[str, str] | None = None,
-        log: Path | None = None,
+        log_file: Path | None = None,
     ) -> None:
         """Starts a process for each rank of this node, from `first` on. `work` is pickled."""
         self._resources, self._first = ExitStack(), first
         self._deadline, self._was_asked = float("inf"), False
         self._killed: set[int] = set()
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._log = self._resources.enter_context(log.open("a")) if log else None
+        self._log = self._resources.enter_context(log_file.open("a")) if log_file else None
         defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // first.local_size))}
         if not first.meeting:
             folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="satlab-"))
             first = replace(first, meeting=f"file://{folder}/meeting")
             defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        # Inside a user's program, what the workers print is passed on to this process's log.
+        output = self._log or (None if is_printing() else subprocess.PIPE)
+        self._relays: list[Thread] = []
         for index in range(first.local_size):
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "satlab.launch.worker"],
                 env={**defaults, **os.environ, **python_path(), **(environment or {})},
                 stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
+                stdout=output,
+                stderr=output,
                 bufsize=0,
             )
             self._processes.append(process)
-            place = replace(first, rank=first.rank + index, local_rank=index)
+            for pipe, level in ((process.stdout, logging.INFO), (process.stderr, logging.WARNING)):
+                if pipe:
+                    self._relays.append(Thread(target=_relay, args=(pipe, level), daemon=True))
+                    self._relays[-1].start()
+            rank_info = replace(first, rank=first.rank + index, local_rank=index)
             assert process.stdin
             with suppress(BrokenPipeError):  # `poll` reports its end
-                pickle.dump(partial(work, place), process.stdin)
+                pickle.dump(partial(work, rank_info), process.stdin)
 
     def poll(self) -> int | None:
-        """Once all have ended, the run's exit status. Passes on a request to stop."""
+        """The run's exit status, or None until all have ended. It passes on a request to stop."""
         if stop.signal and not self._was_asked:
             self._was_asked = True
             for process in self._processes:
@@ -92,7 +103,11 @@ class Workers:
     def close(self) -> None:
         self._kill()
         for process in self._processes:
-            process.communicate()
+            process.wait()
+            if process.stdin:
+                process.stdin.close()
+        for relay in self._relays:
+            relay.join(GRACE_SECONDS)
         self._resources.close()
 
     def _kill(self) -> None:
@@ -102,13 +117,23 @@ class Workers:
                 process.kill()
 
     def _report_signal(self, rank: int, number: int) -> None:
-        hint = (
-            " If the system ran out of memory, lower batch.micro, or use "
-            "trainer.activation_checkpointing=true or trainer=fsdp."
-        ) * (number == signal.SIGKILL)
-        print(
-            f"satlab train: rank {rank} was ended by {signal.Signals(number).name}.{hint} "
-            "The same command resumes the run.",
-            file=self._log or sys.stderr,
-            flush=True,
-        )
+        message = f"satlab train: rank {rank} was ended by {signal.Signals(number).name}. "
+        if number == signal.SIGKILL:
+            message += (
+                "If the system ran out of memory, lower batch.micro, or use "
+                "trainer.activation_checkpointing=true or trainer=fsdp. "
+            )
+        message += "The same command resumes the run."
+        if self._log:
+            self._log.write(f"{message}\n")
+        else:
+            log.error(message)
+
+
+def _relay(pipe: io.RawIOBase, level: int) -> None:
+    """A worker's fault begins with the command's name, and may go on for many lines."""
+    with pipe:
+        for line in io.BufferedReader(pipe):
+            if level == logging.WARNING and line.startswith(b"satlab train: "):
+                level = logging.ERROR
+            log.log(level, line.decode(errors="replace").rstrip())

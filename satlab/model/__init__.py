@@ -4,23 +4,28 @@ from satlab.model.context import Cache, Context
 from satlab.model.feed_forward import FeedForward
 from satlab.model.layers import Linear, RMSNorm
 from satlab.model.mixers.base import Mixer
+from satlab.model.objective import ExtraBlock, ModelOutputs, Objective
 from satlab.model.residuals import Residual
 from satlab.model.transformer import Transformer
 from satlab.model.values import ValueAccess
 from satlab.spec.costs import Cost
-from satlab.spec.model import GateSpec, LayerSpec, Mamba2Spec, ModelSpec
+from satlab.spec.model import UNSCORED, GateSpec, LayerSpec, Mamba2Spec, ModelSpec
 
 __all__ = [
+    "UNSCORED",
     "Cache",
     "Context",
     "Cost",
+    "ExtraBlock",
     "FeedForward",
     "GateSpec",
     "LayerSpec",
     "Linear",
     "Mamba2Spec",
     "Mixer",
+    "ModelOutputs",
     "ModelSpec",
+    "Objective",
     "RMSNorm",
     "Residual",
     "Transformer",

@@ -54,7 +54,7 @@ class Context(NamedTuple):
 
     @property
     def positions(self) -> Tensor:
-        """Of this pass's tokens, [time]."""
+        """The positions of this pass's tokens, [time]."""
         return torch.arange(self.start, len(self.cos), device=self.cos.device)
 
     @property
@@ -121,7 +121,7 @@ class Context(NamedTuple):
 
 
 def make_context(spec: ModelSpec, x: Tensor, start: int, documents: Tensor | None) -> Context:
-    """For the positions of `x`, which follow `start` cached ones."""
+    """The context for the positions of `x`, which follow `start` cached ones."""
     positions = torch.arange(start + x.shape[1], device=x.device)
     # Angles are formed in float64 and are no buffer, so no precision setting can round them.
     pairs = torch.arange(0, spec.head_dim, 2, dtype=torch.float64, device=x.device)

@@ -20,7 +20,7 @@ class Linear(Initialised):
 
 
 def output_std(spec: ModelSpec) -> float:
-    """For the projections that write to the residual stream."""
+    """The initial standard deviation of the projections that write to the residual stream."""
     return spec.init_std / math.sqrt(2 * len(spec.layers) if spec.depth_scaled_init else 1)
 
 
@@ -43,7 +43,7 @@ def unit_rms(x: Tensor) -> Tensor:
 
 
 def pad_time(x: Tensor, before: int, after: int) -> Tensor:
-    """With zeros, along dimension 1."""
+    """Pad with zeros, along dimension 1."""
     return F.pad(x, (0, 0) * (x.ndim - 2) + (before, after)) if before or after else x
 
 

@@ -49,7 +49,7 @@ class _Chunk(NamedTuple):
 
 
 def _for_products(head: Tensor) -> Tensor:
-    """In autocast's type, and padded. The meta device counts FLOPs, for the true vocabulary."""
+    """The head, padded and in autocast's type. On the meta device FLOPs are counted unpadded."""
     if head.is_meta:
         return head
     dtype, padding = head.dtype, -len(head) % VOCAB_MULTIPLE

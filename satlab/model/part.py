@@ -1,7 +1,7 @@
 """What a value on any of the four axes is: a class that is built, counted and audited alike."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -28,34 +28,40 @@ class Part(Initialised):
 
     @classmethod
     def count(cls, spec: ModelSpec, index: int, seq_len: int, **options: Any) -> Cost:
-        """Measured on the meta device, unless a subclass declares it."""
+        """The part's cost. It is measured on the meta device, unless a subclass declares it."""
         with torch.device("meta"):
             part = cls(spec, index, **options)
-            flops, at_half = (part._flops_per_token(n) for n in (seq_len, max(1, seq_len // 2)))
-        own = part._own_parameters()
-        matrices = sum(parameter.numel() for parameter in own if parameter.ndim == 2)
-        return Cost(
-            matrices=matrices,
-            vectors=sum(parameter.numel() for parameter in own) - matrices,
-            work=flops - 6 * matrices,
-            masked_work=flops - at_half,  # the average token has half the context behind it
-        )
+            return measure_cost(part._sample_output, part._own_parameters(), spec, seq_len)
 
     def _own_parameters(self) -> list[Tensor]:
         return list(self.parameters())
 
-    def _flops_per_token(self, length: int) -> int:
+    def _sample_output(self, x: Tensor) -> Tensor:
+        return self(x)
+
+
+def measure_cost(
+    forward: Callable[[Tensor], Tensor], parameters: list[Tensor], spec: ModelSpec, seq_len: int
+) -> Cost:
+    """The cost of a function of hidden states. Call it on the meta device."""
+
+    def flops_per_token(length: int) -> int:
         formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
         with (
             torch.enable_grad(),
             FlopCounterMode(display=False, custom_mapping=formulas) as counter,
         ):
-            x = torch.empty(1, length, self.spec.d_model, requires_grad=True)
-            self._sample_output(x).sum().backward()
+            forward(torch.empty(1, length, spec.d_model, requires_grad=True)).sum().backward()
         return round(counter.get_total_flops() / length)
 
-    def _sample_output(self, x: Tensor) -> Tensor:
-        return self(x)
+    flops, at_half = flops_per_token(seq_len), flops_per_token(max(1, seq_len // 2))
+    matrices = sum(parameter.numel() for parameter in parameters if parameter.ndim == 2)
+    return Cost(
+        matrices=matrices,
+        vectors=sum(parameter.numel() for parameter in parameters) - matrices,
+        work=flops - 6 * matrices,
+        masked_work=flops - at_half,  # the average token has half the context behind it
+    )
 
 
 def _convolution_backward_flops(

@@ -1,20 +1,32 @@
 """Read back what `satlab eval` has saved."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from satlab.files import read_json
 from satlab.runs.folder import RunFolder
 
 EVAL_FORMAT = 1
 
-Measure = Literal["loss", "splits", "recall", "facts", "gates", "depth"]
+MEASURES = ("loss", "splits", "recall", "facts", "gates", "depth")
+
+
+class Verdict(BaseModel):
+    """The result of the causality audit."""
+
+    outcome: Literal["clean", "leak", "inconclusive"]
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{'Clean' if self.outcome == 'clean' else self.outcome.upper()}. {self.detail}"
 
 
 def saved_findings(folder: RunFolder, step: int) -> dict[str, dict[str, Any]]:
-    """Of that step's checkpoint, by name."""
+    """The findings of that step's checkpoint, by name."""
     stored = {
         path.stem: read_json(path, EVAL_FORMAT, "Move it away, or evaluate the run again.")
         for path in sorted(folder.eval.glob("*.json"))
-        if path.stem in get_args(Measure) or path.stem.startswith("task-")
+        if path.stem in MEASURES or path.stem.startswith(("task-", "measure-"))
     }
     return {name: one for name, one in stored.items() if one.get("step") == step}

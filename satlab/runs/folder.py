@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -12,9 +13,9 @@ from pydantic import ValidationError
 from satlab.errors import SatlabError
 from satlab.files import read_json, write_json, write_text
 from satlab.runs.metrics import MetricsFile
-from satlab.runs.record import RUN_FORMAT, DistillRecord, JobRecord, RunRecord
+from satlab.runs.record import RUN_FORMAT, AnyRecord, BaseRecord, RunRecord, command_of
 from satlab.spec.checks import field_faults
-from satlab.spec.config import AnyConfig, JobConfig, RunConfig
+from satlab.spec.config import AnyConfig, BaseConfig, RunConfig
 from satlab.spec.text import dump_config, load_config
 
 RECORD_FILE = "run.json"
@@ -46,29 +47,39 @@ class RunFolder:
     def metrics(self) -> MetricsFile:
         return MetricsFile(self.path / "metrics.jsonl")
 
-    def read_any_record(self) -> RunRecord | DistillRecord:
-        path = self.path / RECORD_FILE
-        content = read_json(path, RUN_FORMAT, REMEDY)
-        try:
-            if "stage" in content:
-                return DistillRecord.model_validate(content)
-            record = RunRecord.model_validate(content)
-        except ValidationError as error:
-            fields = ", ".join(str(detail["loc"][0]) for detail in error.errors())
-            raise SatlabError(f"{path} is damaged (check {fields}). {REMEDY}") from None
+    def read_any_record(self) -> BaseRecord:
+        """The record of a run of any command."""
+        content = read_json(self.path / RECORD_FILE, RUN_FORMAT, REMEDY)
+        if command_of(content) != "train":
+            return self._validated(content, BaseRecord)
+        record = self._validated(content, RunRecord)
         if record.status == "finished" and None in (record.val_loss, record.val_bits_per_byte):
-            raise SatlabError(f"{path} is damaged (finished, but with no loss). {REMEDY}")
+            raise self._damaged("finished, but with no loss")
         return record
 
     def read_record(self) -> RunRecord:
-        """Of a language model."""
-        if isinstance(record := self.read_any_record(), DistillRecord):
+        """The record of a language model's run."""
+        if not isinstance(record := self.read_any_record(), RunRecord):
             raise SatlabError(
-                f"{self.path} is a run of `satlab distill`, and this needs one of `satlab train`."
+                f"{self.path} is a run of `satlab {record.command}`, and this needs one of "
+                "`satlab train`."
             )
         return record
 
-    def write_record(self, record: JobRecord) -> None:
+    def read_record_as(self, schema: type[AnyRecord]) -> AnyRecord:
+        return self._validated(self.read_any_record().model_dump(), schema)
+
+    def _validated(self, content: dict[str, Any], schema: type[AnyRecord]) -> AnyRecord:
+        try:
+            return schema.model_validate(content)
+        except ValidationError as error:
+            fields = ", ".join(str(detail["loc"][0]) for detail in error.errors())
+            raise self._damaged(f"check {fields}") from None
+
+    def _damaged(self, detail: str) -> SatlabError:
+        return SatlabError(f"{self.path / RECORD_FILE} is damaged ({detail}). {REMEDY}")
+
+    def write_record(self, record: BaseRecord) -> None:
         write_json(self.path / RECORD_FILE, record.model_dump())
 
     def read_config(self) -> RunConfig:
@@ -90,7 +101,7 @@ class RunFolder:
         except yaml.YAMLError:
             raise SatlabError(f"{path} is damaged. {REMEDY}") from None
 
-    def write_config(self, config: JobConfig) -> None:
+    def write_config(self, config: BaseConfig) -> None:
         # These are orders for one command, and repeating the run must not repeat them.
         stored, orders = config.model_dump(mode="json"), {"fresh": False, "extend": None}
         stored |= {key: off for key, off in orders.items() if key in stored}

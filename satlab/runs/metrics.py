@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from bisect import bisect_left
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,16 @@ from satlab.errors import SatlabError
 from satlab.files import write_text
 
 Record = dict[str, Any]
+RESERVED = (
+    r"step|tokens|flops|lr|grad_norm|train_seconds|peak_memory_gb|status|(train|objective)_loss"
+    r"|(end_to_end_)?(tokens_per_second|mfu)|val_(loss|perplexity|bits_per_byte)(/.*)?"
+    r"|(by_tokens|by_flops|gates|splits|recall|facts|depth)/.*"
+)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether satlab reports a metric of this name itself, so that no plug-in may."""
+    return bool(re.fullmatch(RESERVED, name))
 
 
 class MetricsFile:
@@ -32,7 +43,7 @@ class MetricsFile:
         return list(map(self._parse, lines[max(0, at - 1) : at + 1]))
 
     def _lines(self, key: str | None) -> list[tuple[int, bytes]]:
-        """Numbered. A last line that a kill cut short is left out."""
+        """The lines, with their numbers. A last line that a kill cut short is left out."""
         if not self.path.exists():
             return []
         lines = list(enumerate(self.path.read_bytes().split(b"\n"), start=1))
@@ -55,6 +66,10 @@ class MetricsFile:
     def append(self, record: Record) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(_line(record))
+
+    def add_to_last(self, figures: Record) -> None:
+        *earlier, last = self.read()
+        write_text(self.path, "".join(map(_line, [*earlier, last | figures])))
 
     def sync(self) -> None:
         """Reach the disk before a checkpoint does, so that a crash leaves no gap behind it."""

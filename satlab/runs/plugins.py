@@ -1,5 +1,6 @@
 """A run keeps a copy of each plug-in's source, so that it outlives edits to the original."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +9,14 @@ from satlab.errors import SatlabError
 from satlab.files import write_text
 from satlab.runs.folder import RunFolder
 from satlab.spec.model import ModelSpec, PluginSpec
-from satlab.spec.plugins import read_source, source_digest
+from satlab.spec.plugins import check_unchanged, read_source, source_digest
 
 
-def save_sources(folder: RunFolder, model: ModelSpec) -> None:
-    for plugin in model.plugins:
-        if not _holds(plugin.source, plugin):
-            raise SatlabError(f"{plugin.source} changed while satlab ran. Run the command again.")
+def save_sources(folder: RunFolder, plugins: Iterable[PluginSpec]) -> None:
+    for plugin in plugins:
+        if not plugin.source_sha256:  # one of torch's or Lightning's own
+            continue
+        check_unchanged(plugin)
         _copy(folder, plugin).parent.mkdir(exist_ok=True)
         write_text(_copy(folder, plugin), read_source(plugin.source))
 

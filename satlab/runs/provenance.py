@@ -7,9 +7,9 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import satlab
-from satlab.files import digest
+from satlab.files import PACKAGE, digest
 from satlab.runs.record import Code
+from satlab.version import __version__
 
 COMMIT_FILE = "satlab-commit.txt"  # beside a copy of the package that queued jobs run
 LIBRARIES = (
@@ -27,14 +27,11 @@ LIBRARIES = (
 
 @cache
 def current_code() -> Code:
-    package = Path(satlab.__file__).parent
     sources = {
-        path.relative_to(package).as_posix(): path.read_text(encoding="utf-8")
-        for path in package.rglob("*.py")
+        path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8")
+        for path in PACKAGE.rglob("*.py")
     }
-    return Code(
-        version=satlab.__version__, commit=_commit(package.parent), source_sha256=digest(sources)
-    )
+    return Code(version=__version__, commit=_commit(PACKAGE.parent), source_sha256=digest(sources))
 
 
 def library_versions() -> dict[str, str]:

@@ -38,7 +38,7 @@ class JobState(NamedTuple):
     reason: str  # for which it waits
 
     def __str__(self) -> str:
-        return f"job {self.job}" + f" ({self.reason})" * (self.reason != "None")
+        return f"job {self.job}" if self.reason == "None" else f"job {self.job} ({self.reason})"
 
 
 def launch_folder(study: Path, name: str) -> Path:
@@ -64,7 +64,7 @@ def submissions(study: Path) -> dict[tuple[int, str], Submission]:
 
 
 def job_states(submitted: list[Submission]) -> dict[str, JobState]:
-    """Of the jobs that have not ended, by id. squeue, unlike sacct, works on every cluster."""
+    """The states of the jobs that have not ended, by id. Unlike sacct, squeue always works."""
     if not submitted:
         return {}
     names = ",".join({one.job_name for one in submitted})

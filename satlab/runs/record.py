@@ -1,11 +1,11 @@
 """The content of run.json."""
 
-from typing import Any, Literal
+from collections.abc import Container
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from satlab.spec.config import Precision
-from satlab.spec.distill.config import Stage
 from satlab.spec.model import ModelSpec
 
 RUN_FORMAT = 1
@@ -34,7 +34,7 @@ class Parent(BaseModel):
     step: int
 
 
-class JobRecord(BaseModel):
+class BaseRecord(BaseModel):
     """What every run records, whatever it trains."""
 
     # Fields that a later release adds survive being read and written here.
@@ -64,6 +64,10 @@ class JobRecord(BaseModel):
     definition: dict[str, Any]  # what `arm_hash` is the hash of
 
     @property
+    def command(self) -> str:
+        return command_of(dict(self))
+
+    @property
     def is_done(self) -> bool:
         return self.status in ("finished", "diverged")
 
@@ -84,20 +88,17 @@ class JobRecord(BaseModel):
         return "optim.lr"
 
 
-class DistillRecord(JobRecord):
-    stage: Stage
-    origin: str  # of the data, in words
-
-    def _result(self) -> str:
-        if self.stage == "fit":
-            return f", with {self.val_loss:.1%} of the teacher's variance unexplained"
-        return super()._result()
-
-    def _rate_key(self) -> str:
-        return {"fit": "optim.lr", "finetune": "finetune.lr"}.get(self.stage, "teacher.lr")
+AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
 
 
-class RunRecord(JobRecord):
+def command_of(stored: Container[str]) -> str:
+    """The command that wrote a record with these fields. Format 1 does not name it."""
+    return "distill" if "stage" in stored else "train"
+
+
+class RunRecord(BaseRecord):
+    """The record of a language model."""
+
     params_non_embedding: int
     flops_per_token: int
     flops_per_token_causal: int

@@ -28,3 +28,11 @@ def list_runs(study: Path, may_be_empty: bool = False) -> list[RunFolder]:
     if not runs and not may_be_empty:
         raise SatlabError(f"{study} holds no runs. Train some with study={study.name}.")
     return runs
+
+
+def study_command(study: Path) -> str:
+    """The command that trained the study's runs."""
+    try:
+        return list_runs(study)[0].read_any_record().command
+    except SatlabError:
+        return "train"  # whoever reads the study next says what is wrong with it

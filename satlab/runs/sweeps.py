@@ -54,7 +54,7 @@ class Sweep(Intent):
 
 
 def read_sweeps(study: Path) -> list[Sweep]:
-    """Oldest first."""
+    """The study's sweeps, oldest first."""
     if not (path := study / STUDY_FILE).exists():
         return []
     try:

@@ -20,8 +20,9 @@ from torch import Tensor
 
 from satlab.errors import SatlabError, summarise
 from satlab.files import atomic_write, check_format, sync_folder
+from satlab.log import log
 from satlab.runs.folder import RunFolder
-from satlab.runs.record import JobRecord
+from satlab.runs.record import BaseRecord
 
 CHECKPOINT_FORMAT = 1
 
@@ -33,47 +34,52 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._shards: list[Content] = [
+        self.shards: list[Content] = [
             torch.load(file, map_location="cpu", weights_only=True, mmap=True)
             for file in _files(path)
         ]
-        self.facts = self._shards[0]
-        check_format(path, self.facts["format"], CHECKPOINT_FORMAT)
+        self.metadata = self.shards[0]
+        check_format(path, self.metadata["format"], CHECKPOINT_FORMAT)
 
     @property
     def step(self) -> int:
-        return int(self.facts["step"])
+        return int(self.metadata["step"])
 
     def is_whole(self) -> bool:
-        found = [(one["step"], one.get("shard", (0, 1))) for one in self._shards]
+        found = [(one["step"], one.get("shard", (0, 1))) for one in self.shards]
         return found == [(self.step, (index, len(found))) for index in range(len(found))]
 
     def tensor(self, *keys: str, rows: range | None = None) -> Tensor:
-        """A copy of, say, ("optimizer", name, "exp_avg"), or of some of its rows."""
-        pieces: list[Any] = self._shards
+        """A copy of, say, ("model", "embedding"), or of some of its rows."""
+        pieces: list[Any] = self.shards
         for key in keys:
             pieces = [piece[key] for piece in pieces if key in piece]
-        if rows is None:
-            return torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()
-        wanted, start = [], 0
-        for piece in pieces:
-            wanted.append(piece[max(0, rows.start - start) : max(0, rows.stop - start)])
-            start += len(piece)
-        return torch.cat(wanted)
+        return join_rows(pieces, rows)
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: self.tensor("model", name) for name in self.facts["model"]}
+        return {name: self.tensor("model", name) for name in self.metadata["model"]}
 
-    def check_owner(self, folder: RunFolder, record: JobRecord) -> None:
+    def check_owner(self, folder: RunFolder, record: BaseRecord) -> None:
         parent = record.extended_from
         inherited = parent.arm_hash if parent and parent.step == self.step else None
         if (
-            self.facts["arm_hash"] not in (record.arm_hash, inherited)
-            or self.facts["seed"] != record.seed
+            self.metadata["arm_hash"] not in (record.arm_hash, inherited)
+            or self.metadata["seed"] != record.seed
         ):
             raise SatlabError(
                 f"The newest checkpoint in {folder.path} is another run's. Remove it."
             )
+
+
+def join_rows(pieces: list[Tensor], rows: range | None = None) -> Tensor:
+    """A copy of the tensor whose consecutive rows the pieces hold, or of some of its rows."""
+    if rows is None:
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()
+    wanted, start = [], 0
+    for piece in pieces:
+        wanted.append(piece[max(0, rows.start - start) : max(0, rows.stop - start)])
+        start += len(piece)
+    return torch.cat(wanted)
 
 
 @dataclass
@@ -86,7 +92,7 @@ class Draft:
 
     @classmethod
     def new(cls, folder: Path, step: int) -> Self:
-        """Under a name of its own, so that a rank that outlived a killed job cannot write to it."""
+        """The draft has a name of its own, so that a rank of a killed job cannot write to it."""
         with _explained(folder, step):
             folder.mkdir(exist_ok=True)
             for leftover in folder.glob("*.partial"):
@@ -109,7 +115,7 @@ class Draft:
             torch.save(content, sink)
 
     def publish(self, shards: int) -> None:
-        """For the leader, once every shard is written."""
+        """Give the checkpoint its name. The leader calls this once every shard is written."""
         folder, name = self.path.parent, f"step-{self.step:08d}"
         with _explained(folder, self.step):
             for step, damaged in _by_step(folder):
@@ -138,7 +144,7 @@ def load_latest(folder: Path) -> Checkpoint | None:
     for path in paths:
         if checkpoint := _load(path):
             return checkpoint
-        print(f"Skipping {path}, which is damaged.", flush=True)
+        log.warning(f"Skipping {path}, which is damaged.")
     if paths:
         raise SatlabError(
             f"Every checkpoint in {folder} is damaged. "
@@ -148,7 +154,7 @@ def load_latest(folder: Path) -> Checkpoint | None:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Oldest first."""
+    """The steps that have a checkpoint, oldest first."""
     return sorted({step for step, _ in _by_step(folder)})
 
 
@@ -183,7 +189,7 @@ def _delete(path: Path) -> None:
 
 
 def _by_step(folder: Path) -> list[tuple[int, Path]]:
-    """Newest first."""
+    """Each checkpoint with its step, newest first."""
     names = ((re.fullmatch(r"step-(\d+)(\.pt)?", path.name), path) for path in folder.glob("*"))
     return sorted(((int(name[1]), path) for name, path in names if name), reverse=True)
 

@@ -61,7 +61,7 @@ def why_unusable() -> str:
 
 @cache
 def driver_version() -> str | None:
-    """None without an NVIDIA driver that shows a GPU."""
+    """The NVIDIA driver's version, or None if there is no driver that shows a GPU."""
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
         said = subprocess.run(command, capture_output=True, text=True, timeout=DRIVER_SECONDS)

@@ -14,8 +14,7 @@ import torch
 from satlab.runtime.gpus import count_gpus
 from satlab.spec.config import Precision
 
-# Inductor writes C++ for a CPU, and Triton needs C for a GPU. The variable overrides the names.
-COMPILERS = {"cpu": ("CXX", ["g++", "clang++"]), "cuda": ("CC", ["gcc", "clang"])}
+COMPILER_NAMES = {"cpu": "g++ or $CXX", "cuda": "gcc, clang or $CC"}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 
 
@@ -43,22 +42,22 @@ def best_precision(device: torch.device) -> Precision:
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    """Without the cache, which would keep a bf16 copy of all that FSDP has gathered."""
+    """Autocast's cache is off, since it would keep a bf16 copy of all that FSDP has gathered."""
     is_mixed = precision == "bf16-mixed"
     return torch.autocast(device.type, torch.bfloat16, enabled=is_mixed, cache_enabled=False)
 
 
 def find_compiler(device: torch.device) -> str | None:
-    variable, names = COMPILERS[device.type]
-    for name in [os.environ[variable]] if variable in os.environ else names:
-        if path := shutil.which(name):
-            return path
-    return None
+    """Inductor needs a C++ compiler for a CPU, and Triton a C compiler for a GPU."""
+    if device.type == "cuda":  # Triton looks only as it builds, and has no function to ask
+        return shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
+    from torch._inductor.cpp_builder import get_cpp_compiler  # takes a second to load
+    from torch._inductor.exc import InvalidCxxCompiler
 
-
-def compiler_names(device: torch.device) -> str:
-    variable, names = COMPILERS[device.type]
-    return f"{' or '.join(names)} or ${variable}"
+    try:
+        return get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return None
 
 
 def keep_freed_memory() -> None:

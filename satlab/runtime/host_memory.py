@@ -10,7 +10,7 @@ MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def free_host_memory(local_ranks: int, share: float = 1.0) -> float:
-    """In bytes, for a run's ranks on this node. Runs side by side each have only their `share`.
+    """The bytes free for a run's ranks on this node. Runs side by side get only their `share`.
 
     A job is killed at its own limit, however much the node has free.
     """

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import current_thread, main_thread
 
 from satlab.errors import SatlabError
 
@@ -19,7 +20,8 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Any of the signals raises KeyboardInterrupt, except within `deferred`."""
-        previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
+        numbers = SIGNALS if current_thread() is main_thread() else ()  # as Python demands
+        previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from threading import Event, Lock, Thread
@@ -10,7 +9,8 @@ from threading import Event, Lock, Thread
 import torch.distributed as dist
 
 from satlab.errors import summarise
-from satlab.runtime.place import Place
+from satlab.log import log
+from satlab.runtime.rank_info import RankInfo
 
 BEAT_SECONDS = 1.0
 SILENT_BEATS = 40  # counted, not timed, so that a job that was suspended is not taken for dead
@@ -21,10 +21,10 @@ FAULT = "fault"
 class Watchdog:
     """Each rank counts up in the store, and watches the next rank's count."""
 
-    def __init__(self, store: dist.Store, place: Place) -> None:
+    def __init__(self, store: dist.Store, rank_info: RankInfo) -> None:
         self.on_fault: Callable[[str], None] = lambda _fault: None
-        self._store, self._place = store, place
-        self._watched = (place.rank + 1) % place.size
+        self._store, self._rank_info = store, rank_info
+        self._watched = (rank_info.rank + 1) % rank_info.size
         self._standing_down, self._closing = Event(), Event()
         self._ending = Lock()  # or one thread could exit while another records the fault
         self._silence = 0
@@ -50,7 +50,7 @@ class Watchdog:
         """The run's first fault, and whether that is this error and not a consequence of it."""
         self.stand_down()
         is_lost = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
-        own = f"Rank {self._place.rank} {'lost another' if is_lost else 'failed'}: "
+        own = f"Rank {self._rank_info.rank} {'lost another' if is_lost else 'failed'}: "
         own += summarise(error)
         first = self._publish(own)
         return first, first == own and not is_lost
@@ -64,7 +64,7 @@ class Watchdog:
         seen = 0
         try:
             while not self._store.check([FAULT]):
-                self._store.add(f"beats{self._place.rank}", 1)
+                self._store.add(f"beats{self._rank_info.rank}", 1)
                 if (beats := self._store.add(f"beats{self._watched}", 0)) != seen:
                     seen, self._silence = beats, 0
                 if self._closing.wait(BEAT_SECONDS):
@@ -84,8 +84,8 @@ class Watchdog:
             if self._standing_down.is_set():
                 return
             try:
-                if self._place.local_rank == 0:
-                    print(f"satlab train: {fault}.", file=sys.stderr, flush=True)
+                if self._rank_info.local_rank == 0:
+                    log.error(f"satlab train: {fault}.")
                 self.on_fault(fault)
             finally:
                 os._exit(1)  # the main thread may be inside a collective that will never end

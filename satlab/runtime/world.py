@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from satlab.runtime import hardware
 from satlab.runtime.meeting import meet
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.watchdog import Watchdog
 
 # For a rank that is busy, as with a large checkpoint. The watchdog finds a dead one far sooner.
@@ -19,24 +19,26 @@ Value = TypeVar("Value")
 
 
 class World:
-    def __init__(self, place: Place | None = None) -> None:
-        self.place = place or Place()
-        self.device = hardware.pick_device(self.place.local_rank)
+    def __init__(self, rank_info: RankInfo | None = None) -> None:
+        self.rank_info = rank_info or RankInfo()
+        self.device = hardware.pick_device(self.rank_info.local_rank)
         self.watchdog: Watchdog | None = None
+        self.rank, self.size = self.rank_info.rank, self.rank_info.size
+        self.is_leader = self.rank_info.is_leader
 
     @classmethod
-    def join(cls, place: Place) -> Self:
+    def join(cls, rank_info: RankInfo) -> Self:
         """Waits for the other ranks. NCCL on GPUs, and gloo on CPUs."""
-        world = cls(place)
-        store = meet(place, PATIENCE)
-        world.watchdog = Watchdog(store.clone(), place)  # type: ignore[attr-defined]
+        world = cls(rank_info)
+        store = meet(rank_info, PATIENCE)
+        world.watchdog = Watchdog(store.clone(), rank_info)  # type: ignore[attr-defined]
         if on_gpu := world.device.type == "cuda":
             torch.cuda.set_device(world.device)
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=store,
-            rank=place.rank,
-            world_size=place.size,
+            rank=rank_info.rank,
+            world_size=rank_info.size,
             timeout=PATIENCE,
             device_id=world.device if on_gpu else None,
         )
@@ -53,17 +55,17 @@ class World:
 
     def gather(self, *numbers: float) -> list[list[float]]:
         """For each argument, its value on every rank."""
-        if self.place.size == 1:
+        if self.size == 1:
             return [[number] for number in numbers]
         own = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-        rows = [torch.empty_like(own) for _ in range(self.place.size)]
+        rows = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(rows, own)
         return torch.stack(rows).T.tolist()
 
     def gather_objects(self, own: Value) -> list[Value]:
-        """Every rank's."""
-        found = [own] * self.place.size
-        if self.place.size > 1:
+        """The value of `own` on every rank."""
+        found = [own] * self.size
+        if self.size > 1:
             dist.all_gather_object(found, own)
         return found
 
@@ -75,7 +77,7 @@ class World:
 
     def from_leader(self, find: Callable[[], Value]) -> Value:
         """Only the leader calls `find`, and every rank gets its result."""
-        box: list[Any] = [find() if self.place.is_leader else None]
-        if self.place.size > 1:
+        box: list[Any] = [find() if self.is_leader else None]
+        if self.size > 1:
             dist.broadcast_object_list(box)
         return box[0]

@@ -1,7 +1,7 @@
 """Validation that reports every fault of a config at once."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,7 +9,17 @@ from pydantic import ValidationError
 
 from satlab.errors import SatlabError
 from satlab.spec import arch_checks, data_checks
-from satlab.spec.config import AnyConfig, Arch, Data, JobConfig, RunConfig, Tokenizer
+from satlab.spec.config import (
+    AnyConfig,
+    Arch,
+    BaseConfig,
+    Data,
+    Objective,
+    Optim,
+    RunConfig,
+    Schedule,
+    Tokenizer,
+)
 
 Faults = Iterator[str]
 Rule = Callable[..., Faults]
@@ -24,7 +34,7 @@ def validate(raw: Mapping[str, Any], schema: type[AnyConfig]) -> AnyConfig:
         faults = field_faults(error)
         bad_keys = [_key(detail["loc"]) for detail in error.errors()]
     for keys, check in _RULES:
-        is_general = all(key.partition(".")[0] in JobConfig.model_fields for key in keys)
+        is_general = all(key.partition(".")[0] in BaseConfig.model_fields for key in keys)
         applies = is_general or schema is RunConfig
         if applies and not any(_overlap(key, bad) for key in keys for bad in bad_keys):
             faults += check(*(reduce(_child, key.split("."), raw) for key in keys))
@@ -57,7 +67,7 @@ def field_faults(error: ValidationError, section: tuple[str, ...] = ()) -> list[
             reason = (
                 detail["msg"].replace("Input should", "it should").removeprefix("Value error, ")
             )
-            hint = " A data set's name goes in data.path." * (key == "data.name")
+            hint = " A data set's name goes in data.path." if key == "data.name" else ""
             faults.append(f"{key}={given} is not valid: {reason}.{hint}")
     return faults
 
@@ -241,24 +251,46 @@ def _data_holds_a_step(max_tokens: int | None, batch: int) -> Faults:
         )
 
 
-@_rule("optim.name", "optim.momentum", "optim.adam_lr")
-def _muon_options(name: str, momentum: float | None, adam_lr: float | None) -> Faults:
-    for key, value in (("optim.momentum", momentum), ("optim.adam_lr", adam_lr)):
-        if name == "muon" and value is None:
-            yield f"Muon needs {key}. Choose it with optim=muon, which sets a default."
-        if name != "muon" and value is not None:
-            yield f"{key} applies to optim=muon only. Remove it."
+def _choice_faults(group: str, section: Any, needed: Sequence[str], known: Sequence[str]) -> Faults:
+    """Each choice in a group needs some of the `known` keys, and takes none of the others."""
+    for key in known:
+        is_given = getattr(section, key) is not None
+        if key in needed and not is_given:
+            yield f"{group}={section.name} needs {group}.{key}. Give it a value."
+        elif is_given and key not in needed:
+            yield f"{group}.{key} does not apply to {group}={section.name}. Remove it."
+    if section.options and section.name != "custom":
+        yield f"{group}.options applies to {group}=custom only. Remove it."
 
 
-@_rule("schedule.name", "schedule.warmup", "schedule.decay")
-def _schedule_fits_budget(name: str, warmup: float, decay: float | None) -> Faults:
-    if (name == "wsd") != (decay is not None):
-        yield "schedule.decay goes with schedule=wsd, and only with it."
-    elif decay and warmup + decay > 1:
+@_rule("optim")
+def _optimiser_has_its_keys(raw_optim: Mapping[str, Any]) -> Faults:
+    optim = Optim.model_validate(raw_optim)
+    needed = {"adamw": ["betas"], "muon": ["betas", "momentum", "adam_lr"], "custom": ["target"]}
+    return _choice_faults("optim", optim, needed[optim.name], [*needed["muon"], "target"])
+
+
+@_rule("schedule")
+def _schedule_has_its_keys(raw_schedule: Mapping[str, Any]) -> Faults:
+    one = Schedule.model_validate(raw_schedule)
+    needed = {
+        "cosine": ["warmup", "floor"],
+        "wsd": ["warmup", "floor", "decay"],
+        "custom": ["target"],
+    }
+    yield from _choice_faults("schedule", one, needed[one.name], [*needed["wsd"], "target"])
+    if one.warmup and one.decay and one.warmup + one.decay > 1:
         yield (
-            f"schedule.warmup={warmup} and schedule.decay={decay} are fractions of the budget "
-            "and add up to more than 1. Lower one."
+            f"schedule.warmup={one.warmup} and schedule.decay={one.decay} are fractions of the "
+            "budget and add up to more than 1. Lower one."
         )
+
+
+@_rule("objective")
+def _objective_has_its_keys(raw_objective: Mapping[str, Any] | None) -> Faults:
+    objective = Objective.model_validate(raw_objective or {})
+    needed = {"next_token": [], "custom": ["target"]}
+    return _choice_faults("objective", objective, needed[objective.name], ["target"])
 
 
 @_rule("trainer.devices", "trainer.num_nodes", "batch.tokens", "seq_len")

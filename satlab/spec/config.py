@@ -5,6 +5,7 @@ in for a key that an older config.yaml lacks, so it must never change.
 """
 
 import math
+from dataclasses import fields
 from fractions import Fraction as Ratio
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -15,10 +16,11 @@ from pydantic import (
     ConfigDict,
     Field,
     StrictBool,
+    create_model,
     model_validator,
 )
 
-from satlab.spec.model import Axis, GateActivation, GateEntry, Norm, RopeStretch
+from satlab.spec.model import ArchOptions, Axis, GateSpec, Mamba2Spec, RopeStretch
 from satlab.spec.placement import Placement, place
 
 BYTE_TOKENS = 256
@@ -44,7 +46,7 @@ def _none_if_auto(value: Any) -> Any:
 def _target(value: str) -> str:
     source, _, class_name = value.rpartition(":")
     if not source or not class_name.isidentifier():
-        raise ValueError("it should read file.py:Class or package.module:Class")
+        raise ValueError("it should read file.py:Name or package.module:Name")
     return value
 
 
@@ -59,6 +61,7 @@ Fraction = Annotated[Number, Field(ge=0, le=1)]
 Momentum = Annotated[Number, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Target = Annotated[str, AfterValidator(_target)]
 Knob = Literal["layers", "ffn", "width"]
 Precision = Literal["32-true", "bf16-mixed"]
 SourceKind = Literal["stdlib", "fineweb_edu", "hf", "files", "tokens"]
@@ -69,19 +72,27 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Gate(Section):
-    activation: GateActivation = "relu"
-    bias: StrictBool = False
-    hidden: Count | None = None
-    shared: StrictBool = False
-    enters: GateEntry = "values"
+def _keys_of(spec: type) -> Any:
+    """A section with a key for each field of a spec. Its numbers must be positive."""
+    checked: dict[Any, Any] = {
+        bool: StrictBool,
+        int: Count,
+        int | None: Count | None,
+        float: Positive,
+        str: Text,
+    }
+    keys: dict[str, Any] = {
+        one.name: (checked.get(one.type, one.type), one.default) for one in fields(spec)
+    }
+    return create_model(f"{spec.__name__}Keys", __base__=Section, **keys)
+
+
+class Gate(_keys_of(GateSpec)):  # type: ignore[misc]
     last_layers: Count | None = None
 
 
-class Mamba2(Section):
-    state: Count = 64
-    expand: Count = 2
-    kernel: Count = 4
+class Mamba2(_keys_of(Mamba2Spec)):  # type: ignore[misc]
+    pass
 
 
 class Plugin(BaseModel):
@@ -89,10 +100,38 @@ class Plugin(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    target: Annotated[str, AfterValidator(_target)]
+    target: Target
 
 
-class Arch(Section):
+Plugins = dict[Annotated[str, Field(pattern=r"^\w+$")], Plugin]
+
+
+class Pluggable(Section):
+    """A choice that may be `custom`. Then `target` names the code, and every key but those in
+    `KEPT` is a keyword argument of it."""
+
+    KEPT: ClassVar[tuple[str, ...]] = ()
+
+    target: Target | None = None
+    options: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _collect_options(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict) or raw.get("name") != "custom":
+            return raw
+        kept = {key: raw[key] for key in ("name", "target", *cls.KEPT) if key in raw}
+        options = raw.get("options") or {}
+        if not isinstance(options, dict):
+            return kept | {"options": options}
+        for key, value in raw.items():
+            is_unset = key in cls.model_fields and value is None  # as in a stored config
+            if key not in (*kept, "options") and not is_unset:
+                options = options | {key: value}
+        return kept | {"options": options}
+
+
+class Arch(_keys_of(ArchOptions)):  # type: ignore[misc]
     name: Text
     mixers: Names = ("full",)
     without: Names = ()
@@ -100,20 +139,9 @@ class Arch(Section):
     placement_seed: Annotated[Whole, Field(ge=0)] = 0
     ffn: Text
     values: Text
-    residual: Text
-    norm: Norm
-    sandwich_norm: StrictBool
-    qk_norm: StrictBool
-    rope_base: Positive
-    scale_embedding: StrictBool
-    init_std: Positive
-    depth_scaled_init: StrictBool
-    gate: Gate
-    window: Count | None = None
-    block: Count | None = None
-    top_blocks: Count | None = None
+    gate: Gate = Gate()
     mamba2: Mamba2 = Mamba2()
-    plugins: dict[Annotated[str, Field(pattern=r"^\w+$")], Plugin] = {}
+    plugins: Plugins = Field(default={})
 
     @property
     def kept_mixers(self) -> tuple[str, ...]:
@@ -135,7 +163,7 @@ class Arch(Section):
         }
 
     def stack(self, layers: int) -> list[str]:
-        """Each layer's mixer."""
+        """The name of each layer's mixer."""
         return place(self.kept_mixers, self.placement, layers, self.placement_seed)
 
 
@@ -218,10 +246,10 @@ class Data(Source):
         return {name: weight / total for name, weight in given.items()} or {self.name: Ratio(1)}
 
     def resolved_sources(self) -> dict[str, Source]:
-        """By name, each with its share of the limits that a mixture sets for all."""
-        resolved, fields = {}, set(Source.model_fields)
+        """The sources by name, each with its share of the limits that a mixture sets."""
+        resolved, keys = {}, set(Source.model_fields)
         for name, weight in self.weights.items():
-            own = self.sources.get(name, self).model_dump(include=fields)
+            own = self.sources.get(name, self).model_dump(include=keys)
             if self.max_tokens and not own["max_tokens"]:
                 own["max_tokens"] = math.ceil(self.max_tokens * weight)
             if self.val_tokens and not own["val_tokens"]:
@@ -262,21 +290,27 @@ class Facts(Section):
     per_tokens: Count | None = None
 
 
-class Optim(Section):
-    name: Literal["adamw", "muon"]
+class Optim(Pluggable):
+    KEPT = ("lr", "weight_decay", "clip")
+
+    name: Literal["adamw", "muon", "custom"]
     lr: Positive
-    betas: tuple[Momentum, Momentum]
     weight_decay: NonNegative
     clip: Positive | None = None
+    betas: tuple[Momentum, Momentum] | None = None
     momentum: Momentum | None = None  # Muon only
     adam_lr: Positive | None = None  # Muon only
 
 
-class Schedule(Section):
-    name: Literal["cosine", "wsd"]
-    warmup: Fraction
-    floor: Fraction
+class Schedule(Pluggable):
+    name: Literal["cosine", "wsd", "custom"]
+    warmup: Fraction | None = None
+    floor: Fraction | None = None
     decay: Fraction | None = None  # wsd only
+
+
+class Objective(Pluggable):
+    name: Literal["next_token", "custom"] = "next_token"
 
 
 class Batch(Section):
@@ -313,7 +347,7 @@ class Checkpoint(Section):
     keep: Count
 
 
-class JobConfig(Section):
+class BaseConfig(Section):
     """What every run has, whatever it trains."""
 
     DATA_KEYS: ClassVar[set[str]]  # those that say what it learns from
@@ -342,10 +376,10 @@ class JobConfig(Section):
         raise NotImplementedError
 
 
-AnyConfig = TypeVar("AnyConfig", bound=JobConfig)
+AnyConfig = TypeVar("AnyConfig", bound=BaseConfig)
 
 
-class RunConfig(JobConfig):
+class RunConfig(BaseConfig):
     DATA_KEYS: ClassVar[set[str]] = {"data", "tokenizer"}
 
     arch: Arch
@@ -357,6 +391,8 @@ class RunConfig(JobConfig):
     batch: Batch
     mask_documents: StrictBool = False
     z_loss: NonNegative = 0.0
+    objective: Objective = Objective()
+    callbacks: Plugins = {}
     facts: Facts = Facts()
     pretrained: Text | None = None
     imported: Imported | None = None

@@ -4,16 +4,18 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
-from satlab.spec.costs import Cost, ffn_cost, mixer_cost, residual_cost, values_cost
+from satlab.spec.built_in import COSTS, nearest_built_in
+from satlab.spec.costs import Cost
 from satlab.spec.model import Axis, ModelSpec, PluginSpec
-from satlab.spec.plugins import blamed_on, load_class
+from satlab.spec.plugins import blamed_on, load_target
 
 
 @dataclass(frozen=True)
 class Counts:
     embedding: int
     body: Cost
-    untied_head: int = 0
+    untied_head: int
+    objective: Cost  # its FLOPs count, and its parameters do not, since evaluation drops them
 
     @property
     def params(self) -> int:
@@ -21,20 +23,22 @@ class Counts:
 
     @property
     def params_non_embedding(self) -> int:
-        return self.body.matrices + self.body.vectors
+        return self.body.params
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward. The embedding counts once, as the output head."""
-        return 6 * (self.body.matrices + self.embedding) + self.body.work
+        """The FLOPs of the forward and backward pass. The embedding counts once, as the head."""
+        return 6 * self.embedding + self.body.flops + self.objective.flops
 
     @property
     def flops_per_token_causal(self) -> int:
         """The same without the work that the causal mask spares."""
-        return self.flops_per_token - self.body.masked_work
+        return self.flops_per_token - self.body.masked_work - self.objective.masked_work
 
 
-def count(spec: ModelSpec, seq_len: int, assume_alike: bool = False) -> Counts:
+def count(
+    spec: ModelSpec, seq_len: int, assume_alike: bool = False, objective: PluginSpec | None = None
+) -> Counts:
     """`assume_alike` counts equal layers once, which is quicker but misses a plug-in whose size
     depends on its depth."""
     if assume_alike or not spec.plugins:
@@ -47,31 +51,33 @@ def count(spec: ModelSpec, seq_len: int, assume_alike: bool = False) -> Counts:
     if static_layers := sum(layer.values == "static" for layer in spec.layers):
         body += Cost(vectors=static_layers + 1)  # ResFormer's logits and their scale
     embedding = spec.vocab_size * spec.d_model
-    return Counts(embedding, body, 0 if spec.tied_head else embedding)
+    added = _plugin_cost(objective, spec, seq_len) if objective else Cost()
+    return Counts(embedding, body, 0 if spec.tied_head else embedding, added)
 
 
 def _layer_cost(spec: ModelSpec, index: int, seq_len: int) -> Cost:
     layer = spec.layers[index]
 
-    def plugged_in(axis: Axis, name: str) -> Cost | None:
-        plugin = spec.plugin(axis, name)
-        return _plugin_cost(plugin, spec, index, seq_len) if plugin else None
+    def cost(axis: Axis, name: str) -> Cost:
+        if plugin := spec.plugin(axis, name):
+            return _plugin_cost(plugin, spec, index, seq_len)
+        return COSTS[axis][name](spec, layer, seq_len)
 
-    mixer = plugged_in("mixer", layer.mixer) or mixer_cost(spec, layer.mixer, seq_len)
-    ffn = plugged_in("ffn", layer.ffn) or ffn_cost(spec, layer)
-    values = plugged_in("values", layer.values) or values_cost(spec, layer.values)
-    residual = plugged_in("residual", spec.residual) or residual_cost(spec.residual)
     norms = Cost(vectors=spec.d_model * (2 if spec.sandwich_norm else 1))
     sublayers = 1 if layer.ffn == "none" else 2
-    readers = 2 if layer.mixer == "hybrid" else 1
-    return mixer + ffn + values * readers + (residual + norms) * sublayers
+    return (
+        cost("mixer", layer.mixer)
+        + cost("ffn", layer.ffn)
+        + cost("values", layer.values) * nearest_built_in(spec, layer.mixer).value_readers
+        + (cost("residual", spec.residual) + norms) * sublayers
+    )
 
 
 @lru_cache(maxsize=4096)
-def _plugin_cost(plugin: PluginSpec, spec: ModelSpec, index: int, seq_len: int) -> Cost:
+def _plugin_cost(plugin: PluginSpec, *arguments: object) -> Cost:
     remedy = "If it only fails on the meta device, declare its counts in a `count` method."
     with blamed_on(plugin, "could not be counted", remedy):
-        cost = load_class(plugin).count(spec, index, seq_len, **plugin.options)
+        cost = load_target(plugin).count(*arguments, **plugin.options)
         if not isinstance(cost, Cost):
             raise TypeError("`count` must return a satlab.model.Cost")
     return cost

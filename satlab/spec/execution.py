@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 # Compiling takes about a minute. These are the FLOPs from which a run is likely to win it back.
 COMPILE_FROM_FLOPS_ON_CPU, COMPILE_FROM_FLOPS_ON_GPU = 1e14, 3e16
@@ -18,7 +18,7 @@ class Execution:
 EAGER_ON_CPU = Execution(on_gpu=False, compiled=False)
 
 
-def wants_compiling(plan: Plan, on_gpu: bool) -> bool:
+def wants_compiling(plan: RunPlan, on_gpu: bool) -> bool:
     asked = plan.config.trainer.compile
     if asked != "auto":
         return asked is True
@@ -26,7 +26,7 @@ def wants_compiling(plan: Plan, on_gpu: bool) -> bool:
     return plan.tokens * plan.counts.flops_per_token >= least
 
 
-def planned_on_gpu(plan: Plan) -> Execution:
+def planned_on_gpu(plan: RunPlan) -> Execution:
     """What a run does on a GPU that has a compiler, and whose kernels pass their checks."""
     fast = plan.model.mixers if plan.config.trainer.kernels == "auto" else ()
     return Execution(True, wants_compiling(plan, on_gpu=True), frozenset(fast))

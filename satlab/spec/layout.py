@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from satlab.errors import SatlabError
+from satlab.errors import SatlabError, counted
 from satlab.spec.checks import too_many_ranks
 from satlab.spec.execution import EAGER_ON_CPU, Execution
 from satlab.spec.memory import USABLE_SHARE, Memory, estimate_memory, fit_micro_batch
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,11 @@ class Layout:
 
     def __str__(self) -> str:
         parts = [f"batch.micro={self.micro}", f"accumulation {self.accumulation}"]
-        parts += ["activation checkpointing"] * self.recompute
+        if self.recompute:
+            parts.append("activation checkpointing")
         if self.strategy == "single":
             return ", ".join(parts)
-        spread = f"{self.strategy.upper()} over {self.ranks} rank{'s' * (self.ranks > 1)}"
+        spread = f"{self.strategy.upper()} over {counted(self.ranks, 'rank')}"
         if self.nodes > 1:
             spread += f" on {self.nodes} nodes"
         if 1 < self.shards < self.ranks:
@@ -40,14 +41,14 @@ class Layout:
 
 
 def choose_layout(
-    plan: Plan,
+    plan: RunPlan,
     bf16: bool,
     devices: int,
     nodes: int,
     device_bytes: float,
     execution: Execution = EAGER_ON_CPU,
 ) -> Layout:
-    """Of what the config leaves open, the fastest in which a pass fits, or else the smallest."""
+    """The fastest layout that the config allows and that fits, or else the smallest."""
     config, ranks = plan.config, devices * nodes
     if ranks > config.batch_sequences:
         raise SatlabError(too_many_ranks(ranks, config.batch_sequences))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from satlab.errors import SatlabError
 from satlab.spec.config import Arch, Knob, RunConfig
 from satlab.spec.counts import count
-from satlab.spec.model import ModelSpec
+from satlab.spec.model import ModelSpec, PluginSpec
 from satlab.spec.shape import Shape, model_spec
 
 DEFAULT_KNOBS: tuple[Knob, ...] = ("layers", "ffn", "width")
@@ -27,10 +27,10 @@ class Matched:
     mismatch: float  # signed, as a fraction of the reference
 
 
-def match(config: RunConfig, reference_arch: Arch) -> Matched:
+def match(config: RunConfig, reference_arch: Arch, objective: PluginSpec | None) -> Matched:
     """Turn the knobs of `match.vary`, one more at a time, until the arm is within tolerance."""
     for assume_alike in (True, False):
-        solver = _Solver(config, reference_arch, assume_alike)
+        solver = _Solver(config, reference_arch, objective, assume_alike)
         shape = solver.solve()
         model = solver.model(config.arch, shape)
         if count(model, config.seq_len, assume_alike) == count(model, config.seq_len):
@@ -39,13 +39,22 @@ def match(config: RunConfig, reference_arch: Arch) -> Matched:
 
 
 class _Solver:
-    def __init__(self, config: RunConfig, reference_arch: Arch, assume_alike: bool) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        reference_arch: Arch,
+        objective: PluginSpec | None,
+        assume_alike: bool,
+    ) -> None:
         self.config, self.assume_alike = config, False
+        self.objective: PluginSpec | None = None  # the reference has none
         self.has_ffn = config.arch.ffn != "none"
         size = Shape.of(config.size)
         self.reference = self.model(reference_arch, size)
         self.target = self.measure(self.reference)[1]
         self.assume_alike = assume_alike
+        if config.match.name == "flops":
+            self.objective = objective
         default = MIXER_STACK_KNOBS if config.arch.is_mixer_stack else DEFAULT_KNOBS
         self.vary = default if config.match.vary is None else config.match.vary
         self.pin = pin = config.match.pin
@@ -58,7 +67,8 @@ class _Solver:
         return model_spec(arch, shape, config.tokenizer.vocab_size, config.seq_len, config.imported)
 
     def measure(self, model: ModelSpec) -> tuple[str, int]:
-        options, counts = self.config.match, count(model, self.config.seq_len, self.assume_alike)
+        options = self.config.match
+        counts = count(model, self.config.seq_len, self.assume_alike, self.objective)
         if options.name == "depth":
             return "layers", len(model.layers)
         if options.name == "flops" and options.causal_flops:
@@ -120,7 +130,7 @@ class _Solver:
         return replace(wide, d_ff=self.pin.d_ff or wide.d_ff)
 
     def widths(self) -> list[Shape]:
-        """From a quarter of the size's width to twice it."""
+        """The shapes from a quarter of the size's width to twice it."""
         groups = range(math.ceil(self.start.kv_heads / 4), 2 * self.start.kv_heads + 1)
         return [self.at_width(self.start, n * self.start.group_width) for n in groups]
 

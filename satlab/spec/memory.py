@@ -3,36 +3,15 @@
 import math
 from dataclasses import dataclass
 
+from satlab.spec.built_in import nearest_built_in
 from satlab.spec.execution import EAGER_ON_CPU, Execution
 from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, LayerSpec, ModelSpec
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 # Passes longer than this are hardly faster, and only cost memory.
 MAX_PASS_TOKENS = 16_384
 USABLE_SHARE = 0.7
 GB = 1e9
-# Bytes that a mixer keeps beyond `full`'s, for each token and unit of width, in float32 and in
-# bf16. They were measured at the default spans, with heads of 32 and 64.
-PLAIN_MIXER_BYTES = {
-    "sliding": (14, 22),
-    "differential": (17, 18),
-    "mamba2": (160, 115),
-    "gated": (16, 14),
-    "linear": (51, 36),
-    "compress": (20, 28),
-    "nsa": (40, 41),
-    "hybrid": (100, 97),
-}
-# The same with a GPU's fast kernels, eager and compiled. They were tracked on fake tensors in bf16.
-FAST_MIXER_BYTES = {
-    "differential": (18, 18),
-    "mamba2": (50, 37),
-    "gated": (14, 4),
-    "linear": (30, 7),
-    "nsa": (21, 13),
-    "hybrid": (80, 50),
-}
-DENSELY_MASKED = ("full", "gated", "differential", "hybrid")  # in plain torch
 
 
 @dataclass(frozen=True)
@@ -49,7 +28,7 @@ class Memory:
 
 
 def estimate_memory(
-    plan: Plan,
+    plan: RunPlan,
     bf16: bool,
     shards: int = 1,
     recompute: bool = False,
@@ -57,21 +36,25 @@ def estimate_memory(
     ranks: int = 1,
 ) -> Memory:
     counts, model, config = plan.counts, plan.model, plan.config
-    moments = 2 * counts.params - (counts.body.matrices if config.optim.name == "muon" else 0)
+    trained = counts.params + counts.objective.params
+    # A custom optimiser's state is not known, and is taken to be as large as Adam's.
+    moments = 2 * trained - (counts.body.matrices if config.optim.name == "muon" else 0)
     layers = [_layer_bytes(plan, layer, bf16, execution) for layer in model.layers]
     # With recomputation, each block's input is kept, and all else for one block at a time.
     per_token = max(layers) + 4 * model.d_model * len(layers) if recompute else sum(layers)
+    if counts.objective.matrices:  # its activations are taken to be those of one more layer
+        per_token += layers[0]
     block = counts.params_non_embedding // len(layers)
-    cast = counts.embedding + block if recompute else counts.params
+    cast = counts.embedding + block if recompute else trained
     gathered = (counts.embedding + 2 * block) * (shards > 1)  # one block is fetched ahead
     # DDP's buckets hold a second copy of the gradients while a step's passes add up.
-    buckets = 4 * counts.params if ranks > 1 and shards == 1 else 0
+    buckets = 4 * trained if ranks > 1 and shards == 1 else 0
     logits = model.vocab_size * _logit_bytes(bf16, execution)
     if recompute:  # the logits are gone before a block is run again
         logits = max(0, logits - max(layers))
     chunk_tokens = GPU_CHUNK_TOKENS if execution.on_gpu else CPU_CHUNK_TOKENS
     return Memory(
-        state=4 * (2 * counts.params + moments) // shards,
+        state=4 * (2 * trained + moments) // shards,
         workspace=2 * cast * bf16 + 8 * counts.embedding + 8 * gathered + buckets,
         per_sequence=(per_token + 12 * model.d_model) * config.seq_len,
         logits_per_sequence=config.seq_len * logits,
@@ -88,17 +71,17 @@ def _logit_bytes(bf16: bool, execution: Execution) -> int:
     return 6 if bf16 else 4
 
 
-def _layer_bytes(plan: Plan, layer: LayerSpec, bf16: bool, execution: Execution) -> int:
+def _layer_bytes(plan: RunPlan, layer: LayerSpec, bf16: bool, execution: Execution) -> int:
     """What a layer keeps of each token for the backward pass."""
     model, size = plan.model, 2 if bf16 else 4
     common = _compiled_bytes if execution.compiled else _eager_bytes
     total = common(model, layer, size)
+    mixer = nearest_built_in(model, layer.mixer)
     if layer.mixer in execution.fast_mixers:
-        extra = FAST_MIXER_BYTES.get(layer.mixer, (0, 0))[execution.compiled]
-        return total + model.d_model * extra * size // 2
-    if plan.config.mask_documents and layer.mixer in DENSELY_MASKED:
+        return total + model.d_model * mixer.fast_bytes[execution.compiled] * size // 2
+    if plan.config.mask_documents and mixer.has_dense_mask:
         total += size * plan.config.seq_len
-    return total + model.d_model * PLAIN_MIXER_BYTES.get(layer.mixer, (0, 0))[bf16]
+    return total + model.d_model * mixer.plain_bytes[bf16]
 
 
 def _eager_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
@@ -124,7 +107,7 @@ def _compiled_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
     return total
 
 
-def fit_micro_batch(plan: Plan, memory: Memory, device_bytes: float, ranks: int = 1) -> int:
+def fit_micro_batch(plan: RunPlan, memory: Memory, device_bytes: float, ranks: int = 1) -> int:
     """`batch.micro` if given; else the largest even share of a rank's rows that fits, or 1."""
     config = plan.config
     rows = math.ceil(config.batch_sequences / ranks)

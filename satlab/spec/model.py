@@ -67,7 +67,7 @@ class RopeStretch:
 
 @dataclass(frozen=True, kw_only=True)
 class PluginSpec:
-    """A class from outside satlab, and the name by which layers refer to it."""
+    """A class or function from outside satlab, and the name by which the config refers to it."""
 
     name: str
     class_name: str
@@ -86,12 +86,9 @@ class LayerSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSpec:
-    vocab_size: int
-    d_model: int
-    heads: int
-    kv_heads: int
-    layers: tuple[LayerSpec, ...]
+class ArchOptions:
+    """Each field is both a key under `arch` in the config and a field of `ModelSpec`."""
+
     residual: str = "plain"
     norm: Norm = "rms"
     sandwich_norm: bool = False
@@ -105,6 +102,15 @@ class ModelSpec:
     block: int | None = None
     top_blocks: int | None = None
     mamba2: Mamba2Spec = Mamba2Spec()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(ArchOptions):
+    vocab_size: int
+    d_model: int
+    heads: int
+    kv_heads: int
+    layers: tuple[LayerSpec, ...]
     plugins: tuple[PluginSpec, ...] = ()
     # Imported checkpoints set the last four.
     norm_eps: float = 1e-6
@@ -134,11 +140,11 @@ class ModelSpec:
 
     @property
     def mixers(self) -> tuple[str, ...]:
-        """Each one once, in order of first use."""
+        """The names of the mixers, each once, in order of first use."""
         return tuple(dict.fromkeys(layer.mixer for layer in self.layers))
 
     def plugin(self, axis: Axis, name: str) -> PluginSpec | None:
-        """None for a built-in name."""
+        """The plug-in of that name, or None if the name is built in."""
         if name in BUILT_IN[axis]:
             return None
         for plugin in self.plugins:

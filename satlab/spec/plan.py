@@ -1,26 +1,36 @@
 """A config with its model matched and its budget in steps, and the arm that this defines."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Any
+
+from typing_extensions import TypeVar
 
 from satlab.errors import SatlabError
 from satlab.files import digest
-from satlab.spec.config import Arch, Data, Facts, Gate, JobConfig, RunConfig
+from satlab.spec.config import Arch, BaseConfig, Data, Facts, Gate, RunConfig
 from satlab.spec.counts import Counts, count
+from satlab.spec.definition import NOT_DEFINING, RESOLVED_INTO, other_settings
 from satlab.spec.matching import Matched, match
-from satlab.spec.model import ModelSpec
+from satlab.spec.model import ModelSpec, PluginSpec
 from satlab.spec.placement import placement_note
+from satlab.spec.schedules import schedule_function
 from satlab.spec.shape import Shape, mixer_options
+from satlab.spec.training_plugins import training_plugins
 
 HASH_LENGTH = 10
+SCHEDULE_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
-class JobPlan:
-    config: JobConfig
+class BasePlan:
+    """What launchers, tuning and resuming need to know of a run, whatever it trains."""
+
+    config: BaseConfig
     steps: int
+    # The optimiser, schedule, objective and callbacks from outside, by their section of the config.
+    plugins: dict[str, PluginSpec] = field(default_factory=dict, kw_only=True)
 
     def definition(self, data_fingerprint: str) -> dict[str, Any]:
         """What defines the arm. Options that are off stay out, so new ones change no hash."""
@@ -30,11 +40,12 @@ class JobPlan:
         return digest(self.definition(data_fingerprint))[:HASH_LENGTH]
 
 
-AnyPlan = TypeVar("AnyPlan", bound=JobPlan)
+AnyPlan = TypeVar("AnyPlan", bound=BasePlan)
+SomePlan = TypeVar("SomePlan", bound=BasePlan, covariant=True, default=BasePlan)
 
 
 @dataclass(frozen=True)
-class Plan(JobPlan):
+class RunPlan(BasePlan):
     config: RunConfig
     matched: Matched
     counts: Counts
@@ -48,18 +59,25 @@ class Plan(JobPlan):
         return self.steps * self.config.batch.tokens
 
     def definition(self, data_fingerprint: str) -> dict[str, Any]:
-        defining = {"seq_len", "mask_documents", "z_loss", "optim", "schedule"}
-        facts, imported = self.config.facts, self.config.imported
-        return {
+        config = self.config
+        found: dict[str, Any] = {
             "model": self.model.to_dict(),
-            **({"pretrained": imported.sha256} if imported else {}),
-            **({"facts": facts.model_dump(mode="json")} if facts.count else {}),
             "data": data_fingerprint,
-            "batch_tokens": self.config.batch.tokens,
+            "batch_tokens": config.batch.tokens,
             "steps": self.steps,
-            "precision": self.config.trainer.precision,
-            **self.config.model_dump(mode="json", include=defining, exclude_defaults=True),
+            "precision": config.trainer.precision,
         }
+        if config.imported:
+            found["pretrained"] = config.imported.sha256
+        if config.facts.count:
+            found["facts"] = config.facts.model_dump(mode="json")
+        for key, value in other_settings(
+            config, NOT_DEFINING.union(*RESOLVED_INTO.values())
+        ).items():
+            if plugin := self.plugins.get(key):  # its code counts, and not where that lies
+                value["target"] = {"name": plugin.class_name, "sha256": plugin.source_sha256}
+            found[f"other_{key}" if key in found else key] = value
+        return found
 
     def match_report(self) -> str:
         """What the solver changed, and the mismatch that remains."""
@@ -78,11 +96,20 @@ class Plan(JobPlan):
             report += f" (pinned: outside the tolerance of {config.match.tolerance:.2%})"
         return report
 
+    def objective_report(self) -> str:
+        """What a custom objective adds to training."""
+        added = self.counts.objective
+        share = added.flops / (self.counts.flops_per_token - added.flops)
+        return (
+            f"{self.plugins['objective'].class_name} adds {share:.1%} to the FLOPs per token, "
+            f"and {added.params:,} parameters that evaluation drops"
+        )
+
     def notes(self) -> list[str]:
         arch, layers = self.config.arch, len(self.model.layers)
         key = "size.layers" if layers == self.config.size.layers else "match.pin.layers"
         uneven = placement_note(arch.kept_mixers, arch.placement, layers, key)
-        return [*filter(None, [uneven]), *self._idle_options()]
+        return [uneven, *self._idle_options()] if uneven else self._idle_options()
 
     def _idle_options(self) -> list[str]:
         """Options that this arm has no use for. A sweep may set them for its others."""
@@ -102,15 +129,20 @@ class Plan(JobPlan):
         return notes
 
 
-def make_plan(config: RunConfig, reference_arch: Arch) -> Plan:
-    matched = match(config, reference_arch)
-    counts = count(matched.model, config.seq_len)
+def make_plan(config: RunConfig, reference_arch: Arch) -> RunPlan:
+    plugins = training_plugins(config)
+    matched = match(config, reference_arch, plugins.get("objective"))
+    counts = count(matched.model, config.seq_len, objective=plugins.get("objective"))
     steps = _steps(config, counts)
+    if plugin := plugins.get("schedule"):  # so that a fault at its end shows before the run starts
+        factor = schedule_function(config.schedule, plugin)
+        for step in (*range(1, steps, max(1, steps // SCHEDULE_SAMPLES)), steps):
+            factor(step, steps)
     tokens, facts = steps * config.batch.tokens, config.facts
     if facts.count and not facts.per_tokens:  # stored, so that an extension keeps the rate
         facts = facts.model_copy(update={"per_tokens": tokens})
     filled = {"data": _limit_fineweb(config.data, tokens), "facts": facts}
-    return Plan(config.model_copy(update=filled), steps, matched, counts)
+    return RunPlan(config.model_copy(update=filled), steps, matched, counts, plugins=plugins)
 
 
 def _limit_fineweb(data: Data, tokens: int) -> Data:

@@ -1,4 +1,4 @@
-"""Find and load the classes that researchers add from outside satlab."""
+"""Find and load the classes and functions that researchers add from outside satlab."""
 
 import hashlib
 import importlib.util
@@ -33,14 +33,30 @@ def source_digest(source: str) -> str:
 
 
 @cache
+def load_target(plugin: PluginSpec) -> Any:
+    """The class or function that the plug-in names."""
+    with blamed_on(plugin, "could not be imported"):
+        if plugin.source.endswith(".py"):
+            check_unchanged(plugin)
+            module = _run_file(plugin.source)
+        else:
+            module = importlib.import_module(plugin.source)
+        found = getattr(module, plugin.class_name, None)
+    if not callable(found):
+        raise SatlabError(
+            f"{plugin.source} has no class or function {plugin.class_name}. Check the target."
+        )
+    return found
+
+
+def check_unchanged(plugin: PluginSpec) -> None:
+    if plugin.source_sha256 and source_digest(plugin.source) != plugin.source_sha256:
+        raise SatlabError(f"{plugin.source} changed while satlab ran. Run the command again.")
+
+
 def load_class(plugin: PluginSpec) -> Any:
     """A subclass of one of the four parts in `satlab.model`."""
-    with blamed_on(plugin, "could not be imported"):
-        is_file = plugin.source.endswith(".py")
-        module = _run_file(plugin.source) if is_file else importlib.import_module(plugin.source)
-    found = getattr(module, plugin.class_name, None)
-    if found is None:
-        raise SatlabError(f"{plugin.source} has no class {plugin.class_name}. Check the target.")
+    found = load_target(plugin)
     if not isinstance(found, type) or not hasattr(found, "axis"):
         raise SatlabError(
             f"{plugin.class_name} in {plugin.source} must be a subclass of Mixer, FeedForward, "

@@ -1,23 +1,50 @@
 """The learning rate, as a pure function of the step."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import assert_never
 
+from satlab.errors import SatlabError
 from satlab.spec.config import Schedule
+from satlab.spec.model import PluginSpec
+from satlab.spec.plugins import blamed_on, load_target
+
+
+def schedule_function(schedule: Schedule, plugin: PluginSpec | None) -> Callable[[int, int], float]:
+    """It gives the share of the peak rate at `step`, which counts from 1 to `steps`."""
+    if schedule.name == "cosine" or schedule.name == "wsd":
+        return partial(rate_factor, schedule)
+    if schedule.name == "custom":
+        assert plugin
+        return partial(_custom_factor, plugin)
+    assert_never(schedule.name)
 
 
 def rate_factor(schedule: Schedule, step: int, steps: int) -> float:
-    """The share of the peak rate at `step`, which counts from 1 to `steps`."""
+    """A linear warm-up, then the peak until the decay starts, then a cosine down to the floor."""
     warmup, start = warmup_steps(schedule, steps), decay_start(schedule, steps)
     if step <= warmup:
         return step / warmup
     if step <= start:
         return 1.0
-    progress = (step - start) / (steps - start)
-    return schedule.floor + (1 - schedule.floor) * (1 + math.cos(math.pi * progress)) / 2
+    progress, floor = (step - start) / (steps - start), schedule.floor or 0.0
+    return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _custom_factor(plugin: PluginSpec, step: int, steps: int) -> float:
+    with blamed_on(plugin, f"failed at step {step} of {steps}"):
+        factor = float(load_target(plugin)(step, steps, **plugin.options))
+    if not 0 <= factor < math.inf:
+        raise SatlabError(
+            f"{plugin.class_name} gives {factor} at step {step} of {steps}. A schedule gives the "
+            "share of optim.lr, which is 0 or more."
+        )
+    return factor
 
 
 def warmup_steps(schedule: Schedule, steps: int) -> int:
-    return _share(schedule.warmup, steps)
+    return _share(schedule.warmup or 0.0, steps)
 
 
 def decay_start(schedule: Schedule, steps: int) -> int:

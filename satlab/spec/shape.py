@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from satlab.spec.config import Arch, Imported, Size
-from satlab.spec.model import MIXER_OPTIONS, GateSpec, LayerSpec, Mamba2Spec, ModelSpec, PluginSpec
+from satlab.spec.model import (
+    MIXER_OPTIONS,
+    ArchOptions,
+    GateSpec,
+    LayerSpec,
+    Mamba2Spec,
+    ModelSpec,
+    PluginSpec,
+)
 from satlab.spec.plugins import load_class, source_digest
 
 
@@ -44,14 +52,18 @@ class Shape:
 def model_spec(
     arch: Arch, shape: Shape, vocab_size: int, seq_len: int, imported: Imported | None = None
 ) -> ModelSpec:
-    own: dict[str, Any] = {"vocab_size": vocab_size}
-    own |= {key: value for key, value in imported or () if key != "sha256"}
-    stack, gate = arch.stack(shape.layers), GateSpec()
-    able = {mixer: has_values(arch, mixer) for mixer in set(stack)}
-    readers = range(1, shape.layers)
+    stack, readers = arch.stack(shape.layers), range(1, shape.layers)
+    options = {one.name: getattr(arch, one.name) for one in fields(ArchOptions)}
+    # An option that no part of this model uses is left off, so that it is no part of the arm.
+    for key in {"gate"}.union(*MIXER_OPTIONS.values()):
+        del options[key]
+    options |= mixer_options(arch, stack, seq_len)
     if arch.values == "selective":
         readers = readers[-(arch.gate.last_layers or shape.layers) :]
-        gate = GateSpec(**arch.gate.model_dump(exclude={"last_layers"}))
+        options["gate"] = GateSpec(**arch.gate.model_dump(exclude={"last_layers"}))
+    options["vocab_size"] = vocab_size
+    options |= {key: value for key, value in imported or () if key != "sha256"}
+    able = {mixer: has_values(arch, mixer) for mixer in set(stack)}
     kinds = {
         (mixer, reads): LayerSpec(
             mixer=mixer,
@@ -67,32 +79,22 @@ def model_spec(
         heads=shape.heads,
         kv_heads=shape.kv_heads,
         layers=tuple(kinds[mixer, index in readers] for index, mixer in enumerate(stack)),
-        residual=arch.residual,
-        norm=arch.norm,
-        sandwich_norm=arch.sandwich_norm,
-        qk_norm=arch.qk_norm,
-        rope_base=arch.rope_base,
-        scale_embedding=arch.scale_embedding,
-        init_std=arch.init_std,
-        depth_scaled_init=arch.depth_scaled_init,
-        gate=gate,
         plugins=plugin_specs(arch, [*stack, arch.ffn, arch.values, arch.residual]),
-        **mixer_options(arch, stack, seq_len),
-        **own,
+        **options,
     )
 
 
 def mixer_options(arch: Arch, mixers: Iterable[str], seq_len: int) -> dict[str, Any]:
-    """Only those that `mixers` use, so that an idle option is no part of the arm."""
+    """The options that `mixers` use, with the defaults that follow from the context."""
     used = {key for mixer in set(mixers) for key in MIXER_OPTIONS.get(mixer, ())}
     block = arch.block or default_block(seq_len)
-    options = {
+    filled_in = {
         "window": arch.window or max(2, seq_len // 8),
         "block": block,
         "top_blocks": arch.top_blocks or max(1, seq_len // 8 // block),
         "mamba2": Mamba2Spec(**dict(arch.mamba2)),
     }
-    return {key: value for key, value in options.items() if key in used}
+    return {key: filled_in.get(key, getattr(arch, key)) for key in used}
 
 
 def default_block(seq_len: int) -> int:

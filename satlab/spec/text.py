@@ -16,7 +16,7 @@ def _unescape_interpolation(text: str) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes text such as 1e3, which is a number to Hydra though not to PyYAML."""
+    """It also quotes text such as 1e3, which is a number to Hydra though not to PyYAML."""
 
 
 _Dumper.add_implicit_resolver(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from satlab.errors import SatlabError
 from satlab.runs.folder import RunFolder
-from satlab.runs.record import RunRecord
+from satlab.runs.record import BaseRecord, RunRecord
 from satlab.runs.study import list_runs
 from satlab.runs.sweeps import Role, Sweep, Tuning
 from satlab.spec.config import RunConfig
@@ -28,7 +28,7 @@ class Arm:
 
     @property
     def first(self) -> RunRecord:
-        """For what all the arm's runs have in common."""
+        """The first seed's record, for what all the arm's runs have in common."""
         return self.runs[0].record
 
     @cached_property
@@ -41,7 +41,7 @@ class Arm:
 
     @property
     def statuses(self) -> dict[int, str]:
-        """By seed, with those that a sweep asked for and that have no folder."""
+        """Each seed's status, with those that a sweep asked for and that have no folder."""
         planned = {seed: "not started" for role in self.roles for seed in role.seeds}
         return dict(sorted((planned | {r.record.seed: r.record.status for r in self.runs}).items()))
 
@@ -51,12 +51,19 @@ class Arm:
 
     @property
     def tokens(self) -> int:
-        """Of a whole run."""
+        """The number of tokens in a whole run."""
         return self.first.steps * int(self.first.definition["batch_tokens"])
 
     @property
     def flops(self) -> float:
         return float(self.tokens * self.first.flops_per_token)
+
+
+def unique_labels(records: Sequence[BaseRecord]) -> dict[str, str]:
+    """Each arm's label, by its hash. A label that arms share gets the hash added."""
+    labels = {one.arm_hash: one.arm for one in sorted(records, key=lambda one: -one.seed)}
+    uses = Counter(labels.values())
+    return {key: label if uses[label] == 1 else f"{label}-{key}" for key, label in labels.items()}
 
 
 def load_arms(study: Path, sweeps: Sequence[Sweep] = ()) -> list[Arm]:
@@ -78,10 +85,10 @@ def load_arms(study: Path, sweeps: Sequence[Sweep] = ()) -> list[Arm]:
     if faults:
         raise SatlabError(*faults)
     groups = [[runs[seed] for seed in sorted(runs)] for runs in by_hash.values()]
-    uses = Counter(runs[0].record.arm for runs in groups)
+    labels = unique_labels([runs[0].record for runs in groups])
     arms, roles = [], [role for sweep in reversed(sweeps) for role in sweep.roles]
     for runs in groups:
-        label, arm_hash = runs[0].record.arm, runs[0].record.arm_hash
+        arm_hash = runs[0].record.arm_hash
         own = [role for role in roles if role.arm_hash == arm_hash]
-        arms.append(Arm(label if uses[label] == 1 else f"{label}-{arm_hash}", runs, own))
+        arms.append(Arm(labels[arm_hash], runs, own))
     return sorted(arms, key=lambda arm: roles.index(arm.roles[0]) if arm.roles else len(roles))

@@ -48,7 +48,7 @@ def _against_one(arms: list[Arm], baseline: Arm) -> dict[Arm, list[Arm]]:
 
 
 def pick_baseline(arms: list[Arm], name: str | None) -> Arm:
-    """By label or hash. With no name, the only arm or the one labelled vanilla."""
+    """Find it by label or hash. With no name, it is the only arm or the one labelled vanilla."""
     labels = [arm.label for arm in arms]
     if name is None and len(arms) == 1:
         return arms[0]

@@ -42,11 +42,12 @@ class Row:
 
     @property
     def verdict(self) -> str:
-        """With its caveats, since it gets quoted without the notes."""
+        """The verdict has its caveats in it, since it gets quoted without the notes."""
         if not self.judgement:
             return self.outcome
-        caveats = ["confounded"] * bool(self.confounds)
-        caveats += ["unmatched"] * (not is_matched(self.arm, self.baseline))
+        caveats = ["confounded"] if self.confounds else []
+        if not is_matched(self.arm, self.baseline):
+            caveats.append("unmatched")
         statuses = [*self.arm.statuses.values(), *self.baseline.statuses.values()]
         caveats += [f"{n} {end}" for end in ("diverged", "failed") if (n := statuses.count(end))]
         return self.outcome + (f" ({', '.join(caveats)})" if caveats else "")
@@ -172,7 +173,7 @@ def _holds(sweep: Sweep, arm: Arm) -> bool:
 
 
 def _in_bits(nats: float, baseline: Arm) -> float | None:
-    """Per byte, at the baseline's rate."""
+    """Convert nats per token to bits per byte, at the baseline's rate."""
     losses, bits = Metric().values(baseline), Metric(BITS).values(baseline)
     return nats * fmean(bits.values()) / fmean(losses.values()) if losses else None
 
@@ -231,7 +232,7 @@ def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
     }
     if lacking:
         seeds = ", ".join(f"seed {seed} ({why})" for seed, why in lacking.items())
-        flatters = " Leaving out a diverged run flatters the arm." * (
-            "diverged" in lacking.values()
-        )
+        flatters = ""
+        if "diverged" in lacking.values():
+            flatters = " Leaving out a diverged run flatters the arm."
         yield f"{arm.label}: the figures leave out {seeds}.{flatters}"

@@ -23,7 +23,7 @@ class Setting(NamedTuple):
 
 
 def model_differences(arm: Arm, baseline: Arm) -> list[Setting]:
-    """Of the models as they were solved. A part that one of them lacks has no options there."""
+    """The differences between the solved models. A part that one lacks has no options there."""
     return [
         Setting(
             one.key, _in_effect(arm, one.key, one.ours), _in_effect(baseline, one.key, one.theirs)
@@ -33,7 +33,7 @@ def model_differences(arm: Arm, baseline: Arm) -> list[Setting]:
 
 
 def other_differences(arm: Arm, baseline: Arm) -> list[Setting]:
-    """By config key: in the size that each was fitted to, in the data and in the training."""
+    """The differences in the size that each was fitted to, in the data and in the training."""
     sides = (arm, baseline)
     solved = {one.key for one in model_differences(arm, baseline)}
     sizes = _differences(
@@ -59,7 +59,7 @@ def _training_settings(arm: Arm) -> dict[str, Any]:
 
 
 def is_matched(arm: Arm, baseline: Arm) -> bool:
-    """By any count of parameters or of FLOPs per token."""
+    """Whether the two agree in any count of parameters or of FLOPs per token."""
     ours, theirs = arm.first, baseline.first
     return any(
         abs(getattr(ours, measure) / getattr(theirs, measure) - 1) <= MATCHED_WITHIN

@@ -65,7 +65,7 @@ class Metric:
         return replace(self, amount=min(reached, default=0))
 
     def values(self, arm: Arm) -> dict[int, float]:
-        """By seed. A run that diverged or failed has none, even from before that."""
+        """Each seed's value. A run that diverged or failed has none, even from before that."""
         runs = [r for r in arm.runs if r.record.status not in BROKEN] if self.axis else arm.finished
         found = {
             run.record.seed: self._midway(run) if self.axis else self._final(run) for run in runs
@@ -82,11 +82,19 @@ class Metric:
         logged: set[str] = set()
         evaluated: set[str] = set()
         for run in (run for arm in arms for run in arm.runs):
-            logged.update(*run.folder.metrics.read(most=2))
+            ends = run.folder.metrics.read(most=2)
+            logged.update(*ends, *run.folder.metrics.read(self.name, most=2))
             for finding in saved_findings(run.folder, run.record.step).values():
                 evaluated.update(finding.get("metrics", ()))
-            if self.name in logged or (self.name in evaluated and not self.axis):
+            if self.axis or run.record.status != "finished":
+                if self.name in logged:
+                    return
+            elif ends and self.name in ends[-1]:
                 return
+            if self.name in evaluated and not self.axis:
+                return
+        if self.name in logged:
+            raise SatlabError(f"No run logged {self.name} at its last step. Add at.tokens=common.")
         if self.name in evaluated:
             raise SatlabError(f"{self.name} is from the end of each run. Leave at.{self.axis} out.")
         raise SatlabError(

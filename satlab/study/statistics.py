@@ -48,7 +48,7 @@ class Paired:
         return self.mean - half, self.mean + half
 
     def seeds_needed(self, alpha: float) -> int | None:
-        """For a verdict with 80% power, if the mean and the spread are as they look now."""
+        """The seeds that give 80% power, if the mean and the spread are as they look now."""
         seeds = np.arange(len(self.by_seed) + 1, MAX_SEEDS + 1)
         t, error = stats.t(seeds - 1), self.spread / np.sqrt(seeds)
         power = stats.nct.sf(t.isf(alpha / 2), seeds - 1, abs(self.mean) / error)
@@ -71,7 +71,7 @@ class Judgement:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """At its own level, so that it excludes zero exactly when the outcome does."""
+        """The interval has the test's level, so it excludes zero exactly when the outcome does."""
         return self.paired.interval(self.alpha) if self.paired.is_testable else None
 
     @property

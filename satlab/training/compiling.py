@@ -7,7 +7,7 @@ from satlab.model import Transformer
 
 
 def compile_blocks(model: Transformer) -> None:
-    """In place, so that parameters keep their names."""
+    """Each block is changed in place, so that its parameters keep their names."""
     # Each kind of block is one recompilation, and past the limit it would run uncompiled.
     limits = torch._dynamo.config
     limits.recompile_limit += len(model.blocks)

@@ -6,14 +6,14 @@ from dataclasses import replace
 from satlab.errors import SatlabError
 from satlab.runs.folder import RunFolder, open_run
 from satlab.runs.record import Parent, RunRecord
+from satlab.runs.task import Task
 from satlab.spec.config import Schedule
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 from satlab.spec.schedules import decay_start, warmup_steps
-from satlab.training.task import LanguageTask
 
 
-def extend_plan(plan: Plan) -> Plan:
-    """With as many steps of warm-up as the shorter run had, which is a smaller share of these."""
+def extend_plan(plan: RunPlan) -> RunPlan:
+    """The longer run keeps the shorter one's steps of warm-up, which are now a smaller share."""
     config = plan.config
     parent, schedule = _parent(plan)
     if plan.steps <= parent.steps:
@@ -36,7 +36,7 @@ def extend_plan(plan: Plan) -> Plan:
     return replace(plan, config=config.model_copy(update={"schedule": longer, "arm": label}))
 
 
-def check_extension(task: LanguageTask) -> Parent:
+def check_extension(task: Task[RunPlan]) -> Parent:
     parent, schedule = _parent(task.plan)
     if changed := [key for key in task.differences(parent) if key not in ("steps", "schedule")]:
         raise SatlabError(
@@ -46,7 +46,7 @@ def check_extension(task: LanguageTask) -> Parent:
     return Parent(arm_hash=parent.arm_hash, step=decay_start(schedule, parent.steps))
 
 
-def inherit(task: LanguageTask, folder: RunFolder, record: RunRecord) -> None:
+def inherit(task: Task[RunPlan], folder: RunFolder, record: RunRecord) -> None:
     """Begin a new run with its parent's checkpoint and metrics."""
     from satlab.runtime.checkpoints import load_step  # loads torch
 
@@ -64,18 +64,17 @@ def inherit(task: LanguageTask, folder: RunFolder, record: RunRecord) -> None:
     shutil.copyfile(source.metrics.path, folder.metrics.path)
     folder.metrics.rewind(start.step)
     # The checkpoint may itself have been inherited.
-    record.extended_from = start.model_copy(update={"arm_hash": checkpoint.facts["arm_hash"]})
+    record.extended_from = start.model_copy(update={"arm_hash": checkpoint.metadata["arm_hash"]})
     record.checkpoint_step = start.step
     record.code, record.resumed_with = parent.code, parent.resumed_with
     record.kernels = parent.kernels
 
 
-def _parent(plan: Plan) -> tuple[RunRecord, Schedule]:
+def _parent(plan: RunPlan) -> tuple[RunRecord, Schedule]:
     parent = open_run(str(plan.config.extend)).read_record()
-    schedule = Schedule.model_validate(parent.definition["schedule"])
-    if schedule.name != "wsd":
+    if (name := parent.definition["schedule"]["name"]) != "wsd":
         raise SatlabError(
-            f"{plan.config.extend} has a {schedule.name} schedule, whose every step depends on the "
+            f"{plan.config.extend} has a {name} schedule, whose every step depends on the "
             "budget. Only a run with schedule=wsd can be extended."
         )
-    return parent, schedule
+    return parent, Schedule.model_validate(parent.definition["schedule"])

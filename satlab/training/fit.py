@@ -1,4 +1,4 @@
-"""Train a job from its newest checkpoint until it ends, and record how it ended."""
+"""Train a run from its newest checkpoint until it ends, and record how it ended."""
 
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -8,18 +8,16 @@ from torch._dynamo.exc import TorchDynamoException
 from torch.nn.attention import sdpa_kernel
 
 from satlab.errors import SatlabError, summarise
+from satlab.log import log
 from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.claims import LostClaim
 from satlab.runs.folder import REMEDY
 from satlab.runtime import hardware
 from satlab.runtime.checkpoints import Checkpoint, load_latest
 from satlab.runtime.signals import is_caused_by_stop, stop
-from satlab.training.job import Job
+from satlab.training.active_run import ActiveRun
 from satlab.training.lightning_trainer import trainer_for
-from satlab.training.saving import Saver
-from satlab.training.supervisor import Supervisor
-from satlab.training.trainee import Trainee
-from satlab.training.wandb_log import WandbLog
+from satlab.training.module import TrainingModule
 
 WITHOUT_COMPILING = (
     "The run resumes with trainer.compile=false or, if FlexAttention is at fault, with "
@@ -27,104 +25,108 @@ WITHOUT_COMPILING = (
 )
 
 
-def fit(job: Job, kind: type[Trainee]) -> None:
-    """Afterwards, `job.record` and run.json say how far it came."""
-    record, world, mirror = job.record, job.world, None
+def fit(run: ActiveRun, module_type: type[TrainingModule]) -> None:
+    """Afterwards, `run.record` and run.json say how far it came."""
+    world = run.world
     with stop.deferred():
-        module, progress = _restore(job, kind)
-        saver = Saver(job, module.pinned_step)
+        module = _restore(run, module_type)
         if world.watchdog:
-            world.watchdog.on_fault = lambda fault: _mark_failed(job, fault)
+            world.watchdog.on_fault = lambda fault: _mark_failed(run, fault)
         try:
-            if job.plan.config.logger.name == "wandb" and world.place.is_leader:
-                mirror = WandbLog(job.folder, job.plan.config, record)
-                mirror.begin_training()
-            if module.step == job.plan.steps:
-                _finish_from_metrics(job)
+            module.step_log.open()
+            if module.step == run.plan.steps:
+                _finish_from_metrics(run)
             else:
-                _train(job, module, Supervisor(job, module, progress, saver, mirror))
+                _train(run, module)
         except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
-            if record.status == "running":
-                record.status = "interrupted"
-                job.save_record()
+            _mark_interrupted(run)
             raise KeyboardInterrupt from None
         except Exception as error:
-            cause = _as_memory_fault(module, error) or error
-            if is_caused_by_stop(cause) and record.status == "running":
-                record.status = "interrupted"
-                job.save_record()
+            cause = _as_memory_fault(run, error) or error
+            if is_caused_by_stop(cause):
+                _mark_interrupted(run)
             if isinstance(cause, TorchDynamoException):
                 cause.add_note(WITHOUT_COMPILING)
             fault = world.watchdog.announce(cause)[0] if world.watchdog else summarise(cause)
-            _mark_failed(job, fault)
-            saver.salvage()
+            _mark_failed(run, fault)
+            module.saver.salvage()
             raise cause from cause.__cause__
         finally:
-            saver.close()
-            if mirror:
-                mirror.finish(record.status)
+            module.saver.close()
+            module.step_log.close()
 
 
-def _restore(job: Job, kind: type[Trainee]) -> tuple[Trainee, dict[str, object]]:
-    path, record = job.world.from_leader(lambda: _rewind(job)), job.record
-    checkpoint = Checkpoint(path) if path else None
-    module = kind(job, checkpoint)
+def _restore(run: ActiveRun, module_type: type[TrainingModule]) -> TrainingModule:
+    path, record = run.world.from_leader(lambda: _rewind(run)), run.record
+    module = module_type(run, Checkpoint(path) if path else None)
     record.status, record.reason = "running", None
     record.step, record.tokens = module.step, module.tokens
     record.checkpoint_step = module.step  # a kill can come between a checkpoint and its record
-    job.save_record()
-    print(f"{f'From step {module.step} on' if module.step else 'On'} {job.settings}.", flush=True)
-    return module, checkpoint.facts["progress"] if checkpoint else {}
+    run.save_record()
+    log.info(f"{f'From step {module.step} on' if module.step else 'On'} {run.settings}.")
+    return module
 
 
-def _rewind(job: Job) -> Path | None:
+def _rewind(run: ActiveRun) -> Path | None:
     """Find the checkpoint to go on from, and drop the metrics after it."""
-    checkpoint = load_latest(job.folder.checkpoints)
+    checkpoint = load_latest(run.folder.checkpoints)
     if checkpoint:
-        checkpoint.check_owner(job.folder, job.record)
-    elif job.record.checkpoint_step:
+        checkpoint.check_owner(run.folder, run.record)
+    elif run.record.checkpoint_step:
         raise SatlabError(
-            f"The checkpoint of step {job.record.checkpoint_step} is missing from "
-            f"{job.folder.checkpoints}. {REMEDY}"
+            f"The checkpoint of step {run.record.checkpoint_step} is missing from "
+            f"{run.folder.checkpoints}. {REMEDY}"
         )
-    job.folder.metrics.rewind(checkpoint.step if checkpoint else 0)
+    run.folder.metrics.rewind(checkpoint.step if checkpoint else 0)
     return checkpoint.path if checkpoint else None
 
 
-def _train(job: Job, module: Trainee, supervisor: Supervisor) -> None:
-    if job.world.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(job.world.device)
+def _train(run: ActiveRun, module: TrainingModule) -> None:
+    if run.world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(run.world.device)
     else:
         hardware.keep_freed_memory()
     with (
-        sdpa_kernel(WITHOUT_CUDNN) if module.avoids_cudnn else nullcontext(),
-        trainer_for(module, supervisor) as trainer,
+        sdpa_kernel(WITHOUT_CUDNN) if run.settings.avoids_cudnn else nullcontext(),
+        trainer_for(module) as trainer,
     ):
-        trainer.fit(module, module.passes(range(module.step, job.plan.steps)))
-
-
-def _finish_from_metrics(job: Job) -> None:
-    """For a run that was killed between its last checkpoint and its last record."""
-    records = job.world.from_leader(lambda: job.folder.metrics.read()[-1:])
-    if not records or records[0]["step"] != job.plan.steps:
+        trainer.fit(module, module.batches(range(module.step, run.plan.steps)))
+    if run.record.status == "running":
         raise SatlabError(
-            f"{job.folder.metrics.path} lacks the last step. "
+            f"A callback stopped the run at step {module.step} of {run.plan.steps}. Every run "
+            "must spend its whole budget, so remove that callback."
+        )
+
+
+def _finish_from_metrics(run: ActiveRun) -> None:
+    """Finish a run that was killed between its last checkpoint and its last record."""
+    records = run.world.from_leader(lambda: run.folder.metrics.read()[-1:])
+    if not records or records[0]["step"] != run.plan.steps:
+        raise SatlabError(
+            f"{run.folder.metrics.path} lacks the last step. "
             "Delete the newest checkpoint to redo it."
         )
-    job.record.finish(records[0])
-    job.save_record()
+    run.record.finish(records[0])
+    run.save_record()
 
 
-def _mark_failed(job: Job, reason: str) -> None:
-    if job.record.status == "running":
-        job.record.status, job.record.reason = "failed", reason
+def _mark_failed(run: ActiveRun, reason: str) -> None:
+    if run.record.status == "running":
+        run.record.status, run.record.reason = "failed", reason
         with suppress(OSError, LostClaim):  # the disk may be full, and the first error says so
-            job.save_record()
+            run.save_record()
 
 
-def _as_memory_fault(module: Trainee, error: Exception) -> SatlabError | None:
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    if not on_cpu and not isinstance(error, torch.OutOfMemoryError | MemoryError):
+def _mark_interrupted(run: ActiveRun) -> None:
+    if run.record.status == "running":
+        run.record.status = "interrupted"
+        run.save_record()
+
+
+def _as_memory_fault(run: ActiveRun, error: Exception) -> SatlabError | None:
+    cause = error.__cause__ or error  # in a plug-in's code, the error has become a message
+    on_cpu = isinstance(cause, RuntimeError) and "DefaultCPUAllocator" in str(cause)
+    if not on_cpu and not isinstance(cause, torch.OutOfMemoryError | MemoryError):
         return None
-    micro = module.job.settings.layout.micro
-    return SatlabError(f"Out of memory at batch.micro={micro}. {module.memory_remedy()}")
+    micro = run.settings.layout.micro
+    return SatlabError(f"Out of memory at batch.micro={micro}. {run.settings.memory_remedy}")

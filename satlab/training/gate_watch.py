@@ -1,6 +1,7 @@
 """Warn, once for each layer, when its gates die or saturate."""
 
 from satlab.evaluation.gates.statistics import ailing_layers
+from satlab.log import log
 from satlab.runs.metrics import Record
 
 # Early on, a layer's gates often shut for some steps and then open again.
@@ -24,8 +25,7 @@ class GateWatch:
         if new := sorted(lasting - self._reported):
             self._reported |= lasting
             listed = ", ".join(f"{states[layer]} in layer {layer}" for layer in new)
-            print(
+            log.warning(
                 f"Warning: at step {step}, most gates are {listed}. Such gates no longer depend "
                 "on the token. A lower rate or another arch.gate.activation may help.",
-                flush=True,
             )

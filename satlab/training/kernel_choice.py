@@ -4,18 +4,19 @@ import time
 
 from satlab.kernels import check
 from satlab.kernels.check import PLAIN, KernelCheck, check_kernel
+from satlab.log import log
 from satlab.model.kernels import NO_KERNELS, Kernels
 from satlab.runtime.world import World
 from satlab.spec.config import Precision
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 
-def choose_kernels(plan: Plan, world: World, precision: Precision) -> dict[str, str]:
+def choose_kernels(plan: RunPlan, world: World, precision: Precision) -> dict[str, str]:
     """Each mixer's kernel. Every rank checks its own device, and all take the same decision."""
     config, offered = plan.config, check.kernels_for(world.device)
     if offered == NO_KERNELS or config.trainer.kernels == "torch":
         return dict.fromkeys(plan.model.mixers, PLAIN)
-    print("Checking the fast kernels against plain torch.", flush=True)
+    log.info("Checking the fast kernels against plain torch.")
     began, chosen = time.monotonic(), {}
     for mixer in plan.model.mixers:
         own = check_kernel(
@@ -29,10 +30,10 @@ def choose_kernels(plan: Plan, world: World, precision: Precision) -> dict[str, 
         )
         result = next((one for one in world.gather_objects(own) if one.fault), own)
         if result.fault:
-            print(_warning(result), flush=True)
+            log.warning(_warning(result))
         chosen[mixer] = result.used
     listed = ", ".join(f"{kernel} for {mixer}" for mixer, kernel in chosen.items())
-    print(f"Kernels: {listed} ({time.monotonic() - began:.0f} s).", flush=True)
+    log.info(f"Kernels: {listed} ({time.monotonic() - began:.0f} s).")
     return chosen
 
 

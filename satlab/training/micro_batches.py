@@ -1,65 +1,82 @@
-"""One rank's passes over its share of each global batch."""
+"""One rank's share of each global batch, in micro-batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from satlab.data.batches import Ids, TrainingBatches
+from satlab.data.facts import Planter
 from satlab.data.prefetch import prefetched
 from satlab.runtime.world import World
 from satlab.spec.layout import Layout
 from satlab.spec.model import UNSCORED
+from satlab.spec.plan import RunPlan
+from satlab.training.active_run import ActiveRun
 
 
 class MicroBatch(NamedTuple):
     inputs: Tensor
     targets: Tensor
     documents: Tensor | None
-    scored_in_step: int  # over the whole global batch
+
+
+class StepBatch(NamedTuple):
+    micro_batches: list[MicroBatch]  # this rank's
+    scored_tokens: int  # over the whole global batch
 
 
 @dataclass(frozen=True)
-class MicroBatches:
-    """The passes of `steps`, in order. Resuming is a matter of where that range starts."""
+class StepBatches:
+    """The batches of `steps`, in order. Resuming is a matter of where that range starts."""
 
     batches: TrainingBatches
     steps: range
     layout: Layout
     world: World
 
-    def __len__(self) -> int:
-        return len(self.steps) * self.layout.accumulation
+    @classmethod
+    def of(cls, run: ActiveRun[RunPlan], steps: range) -> Self:
+        config, corpus = run.plan.config, run.data
+        batches = TrainingBatches(
+            corpus.sources,
+            config.seq_len,
+            config.batch_sequences,
+            config.seed,
+            corpus.tokenizer.separator if config.mask_documents else None,
+            Planter(config, corpus.tokenizer) if config.facts.count else None,
+        )
+        return cls(batches, steps, run.settings.layout, run.world)
 
-    def __iter__(self) -> Iterator[MicroBatch]:
-        for passes in prefetched(self._own_passes, self.steps):
-            scored = sum(one.scored_in_step for one in passes)
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[StepBatch]:
+        for micro_batches, own_scored in prefetched(self._own_share, self.steps):
             if self.batches.mask_at is None:
                 scored = self.batches.sequences * self.batches.seq_len
             else:  # here and not while prefetching, since collectives must keep their order
-                scored = max(1, int(*self.world.sum(scored)))
-            yield from (one._replace(scored_in_step=scored) for one in passes)
+                scored = max(1, int(*self.world.sum(own_scored)))
+            yield StepBatch(micro_batches, scored)
 
-    def _own_passes(self, step: int) -> list[MicroBatch]:
-        """So far, each counts only its own scored targets."""
-        place, layout, passes = self.world.place, self.layout, []
-        inputs, targets, documents = self.batches.at(step, place.rank, place.size)
+    def _own_share(self, step: int) -> tuple[list[MicroBatch], int]:
+        """This rank's micro-batches, and the number of their scored targets."""
+        layout, micro_batches = self.layout, []
+        inputs, targets, documents = self.batches.at(step, self.world.rank, self.world.size)
         # Every rank makes the same passes. Rows beyond its share are repeats, and not scored.
         for rows in np.arange(layout.accumulation * layout.micro).reshape(-1, layout.micro):
             real = rows % len(inputs)
-            own_targets = np.where((rows == real)[:, None], targets[real], UNSCORED)
-            passes.append(
+            micro_batches.append(
                 MicroBatch(
                     self._tensor(inputs[real]),
-                    self._tensor(own_targets),
+                    self._tensor(np.where((rows == real)[:, None], targets[real], UNSCORED)),
                     None if documents is None else self._tensor(documents[real]),
-                    int((own_targets != UNSCORED).sum()),
                 )
             )
-        return passes
+        return micro_batches, int((targets != UNSCORED).sum())
 
     def _tensor(self, ids: Ids) -> Tensor:
         """For a GPU it is pinned, so that its transfer does not hold up the host."""

@@ -1,165 +1,234 @@
-"""The Lightning module of a language model."""
+"""One training step, from top to bottom.
+
+Every rank runs this code. The ranks share their figures once a step, in `measure`, and so all of
+them take the same decisions.
+"""
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
-from torch.nn.attention import sdpa_kernel
 from torch.optim import Optimizer
-from torch.utils.checkpoint import checkpoint as recomputed
 
-from satlab.data.batches import TrainingBatches, validation_batches
-from satlab.data.corpus import Corpus
-from satlab.data.facts import Planter
-from satlab.evaluation.gates.statistics import gate_statistics
-from satlab.evaluation.loss import validation_loss
-from satlab.model import Transformer
 from satlab.model.init import named_seed
 from satlab.model.loss import summed_loss
-from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.metrics import Record
 from satlab.runtime import hardware
 from satlab.runtime.checkpoints import Checkpoint, Content
-from satlab.spec.plan import Plan
-from satlab.spec.schedules import decay_start, warmup_steps
-from satlab.training.compiling import compile_blocks
-from satlab.training.gate_watch import GateWatch
-from satlab.training.job import Job
-from satlab.training.kernel_choice import kernels_by_mixer
-from satlab.training.micro_batches import MicroBatch, MicroBatches
-from satlab.training.optimizers import build_optimizer
-from satlab.training.sharding import sharded_transformer
-from satlab.training.state import load_imported_weights, load_weights
-from satlab.training.trainee import Trainee
-
-GATES_EVERY = 25
-GATE_TOKENS = 512
-
-
-@dataclass(frozen=True)
-class LanguageJob(Job):
-    plan: Plan
-    corpus: Corpus
-
-    @property
-    def mask_at(self) -> int | None:
-        return self.corpus.tokenizer.separator if self.plan.config.mask_documents else None
+from satlab.runtime.signals import stop
+from satlab.spec.memory import GB
+from satlab.spec.schedules import schedule_function
+from satlab.training import callbacks, objectives
+from satlab.training.active_run import ActiveRun
+from satlab.training.building import build_model
+from satlab.training.divergence import DivergenceWatch
+from satlab.training.micro_batches import StepBatch, StepBatches
+from satlab.training.optimizer_state import load_optimizer, optimizer_state
+from satlab.training.optimizers import build_optimizer, clip_gradients, set_rate
+from satlab.training.saving import Saver
+from satlab.training.sharding import averaging_gradients
+from satlab.training.speed import SpeedMeter
+from satlab.training.step_log import StepLog
+from satlab.training.validation import Validation
+from satlab.training.weights import own_weights
 
 
-class LanguageModel(Trainee):
-    job: LanguageJob
-    model: Transformer
-    can_be_extended = True
+class TrainingModule(LightningModule):
+    """Trains `model`. To train another kind of model, override the methods under "What is learnt"
+    and `accumulate_gradients`."""
 
-    def __init__(self, job: LanguageJob, checkpoint: Checkpoint | None) -> None:
-        super().__init__(job, checkpoint)
-        plan, schedule = job.plan, job.plan.config.schedule
-        self.guess_loss = math.log(plan.model.vocab_size)
-        self.flops_per_token = plan.counts.flops_per_token
-        self.may_leave_parameters_unused = bool(plan.model.plugins)
-        # A plug-in may pass torch a mask of its own, under which cuDNN can give NaN.
-        self.avoids_cudnn = any(plan.model.plugin("mixer", name) for name in plan.model.mixers)
-        self.pinned_step = decay_start(schedule, plan.steps) if schedule.name == "wsd" else None
-        self.gate_watch = GateWatch(plan.steps, warmup_steps(schedule, plan.steps))
+    def __init__(self, run: ActiveRun[Any], checkpoint: Checkpoint | None) -> None:
+        super().__init__()
+        self.automatic_optimization = False  # so that one batch is one optimiser step
+        self.run, self.plan, self.config = run, run.plan, run.plan.config
+        self.checkpoint, self.step = checkpoint, checkpoint.step if checkpoint else 0
+        progress = checkpoint.metadata["progress"] if checkpoint else {}
+        self.divergence = DivergenceWatch(**progress.get("divergence", {}))
+        self.speed = SpeedMeter(run, progress.get("train_seconds", 0.0))
+        self.step_log, self.saver = StepLog(run), Saver(run)
+        self.objective: objectives.Objective | None = None
+
+    # The step
+
+    def training_step(self, batch: StepBatch) -> Tensor:
+        self.step += 1
+        losses = self.accumulate_gradients(batch)
+        callbacks.notify(self, "on_before_optimizer_step", self.optimizer)
+        grad_norm = clip_gradients(self.parameters(), self.config.optim.clip)
+        set_rate(self.optimizer, self.rate_factor())
+        self.seed_plugins(f"{self.step}/update")
+        self.optimizer.step()
+        self.zero_grad()
+        self.record = self.measure(losses, grad_norm)
+        return torch.tensor(self.record["train_loss"])
+
+    def accumulate_gradients(self, batch: StepBatch) -> dict[str, Tensor]:
+        """Run this rank's micro-batches forward and backward. Returns its share of each loss."""
+        model, settings, world = self.model, self.run.settings, self.run.world
+        extra = objectives.for_step(self.objective, batch, self.step, self.plan, world)
+        fused = settings.compile and world.device.type != "cpu"  # a CPU is quicker without
+        reported = torch.zeros((), device=world.device)
+        for number, micro in enumerate(batch.micro_batches):
+            position = world.rank * len(batch.micro_batches) + number
+            self.seed_plugins(f"{self.step - 1}/{position}")
+            with averaging_gradients(self, enabled=micro is batch.micro_batches[-1]):
+                with hardware.autocast(world.device, settings.precision):
+                    hidden = model.hidden_states(micro.inputs, documents=micro.documents)
+                    sums = summed_loss(hidden, model.head, micro.targets, self.config.z_loss, fused)
+                    # Every token of the step weighs the same, whatever its micro-batch or rank.
+                    loss = sums.objective / batch.scored_tokens
+                    if extra:
+                        loss = extra.add_to(loss, model, hidden, micro, number)
+                self.manual_backward(loss * world.size)  # the ranks' gradients are averaged
+            reported += sums.cross_entropy / batch.scored_tokens
+        if extra:
+            return {"train_loss": reported, "objective_loss": extra.reported}
+        return {"train_loss": reported}
+
+    def measure(self, losses: dict[str, Tensor], grad_norm: Tensor) -> Record:
+        """The step's figures over all ranks. This is the one place that waits for the GPU."""
+        world = self.run.world
+        norms, *shares, peaks, signals, is_due, is_busy = world.gather(
+            *torch.stack((grad_norm, *losses.values())).tolist(),
+            hardware.peak_memory(world.device),
+            stop.signal,
+            self.saver.is_due(self.step),
+            self.saver.is_busy(),
+        )
+        self.is_stopping, self.save_is_due, self.is_saving = any(signals), is_due[0], any(is_busy)
+        stop.signal = stop.signal or int(max(signals))
+        return {
+            "step": self.step,
+            "tokens": self.tokens,
+            **dict(zip(losses, map(sum, shares), strict=True)),
+            "lr": self.optimizer.param_groups[0]["lr"],
+            "grad_norm": norms[0],
+            **self.speed.end_step(self.tokens),
+            "peak_memory_gb": max(peaks) / GB,
+        }
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        """Check, validate, log, save and stop, in that order. The callbacks have had their turn."""
+        step, record, run = self.step, self.record, self.run
+        is_last = step == self.plan.steps
+        diverged = self.divergence.check_step(
+            record["train_loss"], record["grad_norm"], self.guess_loss
+        )
+        validate = not diverged and (is_last or step % run.settings.val_every == 0)
+        is_logged = validate or bool(diverged) or step == 1 or step % self.config.log_every == 0
+        if is_logged:
+            with callbacks.around_validation(self, enabled=validate):
+                record |= self.evaluate(validate)
+        self.step_log.add(record, is_logged)
+        if is_last and not diverged:
+            diverged = self.divergence.check_final(record["val_loss"])
+
+        run.record.step, run.record.tokens = step, self.tokens
+        if not self.is_saving:
+            self.saver.advance()
+        if diverged:
+            self.saver.finish()
+            run.record.status, run.record.reason = "diverged", f"At step {step}, {diverged}."
+        elif is_last:
+            self.save(in_background=False)
+            run.record.finish(record)
+        elif self.is_stopping:
+            self.save(in_background=False)
+            run.record.status = "interrupted"
+        elif self.save_is_due:
+            self.save(in_background=True)
+        if run.record.status != "running":
+            run.save_record()
+            self.trainer.should_stop = True
+        self.speed.begin_step()
+
+    def save(self, in_background: bool) -> None:
+        record, is_leader = self.run.record, self.run.world.is_leader
+        progress = {"divergence": asdict(self.divergence), "train_seconds": self.speed.seconds}
+        content = {
+            "step": self.step,
+            "arm_hash": record.arm_hash,
+            "seed": record.seed,
+            "progress": progress,
+            "model": own_weights(self.model, is_leader),
+            "optimizer": {},
+            **self.checkpoint_metadata(),
+        }
+        if self.step < self.plan.steps or self.run.settings.keeps_final_optimizer:
+            content |= optimizer_state(self.optimizer, self.named_weights(), is_leader)
+        self.saver.begin(content, in_background)
+
+    def seed_plugins(self, moment: str) -> None:
+        """A plug-in may draw random numbers, and a resumed run must draw the same."""
+        if self.run.settings.has_plugins:
+            torch.manual_seed(named_seed(self.config.seed, moment))
+
+    def log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
+        """Add a callback's metric to this step's record."""
+        self.step_log.note(name, callbacks.as_number(self, value, options))
+
+    # What is learnt
+
+    def configure_model(self) -> None:
+        self.model = build_model(self.run, self.checkpoint)
+        self.objective = objectives.build_objective(self.run, self.model, self.checkpoint)
+        self.validation = Validation(self.run)
+
+    def build_optimizer(self) -> Optimizer:
+        settings, plugin = self.run.settings, self.plan.plugins.get("optim")
+        ranks, optim = settings.layout.ranks, self.config.optim
+        return build_optimizer(self.model, optim, settings.precision, ranks, plugin, self.objective)
+
+    def batches(self, steps: range) -> Iterable[Any]:
+        return StepBatches.of(self.run, steps)
+
+    def rate_factor(self) -> float:
+        """The share of the peak learning rate at this step."""
+        schedule = schedule_function(self.config.schedule, self.plan.plugins.get("schedule"))
+        return schedule(self.step, self.plan.steps)
+
+    def evaluate(self, validate: bool) -> Record:
+        """The figures that are logged beside the step's own, with `val_loss` if it validates."""
+        return self.validation.measure(self.model, self.step, validate)
+
+    def checkpoint_metadata(self) -> Content:
+        content = {"spec": self.model.spec.to_dict(), **callbacks.states(self)}
+        if self.objective:
+            content["objective"] = own_weights(self.objective, self.run.world.is_leader)
+        return content
 
     @property
     def tokens(self) -> int:
-        return self.step * self.job.plan.config.batch.tokens
+        """The number of tokens trained on so far."""
+        return self.step * self.config.batch.tokens
 
-    def configure_model(self) -> None:
-        plan, settings = self.job.plan, self.job.settings
-        spec, seed, layout = plan.model, plan.config.seed, settings.layout
-        if layout.strategy == "fsdp":
-            self.model = sharded_transformer(spec, seed, layout, self.job.world.device)
-        else:
-            self.model = Transformer(spec, seed).to(self.job.world.device)
-        self.model.kernels = kernels_by_mixer(settings.kernels, self.job.world)
+    @property
+    def guess_loss(self) -> float:
+        """The loss of a model that has learnt nothing."""
+        return math.log(self.plan.model.vocab_size)
+
+    # Setting up and clearing away
+
+    def named_weights(self) -> dict[str, Tensor]:
+        return {name.removeprefix("model."): one for name, one in self.named_parameters()}
+
+    def configure_optimizers(self) -> Optimizer:
+        self.optimizer = self.build_optimizer()
         if self.checkpoint:
-            load_weights(self.model, self.checkpoint)
-        elif plan.config.pretrained:
-            load_imported_weights(self.model, plan.config)
-        for block in self.model.blocks if layout.recompute else ():
-            block.forward = partial(recomputed, block.forward, use_reentrant=False)
-        if settings.compile:
-            compile_blocks(self.model)
+            load_optimizer(self.optimizer, self.named_weights(), self.checkpoint.shards)
+            self.checkpoint = None  # which unmaps its files
+        return self.optimizer
 
-    def build_optimizer(self) -> Optimizer:
-        optim, precision = self.job.plan.config.optim, self.job.record.precision
-        return build_optimizer(self.model, optim, precision, self.job.world.place.size)
+    def on_train_start(self) -> None:
+        self.step_log.show_progress(self.step)
+        self.speed.start(self.tokens)
 
-    def passes(self, steps: range) -> MicroBatches:
-        job, config = self.job, self.job.plan.config
-        planter = Planter(config, job.corpus.tokenizer) if config.facts.count else None
-        batches = TrainingBatches(
-            job.corpus.sources,
-            config.seq_len,
-            config.batch_sequences,
-            config.seed,
-            job.mask_at,
-            planter,
-        )
-        return MicroBatches(batches, steps, job.settings.layout, job.world)
-
-    def training_step(self, batch: MicroBatch) -> Tensor:
-        config, layout = self.job.plan.config, self.job.settings.layout
-        done = len(self.losses)
-        if self.job.plan.model.plugins:  # one may use dropout, and a resumed run must draw the same
-            number = self.job.world.place.rank * layout.accumulation + done
-            torch.manual_seed(named_seed(config.seed, f"{self.step}/{number}"))
-        if isinstance(self.model, FSDPModule):
-            # Between nodes, once a step. Within one, every pass, or gradients would not be sharded.
-            self.model.set_requires_all_reduce(done + 1 == layout.accumulation)
-        hidden = self.model.hidden_states(batch.inputs, documents=batch.documents)
-        fused = self.job.settings.compile and not hidden.is_cpu  # a CPU is quicker without
-        sums = summed_loss(hidden, self.model.head, batch.targets, config.z_loss, fused)
-        self.losses.append(sums.cross_entropy / batch.scored_in_step)
-        # Every token of the step weighs the same, so undo the means over passes and over ranks.
-        return sums.objective * (layout.accumulation * layout.ranks / batch.scored_in_step)
-
-    def probe(self, validate: bool) -> Record:
-        job, model, seq_len = self.job, self.model, self.job.plan.config.seq_len
-        found: Record = {}
-        if not validate and self.step != 1 and self.step % GATES_EVERY:
-            return found
-        model.eval()
-        # Eager, so that hooks fire, other shapes cause no recompilation, and `eval` agrees.
-        with (
-            torch.compiler.set_stance("force_eager"),
-            hardware.autocast(job.world.device, job.settings.precision),
-            sdpa_kernel(WITHOUT_CUDNN),
-        ):
-            if validate:
-                result = validation_loss(
-                    model, job.corpus, seq_len, job.settings.layout.micro, job.mask_at, job.world
-                )
-                found |= result.metrics()
-            sequences = max(1, GATE_TOKENS // seq_len)
-            main = max(job.corpus.sources, key=lambda source: source.weight)
-            batches = validation_batches(main.val, seq_len, sequences, job.mask_at)
-            found |= gate_statistics(model, next(batches))
-        if isinstance(model, FSDPModule):
-            model.reshard()  # which a backward pass does otherwise
-        model.train()
-        self.gate_watch.check({"step": self.step} | found)
-        return found
-
-    def own_facts(self) -> Content:
-        return {"spec": self.model.spec.to_dict()}
-
-    def memory_remedy(self) -> str:
-        layout = self.job.settings.layout
-        ways = []
-        if layout.micro > 1:
-            ways.append("a lower batch.micro")
-        if not layout.recompute:
-            ways.append("trainer.activation_checkpointing=true")
-        ways.append(
-            "more trainer.devices" if layout.shards > 1 else "trainer=fsdp on several devices"
-        )
-        return (
-            f"These change no result, and the run resumes with them: {'; '.join(ways)}. "
-            "Otherwise, lower seq_len or the size."
-        )
+    def on_train_end(self) -> None:
+        """Lightning would now copy the weights and the optimiser to the host, on every rank."""
+        for optimizer in self.trainer.optimizers:
+            optimizer.state.clear()
+        self.add_module("model", None)

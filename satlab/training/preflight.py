@@ -6,13 +6,14 @@ from pathlib import Path
 from satlab.errors import SatlabError
 from satlab.evaluation.audit.contract import Breach, check_counts, check_documents
 from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copy
+from satlab.log import log
 from satlab.runs.provenance import current_code
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 
 AUDITED = ".audited"
 
 
-def check_declared_counts(plan: Plan) -> None:
+def check_declared_counts(plan: RunPlan) -> None:
     """A plug-in's own `count` decides the match and the reported size, so it must be right."""
     if plan.model.plugins:
         try:
@@ -24,8 +25,8 @@ def check_declared_counts(plan: Plan) -> None:
             ) from None
 
 
-def audit_once(plan: Plan, study: Path, arm_hash: str) -> None:
-    """Once for each arm of a study, and again if satlab's code changes."""
+def audit_once(plan: RunPlan, study: Path, arm_hash: str) -> None:
+    """The audit runs once for each arm of a study, and again if satlab's code changes."""
     config = plan.config
     passed = study / AUDITED / f"{arm_hash}-{current_code().source_sha256[:16]}"
     if not config.audit or passed.exists():
@@ -48,6 +49,6 @@ def audit_once(plan: Plan, study: Path, arm_hash: str) -> None:
                     f"{config.label} was not trained: with mask_documents=true, no part may read "
                     f"before `context.first`. {breach} audit=false trains it all the same."
                 ) from None
-    print(f"Audit: a small copy sees no future token ({time.monotonic() - began:.1f} s).")
+    log.info(f"Audit: a small copy sees no future token ({time.monotonic() - began:.1f} s).")
     passed.parent.mkdir(exist_ok=True)
     passed.touch()

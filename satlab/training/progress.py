@@ -5,6 +5,7 @@ import time
 
 from tqdm import tqdm
 
+from satlab.log import is_printing, log
 from satlab.runs.metrics import Record
 
 SECONDS_BETWEEN_LINES = 15
@@ -17,7 +18,7 @@ class Progress:
         self._began = time.monotonic()
         self._last_line = -float("inf")
         self._bar = None
-        if sys.stdout.isatty():
+        if is_printing() and sys.stdout.isatty():
             self._bar = tqdm(
                 initial=start, total=steps, bar_format=BAR, file=sys.stdout, dynamic_ncols=True
             )
@@ -39,7 +40,7 @@ class Progress:
                 self._bar.write(line, file=sys.stdout)
         elif validated or now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
-            print(line, flush=True)
+            log.info(line)
 
     def close(self) -> None:
         if self._bar is not None:

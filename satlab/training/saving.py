@@ -1,5 +1,6 @@
 """Save checkpoints while training goes on."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -11,10 +12,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from satlab.errors import SatlabError
+from satlab.log import log
 from satlab.runtime.checkpoints import Content, Draft, prune
 from satlab.runtime.host_memory import free_host_memory
 from satlab.spec.memory import GB
-from satlab.training.job import Job
+from satlab.training.active_run import ActiveRun
 
 # Pinned memory is handed out in powers of two, so a copy can take twice its size.
 MEMORY_MARGIN = 2
@@ -29,17 +31,26 @@ class Saver:
     call `advance` when none is. One checkpoint is in progress at a time.
     """
 
-    def __init__(self, job: Job, pinned_step: int | None) -> None:
-        self._job, self._pinned_step = job, pinned_step
-        self._shards, self._rank = job.settings.layout.shards, job.world.place.rank
+    def __init__(self, run: ActiveRun) -> None:
+        self._run, self._last_saved = run, time.monotonic()
+        self._shards, self._rank = run.settings.layout.shards, run.world.rank
         self._thread = ThreadPoolExecutor(1, "satlab-checkpoint")
         self._work: Future[None] | None = None
         self._draft: Draft | None = None  # until the record names it
         self._is_named = False  # or will be, once the work is done
         self._has_room: bool | None = None
 
+    def is_due(self, step: int) -> bool:
+        """Clocks differ between ranks, so all go by the leader's answer."""
+        every = self._run.plan.config.checkpoint
+        if every.every_minutes and time.monotonic() - self._last_saved >= 60 * every.every_minutes:
+            return True
+        if every.every_steps and step % every.every_steps == 0:
+            return True
+        return step == self._run.settings.pinned_step
+
     def is_busy(self) -> bool:
-        """Raises the thread's error, if it had one."""
+        """Whether the thread is still writing. If it has failed, this raises its error."""
         if self._work and not self._work.done():
             return True
         self._wait()
@@ -47,9 +58,11 @@ class Saver:
 
     def begin(self, content: Content, in_background: bool) -> None:
         """Every rank calls this. Afterwards, the tensors in `content` may change."""
-        job, world = self._job, self._job.world
+        run, world = self._run, self._run.world
+        if run.claim:
+            run.claim.check()
         self.finish()
-        self._draft = world.from_leader(lambda: Draft.new(job.folder.checkpoints, content["step"]))
+        self._draft = world.from_leader(lambda: Draft.new(run.folder.checkpoints, content["step"]))
         self._is_named = self._shards == 1  # with no other shard to wait for
         in_background = in_background and self._has_room_for(content)
         if self._rank < self._shards:
@@ -60,6 +73,7 @@ class Saver:
             self._start(partial(self._write, content))
         if not in_background:
             self.finish()
+        self._last_saved = time.monotonic()
 
     def advance(self) -> None:
         """Take the checkpoint one stage further. No rank may be busy."""
@@ -75,14 +89,14 @@ class Saver:
         """Every rank calls this, and waits until the checkpoint in progress is whole."""
         while self._draft:
             self._wait()
-            self._job.world.wait_for_all()
+            self._run.world.wait_for_all()
             self.advance()
 
     def salvage(self) -> None:
-        """After a fault, when ranks can no longer talk. Keeps a checkpoint that needs no other."""
+        """After a fault the ranks cannot talk, so keep the checkpoint only if it needs no other."""
         if not self._draft or not self._is_named:
             return
-        if self._work and self._job.world.place.size > 1:
+        if self._work and self._run.world.size > 1:
             wait([self._work], SALVAGE_SECONDS)
             if not self._work.done():
                 return
@@ -109,39 +123,38 @@ class Saver:
 
     def _write(self, content: Content) -> None:
         assert self._draft
-        if self._job.claim:
-            self._job.folder.metrics.sync()
+        if self._run.claim:
+            self._run.folder.metrics.sync()
         self._draft.write(content, self._rank, self._shards)
         if self._shards == 1:
             self._publish()
 
     def _publish(self) -> None:
-        job, draft = self._job, self._draft
-        if job.claim and draft:
-            job.claim.check()
+        run, draft = self._run, self._draft
+        if run.claim and draft:
+            run.claim.check()
             draft.publish(self._shards)
-            keep = job.plan.config.checkpoint.keep
-            prune(job.folder.checkpoints, draft.step, keep, self._pinned_step)
+            keep = run.plan.config.checkpoint.keep
+            prune(run.folder.checkpoints, draft.step, keep, run.settings.pinned_step)
 
     def _record(self) -> None:
         assert self._draft
-        self._job.record.checkpoint_step, self._draft = self._draft.step, None
-        self._job.save_record()
+        self._run.record.checkpoint_step, self._draft = self._draft.step, None
+        self._run.save_record()
 
     def _has_room_for(self, content: Content) -> bool:
         """Decided once, since the allocator keeps the first copy's memory for the later ones."""
         if self._has_room is None:
-            world = self._job.world
+            world = self._run.world
             size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, Tensor))
-            needed = MEMORY_MARGIN * size * min(self._shards, world.place.local_size)
-            free = free_host_memory(world.place.local_size, self._job.settings.host_share)
+            needed = MEMORY_MARGIN * size * min(self._shards, world.rank_info.local_size)
+            free = free_host_memory(world.rank_info.local_size, self._run.settings.host_share)
             fits = self._rank >= self._shards or needed < free
             self._has_room = all(world.gather(fits)[0])
             if not self._has_room:
-                print(
+                log.info(
                     "Note: training waits for each checkpoint. Saving in the background needs "
                     f"{needed / GB:.1f} GB of free memory on the host.",
-                    flush=True,
                 )
         return self._has_room
 

@@ -7,15 +7,17 @@ import torch
 
 from satlab.errors import SatlabError
 from satlab.kernels.check import PLAIN
+from satlab.log import log
 from satlab.runs.folder import open_run
+from satlab.runs.task import Task
 from satlab.runtime import hardware
 from satlab.runtime.world import World
 from satlab.spec.config import Precision
 from satlab.spec.execution import Execution, wants_compiling
 from satlab.spec.layout import Layout, choose_layout
 from satlab.spec.memory import GB
-from satlab.spec.plan import Plan
-from satlab.training.task import LanguageTask
+from satlab.spec.plan import RunPlan
+from satlab.spec.schedules import decay_start
 
 MAX_VALIDATIONS = 20
 VALIDATION_COST_SHARE = 0.1
@@ -28,17 +30,23 @@ class Settings:
     compile: bool
     layout: Layout
     val_every: int
+    memory_remedy: str  # for the message if memory runs out
+    host_share: float  # of the host's memory
     has_passes: bool = True  # false where a batch is never divided
     kernels: dict[str, str] = field(default_factory=dict)  # by mixer
-    host_share: float = 1.0  # of the host's memory
+    has_plugins: bool = False  # which may draw random numbers, or leave parameters unused
+    avoids_cudnn: bool = False
+    pinned_step: int | None = None  # whose checkpoint is never deleted
+    keeps_final_optimizer: bool = False  # so that the run can be extended
 
     def __str__(self) -> str:
-        compiled = "compiled" if self.compile else "not compiled"
-        passes = f", {self.layout}" * self.has_passes
-        return f"{self.device_name}, {self.precision}, {compiled}{passes}"
+        parts = [self.device_name, self.precision, "compiled" if self.compile else "not compiled"]
+        if self.has_passes:
+            parts.append(str(self.layout))
+        return ", ".join(parts)
 
 
-def choose_precision(task: LanguageTask, device: torch.device) -> Precision:
+def choose_precision(task: Task[RunPlan], device: torch.device) -> Precision:
     """A run that has begun keeps its own, and an extension that of the run it extends."""
     config = task.plan.config
     if earlier := task.record():
@@ -50,9 +58,13 @@ def choose_precision(task: LanguageTask, device: torch.device) -> Precision:
 
 
 def choose_settings(
-    task: LanguageTask, world: World, val_tokens: int, precision: Precision, kernels: dict[str, str]
+    task: Task[RunPlan],
+    world: World,
+    val_tokens: int,
+    precision: Precision,
+    kernels: dict[str, str],
 ) -> Settings:
-    plan, place, device = task.plan, world.place, world.device
+    plan, rank_info, device = task.plan, world.rank_info, world.device
     name = hardware.device_name(device)
     execution = Execution(
         on_gpu=device.type == "cuda",
@@ -61,11 +73,11 @@ def choose_settings(
     )
     available = hardware.total_memory(device) * task.memory_share
     if device.type == "cpu":
-        available /= place.local_size
+        available /= rank_info.local_size
     layout = choose_layout(
-        plan, precision == "bf16-mixed", place.local_size, place.nodes, available, execution
+        plan, precision == "bf16-mixed", rank_info.local_size, rank_info.nodes, available, execution
     )
-    if world.watchdog and place.size == 1 and plan.config.trainer.name != "auto":
+    if world.watchdog and rank_info.size == 1 and plan.config.trainer.name != "auto":
         layout = replace(layout, strategy=plan.config.trainer.name)
     if layout.memory.state > available:
         raise SatlabError(
@@ -74,42 +86,66 @@ def choose_settings(
             "Use trainer=fsdp on more devices, or a smaller size."
         )
     if (needed := layout.memory.total(layout.micro)) > available:
-        print(
+        log.warning(
             f"Warning: this needs about {needed / GB:.1f} GB of the "
             f"{available / GB:.1f} GB here. If memory runs out, lower batch.micro or seq_len."
         )
-    if plan.config.trainer.name == "auto" and place.size > 1:
-        print(
+    if plan.config.trainer.name == "auto" and rank_info.size > 1:
+        log.info(
             f"trainer=auto picked {layout.strategy}: with the whole model on each device, a pass "
             f"{'does not fit' if layout.shards > 1 else 'fits'} in {available / GB:.1f} GB."
         )
     if padding := layout.ranks * layout.accumulation * layout.micro - plan.config.batch_sequences:
-        print(
+        log.info(
             f"Note: {layout.ranks} ranks at batch.micro={layout.micro} do not divide the "
             f"{plan.config.batch_sequences} sequences of a batch, so each step has {padding} more "
             "that are not scored. This costs time, and changes no result."
         )
+    schedule, changes_result = plan.config.schedule, plan.plugins.keys() & {"optim", "objective"}
+    # A plug-in may pass torch a mask of its own, under which cuDNN can give NaN.
+    own_mixers = [name for name in plan.model.mixers if plan.model.plugin("mixer", name)]
     return Settings(
         device_name=name,
         precision=precision,
         compile=execution.compiled,
         layout=layout,
         val_every=plan.config.val_every or _validation_interval(plan, val_tokens),
-        kernels=kernels,
+        memory_remedy=_memory_remedy(layout),
         host_share=task.host_share,
+        kernels=kernels,
+        has_plugins=bool(plan.model.plugins or changes_result),
+        avoids_cudnn=bool(own_mixers) or "objective" in plan.plugins,
+        pinned_step=decay_start(schedule, plan.steps) if schedule.name == "wsd" else None,
+        keeps_final_optimizer=True,
     )
 
 
-def _should_compile(plan: Plan, device: torch.device) -> bool:
-    has_compiler = hardware.find_compiler(device) is not None
-    if plan.config.trainer.compile is True and not has_compiler:
+def _memory_remedy(layout: Layout) -> str:
+    ways = []
+    if layout.micro > 1:
+        ways.append("a lower batch.micro")
+    if not layout.recompute:
+        ways.append("trainer.activation_checkpointing=true")
+    ways.append("more trainer.devices" if layout.shards > 1 else "trainer=fsdp on several devices")
+    return (
+        f"These change no result, and the run resumes with them: {'; '.join(ways)}. "
+        "Otherwise, lower seq_len or the size."
+    )
+
+
+def _should_compile(plan: RunPlan, device: torch.device) -> bool:
+    if not wants_compiling(plan, on_gpu=device.type == "cuda"):
+        return False
+    if hardware.find_compiler(device):
+        return True
+    if plan.config.trainer.compile is True:
         raise SatlabError(
             "trainer.compile=true needs a compiler, and there is no "
-            f"{hardware.compiler_names(device)}. Install one, or use trainer.compile=false."
+            f"{hardware.COMPILER_NAMES[device.type]}. Install one, or use trainer.compile=false."
         )
-    return has_compiler and wants_compiling(plan, on_gpu=device.type == "cuda")
+    return False
 
 
-def _validation_interval(plan: Plan, val_tokens: int) -> int:
+def _validation_interval(plan: RunPlan, val_tokens: int) -> int:
     cost_in_steps = val_tokens / 3 / plan.config.batch.tokens  # no backward pass
     return math.ceil(max(plan.steps / MAX_VALIDATIONS, cost_in_steps / VALIDATION_COST_SHARE))

@@ -1,13 +1,17 @@
 """FSDP2: build a model that is sharded by block, and reach a rank's own rows of its tensors."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 from satlab.errors import SatlabError
 from satlab.model import ModelSpec, Transformer
@@ -19,7 +23,7 @@ from satlab.spec.layout import Layout
 def sharded_transformer(
     spec: ModelSpec, seed: int, layout: Layout, device: torch.device
 ) -> Transformer:
-    """With the weights of `Transformer(spec, seed)`. Only one block at a time is ever whole."""
+    """It gets the weights of `Transformer(spec, seed)`. Only one block at a time is ever whole."""
     mesh = _mesh(layout, device)
     with torch.device("meta"):
         model = Transformer(spec, seed)
@@ -49,6 +53,23 @@ def _mesh(layout: Layout, device: torch.device) -> DeviceMesh:
     return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
 
 
+@contextmanager
+def averaging_gradients(module: LightningModule, enabled: bool) -> Iterator[None]:
+    """Only a step's last backward pass averages the gradients between copies of the model.
+
+    Within one sharded copy, every pass does, or the gradients would not be sharded.
+    """
+    for child in module.children():
+        if isinstance(child, FSDPModule):
+            child.set_requires_all_reduce(enabled)
+    wrapper = module.trainer.strategy.model
+    if isinstance(wrapper, DistributedDataParallel) and not enabled:
+        with wrapper.no_sync():
+            yield
+    else:
+        yield
+
+
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
@@ -58,7 +79,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def own_rows(tensor: Tensor) -> range | None:
-    """Those that this rank holds, or None if the tensor is not sharded."""
+    """The rows that this rank holds, or None if the tensor is not sharded."""
     if (group := shard_group(tensor)) is None:
         return None
     size = math.ceil(len(tensor) / group.size())

@@ -11,10 +11,11 @@ from typing import Any, Literal
 import wandb
 
 from satlab.errors import summarise
+from satlab.log import log
 from satlab.runs.folder import RunFolder
 from satlab.runs.metrics import Record
-from satlab.runs.record import JobRecord
-from satlab.spec.config import JobConfig
+from satlab.runs.record import BaseRecord
+from satlab.spec.config import BaseConfig
 
 LOSSES = ("train_loss", "val_loss")
 AXES = ("tokens", "flops")
@@ -25,7 +26,7 @@ UPLOAD_SECONDS = 60  # at the end; W&B itself would wait for a server that is do
 class WandbLog:
     """metrics.jsonl is the record, so no fault of W&B's stops the training."""
 
-    def __init__(self, folder: RunFolder, config: JobConfig, record: JobRecord) -> None:
+    def __init__(self, folder: RunFolder, config: BaseConfig, record: BaseRecord) -> None:
         self._folder, self._config, self._record = folder, config, record
         self._run: wandb.Run | None = None
 
@@ -45,7 +46,7 @@ class WandbLog:
             self.log(earlier)
 
     def add_evaluations(self, metrics: dict[str, float], files: Sequence[Path]) -> None:
-        """To the summary. Offline, a later upload replaces the summary, so this one is complete."""
+        """Write a complete summary, since an offline upload replaces the earlier one."""
         with self._tolerated():
             self._run = run = self._start()
             kinds: dict[str, Any] = {".png": wandb.Image, ".html": wandb.Html}
@@ -58,7 +59,7 @@ class WandbLog:
             for last in self._folder.metrics.read()[-1:]:
                 figures |= last
             run.summary.update(figures | media)
-        self.finish(self._record.status)
+        self.finish(self._record.status, {})
 
     def log(self, record: Record) -> None:
         if not self._run or record["step"] < self._first_new_step:
@@ -70,16 +71,16 @@ class WandbLog:
         with self._tolerated():
             self._run.log(record | copies, step=record["step"], commit=True)
 
-    def finish(self, status: str) -> None:
+    def finish(self, status: str, figures: Record) -> None:
         if not self._run:
             return
         with self._tolerated():
-            self._run.summary["status"] = status
+            self._run.summary.update(figures | {"status": status})
             offline = self._run.offline
             self._run.finish(exit_code=0 if status == "finished" else 1)
             if offline:
                 files = shlex.quote(str(self._folder.path / "wandb"))
-                print(f"W&B ran offline. To upload: wandb sync {files}/offline-run-*")
+                log.info(f"W&B ran offline. To upload: wandb sync {files}/offline-run-*")
 
     @contextmanager
     def _tolerated(self) -> Iterator[None]:
@@ -87,10 +88,9 @@ class WandbLog:
             yield
         except Exception as error:  # those of its service, sockets and mailbox have no common base
             self._run = None
-            print(
+            log.warning(
                 f"Warning: W&B has stopped ({summarise(error)}). satlab goes on, and the run's "
                 "folder has every figure.",
-                flush=True,
             )
             with suppress(Exception):
                 wandb.teardown()  # so that a sweep's next job gets a new service
@@ -104,12 +104,12 @@ class WandbLog:
         try:
             if wandb.login(prompt=False, verify=False):
                 run = self._init("online")
-                print(f"W&B: {run.url}")
+                log.info(f"W&B: {run.url}")
                 return run
             if mode == "online":
-                print("Warning: W&B has no key, so it runs offline. Use `wandb login`.")
+                log.warning("Warning: W&B has no key, so it runs offline. Use `wandb login`.")
         except wandb.Error as error:
-            print(f"Warning: W&B did not start online, so it runs offline. It said: {error}")
+            log.warning(f"Warning: W&B did not start online, so it runs offline. It said: {error}")
         return self._init("offline")
 
     def _init(self, mode: Literal["online", "offline", "disabled"]) -> wandb.Run:
@@ -137,5 +137,5 @@ class WandbLog:
 
 
 def _offline_by_wandb_settings() -> bool:
-    """As after `wandb offline`, or with WANDB_MODE=offline."""
+    """Whether the user has run `wandb offline`, or set WANDB_MODE=offline."""
     return wandb.setup().settings.mode in ("offline", "dryrun", "disabled")

@@ -9,7 +9,7 @@ import pytest
 from hydra import compose
 
 from satlab.commands.cli import COMMANDS
-from satlab.commands.compose import composer_for, resolve
+from satlab.config.compose import composer_for, resolve
 from tests import quick_hydra
 from tests.helpers import ROOT, SMALL
 

@@ -11,7 +11,7 @@ import pytest
 from satlab.doctor import finding, kernels, storage
 from satlab.launch import partitions
 from satlab.model.kernels import Kernels
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 from tests.helpers import SHAPE, crash, plan_of
 from tests.kernels.helpers import kernels_on_cpu
 from tests.launch.helpers import free_port
@@ -76,7 +76,7 @@ def test_a_wrong_kernel_is_a_failed_line(monkeypatch):
     monkeypatch.setattr(kernels, "kernels_for", lambda device: wrong)
     monkeypatch.setattr(kernels, "attend", lambda q, k, v, mask: q * k * v)
     with kernels_on_cpu():
-        findings = kernels._check_all(plan_of(*SHAPE), Place())
+        findings = kernels._check_all(plan_of(*SHAPE), RankInfo())
     assert {one.check: one.status for one in findings} == {
         "kernel: attention": "fail",
         "kernel: loss": "ok",
@@ -84,7 +84,7 @@ def test_a_wrong_kernel_is_a_failed_line(monkeypatch):
     }
 
 
-def crash_on_a_rank(place):
+def crash_on_a_rank(rank_info):
     crash()
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from satlab.commands.compose import composer_for
-from satlab.commands.jobs import plan_jobs
+from satlab.config.compose import composer_for
 from satlab.data import prepare as preparing
 from satlab.data.sources import stdlib
+from satlab.sweep.jobs import plan_jobs
 
 
 @pytest.fixture

@@ -170,7 +170,7 @@ def test_iwslt_is_read_from_the_parquet_branch_in_the_asked_direction(run):
         for split in ("train", "validation", "test")
     }
     script = """
-from satlab.data.pairs.bitext import load_bitext, prepare_pairs
+from satlab.distill.pairs.bitext import load_bitext, prepare_pairs
 from tests.distill.helpers import plan_of
 
 options = plan_of("pairs=iwslt2017 pairs.direction=en-fr").config.pairs

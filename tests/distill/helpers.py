@@ -3,13 +3,13 @@ from pathlib import Path
 
 import torch
 
-from satlab.commands.compose import composer_for
-from satlab.commands.distillation.planning import plan_arm
-from satlab.commands.overrides import parse_overrides
-from satlab.data.pairs.words import END, PAD
-from satlab.distill.splicing import splice
-from satlab.distill.students import build_students
-from satlab.distill.translator import Translator
+from satlab.config.compose import composer_for
+from satlab.config.overrides import parse_overrides
+from satlab.distill.models.splicing import splice
+from satlab.distill.models.students import build_students
+from satlab.distill.models.translator import Translator
+from satlab.distill.pairs.words import END, PAD
+from satlab.distill.planning import DISTILL, plan_arm
 
 SHAPE = [
     "teacher.layers=2", "teacher.d_model=8", "teacher.heads=2", "teacher.d_ff=16",
@@ -30,7 +30,7 @@ WORDS = 7
 
 
 def plan_of(*overrides):
-    with composer_for(None, command="distill") as composer:
+    with composer_for(None, command=DISTILL) as composer:
         return plan_arm(composer, parse_overrides(" ".join(overrides).split())[0])
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 from sacrebleu.metrics import BLEU
 
-from satlab.study.distillation.bleu import resampled_bleu
+from satlab.distill.report.bleu import resampled_bleu
 
 draws = random.Random(0)
 REFERENCES = [" ".join(draws.choices("abcdefgh", k=draws.randint(1, 15))) for _ in range(300)]

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from satlab.data.pairs.batches import Sentences
-from satlab.data.pairs.bitext import load_bitext, prepare_pairs
-from satlab.distill.loading import final_weights, load_translator
-from satlab.distill.splicing import translation_lessons
+from satlab.distill.models.loading import final_weights, load_translator
+from satlab.distill.models.splicing import translation_targets
+from satlab.distill.pairs.batches import Sentences
+from satlab.distill.pairs.bitext import load_bitext, prepare_pairs
+from satlab.distill.spec.config import DistillConfig
 from satlab.runs.folder import RunFolder
-from satlab.spec.distill.config import DistillConfig
 from tests.distill.helpers import TOY, plan_of, run_named, table, write_toy_pairs
 from tests.helpers import metrics_of, record_of
 
@@ -112,8 +112,8 @@ def test_the_mean_control_is_the_mean_and_the_logged_fit_is_the_true_share(disti
 
     def targets(split):
         (batch,) = Sentences(bitext, split.pairs).in_order(10**6)
-        lesson = translation_lessons(teacher, shape, *map(torch.tensor, batch))["1"]
-        return lesson.target[lesson.real]
+        wanted = translation_targets(teacher, shape, *map(torch.tensor, batch))["1"]
+        return wanted.target[wanted.real]
 
     mean, val = weights("encoder-mean")["1.mean"], targets(bitext.val)
     assert_close(mean, targets(bitext.train).mean(0))

@@ -3,14 +3,14 @@ import torch
 from torch.testing import assert_close
 
 from satlab.data.batches import to_batch
-from satlab.distill.language import language_lessons, spliced
-from satlab.distill.students import build_students
+from satlab.distill.models.language import language_targets, spliced
+from satlab.distill.models.students import build_students
+from satlab.distill.spec.students import Students
+from satlab.distill.training.memory import check_memory
 from satlab.errors import SatlabError
 from satlab.evaluation.audit.causality import audit
 from satlab.evaluation.loss import batch_hidden_states
 from satlab.model import LayerSpec, ModelSpec, Transformer
-from satlab.spec.distill.students import Students
-from satlab.training.distillation.memory import check_memory
 from tests.distill.helpers import plan_of, run_named, shaken, table
 from tests.helpers import record_of
 
@@ -46,15 +46,15 @@ def model():
 
 
 class Perfect(torch.nn.Module):
-    def __init__(self, lesson):
+    def __init__(self, wanted):
         super().__init__()
-        self.within_documents = lambda *_: lesson.target
+        self.within_documents = lambda *_: wanted.target
 
 
 def test_perfect_students_change_nothing_though_a_later_layer_reads_the_first_values():
     teacher, batch = model(), to_batch(TOKENS.numpy(), None)
-    before, lessons = batch_hidden_states(teacher, batch), language_lessons(teacher, SHAPE, batch)
-    with spliced(teacher, SHAPE, {n: Perfect(one) for n, one in lessons.items()}, SHAPE.layers):
+    before, targets = batch_hidden_states(teacher, batch), language_targets(teacher, SHAPE, batch)
+    with spliced(teacher, SHAPE, {n: Perfect(one) for n, one in targets.items()}, SHAPE.layers):
         assert torch.equal(batch_hidden_states(teacher, batch), before)
     with spliced(teacher, SHAPE, shaken(build_students(SHAPE, 0)), [1]):
         assert not torch.allclose(batch_hidden_states(teacher, batch), before)

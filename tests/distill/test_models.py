@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from satlab.data.pairs.words import END, PAD, START
-from satlab.distill.audit import audit_translator
-from satlab.distill.decoding import translate
+from satlab.distill.models.audit import audit_translator
+from satlab.distill.models.decoding import translate
+from satlab.distill.models.splicing import replaced_modules, splice, translation_targets
+from satlab.distill.models.students import build_students
+from satlab.distill.models.translator import Stream, Translator
+from satlab.distill.pairs.words import END, PAD, START
 from satlab.distill.scoring import count_params
-from satlab.distill.splicing import replaced_modules, splice, translation_lessons
-from satlab.distill.students import build_students
-from satlab.distill.translator import Stream, Translator
 from satlab.model import Cache
 from tests.distill.helpers import SHAPE, STUDENTS, WORDS, plan_of, sentences, shaken, translator
 
@@ -161,13 +161,13 @@ class Replay(nn.Module):
 @pytest.mark.parametrize("overrides", STUDENTS)
 def test_the_teachers_own_block_as_the_student_changes_nothing(overrides):
     teacher, (shape,) = translator(), plan_of(*SHAPE, overrides).students
-    lessons, own = (
-        translation_lessons(teacher, shape, SOURCE, TARGET),
+    targets, own = (
+        translation_targets(teacher, shape, SOURCE, TARGET),
         replaced_modules(teacher, shape),
     )
-    for layer, lesson in lessons.items():
-        assert torch.equal(lesson.answer(own[layer]), lesson.target)
-    perfect = {layer: Replay(lesson.target) for layer, lesson in lessons.items()}
+    for layer, wanted in targets.items():
+        assert torch.equal(wanted.answer(own[layer]), wanted.target)
+    perfect = {layer: Replay(wanted.target) for layer, wanted in targets.items()}
     untrained = shaken(build_students(shape, 0))
     for students, is_same in ((perfect, True), (untrained, False), (copy.deepcopy(own), True)):
         splice(model := copy.deepcopy(teacher), shape, students)
@@ -178,12 +178,12 @@ def test_the_teachers_own_block_as_the_student_changes_nothing(overrides):
 def test_each_method_learns_its_own_stretch_of_the_layer():
     teacher = translator()
     alr, alrr, elr = (
-        translation_lessons(
+        translation_targets(
             teacher, plan_of(*SHAPE, f"student.method={m}").students[0], SOURCE, TARGET
         )["1"]
         for m in ("alr", "alrr", "elr")
     )
-    u, x, same_x = (lesson.answer(lambda given, *_: given) for lesson in (alr, alrr, elr))
+    u, x, same_x = (wanted.answer(lambda given, *_: given) for wanted in (alr, alrr, elr))
     layer = teacher.encoder[1]
     assert_close((u, same_x), (layer.own.norm(x), x))
     assert_close(alrr.target, x + layer.own.out(alr.target))

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from satlab.data.pairs.batches import Sentences
-from satlab.data.pairs.bitext import load_bitext, prepare_pairs
-from satlab.data.pairs.words import UNKNOWN, Vocabulary
+from satlab.distill.pairs.batches import Sentences
+from satlab.distill.pairs.bitext import load_bitext, prepare_pairs
+from satlab.distill.pairs.words import UNKNOWN, Vocabulary
+from satlab.distill.spec.config import Pairs
 from satlab.errors import SatlabError
-from satlab.spec.distill.config import Pairs
 
 SOURCES = [f"Größe {n}, bitte." for n in range(40)]
 TARGETS = [f"Size {n}, please." for n in range(40)]

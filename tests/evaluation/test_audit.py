@@ -173,8 +173,8 @@ def test_a_config_and_a_trained_run_exit_with_1_and_name_the_layer(satlab, train
     assert satlab("audit", f"run={folder}").code == 0
     assert satlab("audit", f"run={folder}", "arch=san").code == 2
     leaky_window()
-    for subject in ([f"run={folder}"], ["arch=latin"], ["-m", "arch=vanilla,latin"]):
-        result = satlab("audit", *subject)
+    for loaded in ([f"run={folder}"], ["arch=latin"], ["-m", "arch=vanilla,latin"]):
+        result = satlab("audit", *loaded)
         assert result.code == 1
         assert "LEAK. Layer 1 sees the future, in its mixer (sliding)" in result.out
 

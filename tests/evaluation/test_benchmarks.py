@@ -20,7 +20,7 @@ from satlab.evaluation.benchmarks.catalogue import SUITES, Catalogue
 from satlab.evaluation.benchmarks.scores import measure_task
 from satlab.evaluation.benchmarks.tasks import functions
 from tests.data.helpers import prose
-from tests.evaluation.helpers import saved, subject_of
+from tests.evaluation.helpers import loaded_model_of, saved
 from tests.interop.helpers import SMOL, imported, save_checkpoint
 
 CHOICE = {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"}
@@ -94,13 +94,13 @@ def serve(monkeypatch, rows_by_name):
     monkeypatch.setattr(datasets, "load_dataset", load)
 
 
-def assert_as_the_harness(subject, source, tasks, name, limit=None, tolerance=1e-4):
+def assert_as_the_harness(loaded, source, tasks, name, limit=None, tolerance=1e-4):
     """Every response and every score. Returns the largest difference of a log-likelihood."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    their_model = HFLM(model, tokenizer=tokenizer, max_length=subject.seq_len, batch_size=4)
+    their_model = HFLM(model, tokenizer=tokenizer, max_length=loaded.seq_len, batch_size=4)
     responses = {}
-    found = measure_task(subject, tasks, name, limit, None).details["scores"]
+    found = measure_task(loaded, tasks, name, limit, None).details["scores"]
     for side in ("ours", "theirs"):
         if side == "theirs":
             results = lm_eval.evaluate(
@@ -125,20 +125,20 @@ def assert_as_the_harness(subject, source, tasks, name, limit=None, tolerance=1e
 def test_the_adapter_answers_as_the_harnesss_own_back_end(tmp_path, monkeypatch, starts_with_bos):
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     save_checkpoint(tmp_path, starts_with_bos=starts_with_bos)
-    subject, tasks = imported(tmp_path), Catalogue(list(TASKS), write_tasks(tmp_path / "tasks"))
-    assert len(subject.encode(ITEMS[0]["text"])) < 32 < 64 < len(subject.encode(ITEMS[-1]["text"]))
+    loaded, tasks = imported(tmp_path), Catalogue(list(TASKS), write_tasks(tmp_path / "tasks"))
+    assert len(loaded.encode(ITEMS[0]["text"])) < 32 < 64 < len(loaded.encode(ITEMS[-1]["text"]))
     for name in TASKS:
-        assert_as_the_harness(subject, tmp_path, tasks, name)
+        assert_as_the_harness(loaded, tmp_path, tasks, name)
 
 
 def test_chance_levels_and_cut_prompts(tmp_path, few_tasks):
-    subject = subject_of("seq_len=64", "batch.tokens=64")
-    subject.model.norm.weight.data[:] = 0  # which makes every token as likely
+    loaded = loaded_model_of("seq_len=64", "batch.tokens=64")
+    loaded.model.norm.weight.data[:] = 0  # which makes every token as likely
     tasks = Catalogue(["both", *TASKS], write_tasks(tmp_path / "tasks"))
     rows = {
         (row["task"], row["metric"]): row
         for name in ("both", "last_word", "rolling", "free")
-        for row in measure_task(subject, tasks, name, None, None).details["scores"]
+        for row in measure_task(loaded, tasks, name, None, None).details["scores"]
     }
     assert rows["choice", "acc_norm"]["chance"] == rows["both", "acc"]["chance"] == 3 / 8
     for key in (("last_word", "perplexity"), ("rolling", "bits_per_byte"), ("free", "exact_match")):
@@ -154,8 +154,8 @@ def test_chance_levels_and_cut_prompts(tmp_path, few_tasks):
 
 
 def test_odd_tasks_keep_their_scores_and_get_true_yardsticks(tmp_path, few_tasks):
-    folder, subject = Path(write_tasks(tmp_path / "tasks")), subject_of("seq_len=64")
-    subject.model.norm.weight.data[:] = 0
+    folder, loaded = Path(write_tasks(tmp_path / "tasks")), loaded_model_of("seq_len=64")
+    loaded.model.norm.weight.data[:] = 0
     (folder / "own.py").write_text("def judge(doc, said):\n    return {'first': ord(said[0][0])}\n")
     free, choice = (yaml.safe_load((folder / f"{n}.yaml").read_text()) for n in ("free", "choice"))
     free |= {"generation_kwargs": {"until": ["e"]}, "doc_to_text": "a"}
@@ -164,7 +164,7 @@ def test_odd_tasks_keep_their_scores_and_get_true_yardsticks(tmp_path, few_tasks
     choice |= {"metric_list": [{"metric": "brier_score"}], "doc_to_choice": list("abcd")}
     (folder / "choice.yaml").write_text(yaml.dump(choice))
     tasks = Catalogue([str(folder / "free.yaml"), "choice"], str(folder))
-    picky, brier = (measure_task(subject, tasks, name, 2, None).details for name in tasks.names)
+    picky, brier = (measure_task(loaded, tasks, name, 2, None).details for name in tasks.names)
     assert (picky["scores"][0]["cut"], picky["shortened_answers"]) == (0, 2)
     assert np.isnan(picky["scores"][0]["chance"])
     assert brier["scores"][0]["chance"] == pytest.approx(0.75)
@@ -174,11 +174,11 @@ def test_odd_tasks_keep_their_scores_and_get_true_yardsticks(tmp_path, few_tasks
 
 
 def test_choices_share_one_pass_over_their_context():
-    subject, fed = subject_of("seq_len=64", "batch.tokens=64"), []
-    subject.model.blocks[0].register_forward_pre_hook(
+    loaded, fed = loaded_model_of("seq_len=64", "batch.tokens=64"), []
+    loaded.model.blocks[0].register_forward_pre_hook(
         lambda _, given: fed.append(given[0].shape[:2])
     )
-    adapter = Adapter(subject)
+    adapter = Adapter(loaded)
     adapter._loglikelihood_tokens([adapter.pair(c * 30, f" {n}") for c in "ab" for n in range(4)])
     assert fed == [(2, 29), (8, 2)]
 
@@ -216,10 +216,10 @@ def test_the_retrieval_tasks_put_the_passage_in_the_prompt(monkeypatch):
     ]
     sets = {f"hazyresearch/based_{name}": [cloze] for name in ("triviaqa", "nq_2048", "drop")}
     serve(monkeypatch, sets | {"microsoft/ms_marco": queries})
-    subject, names = subject_of("seq_len=128", "batch.tokens=128"), SUITES["retrieval"][3:]
+    loaded, names = loaded_model_of("seq_len=128", "batch.tokens=128"), SUITES["retrieval"][3:]
     tasks = Catalogue(names, None)
     found = {
-        name: measure_task(subject, tasks, name, None, None).details["scores"] for name in names
+        name: measure_task(loaded, tasks, name, None, None).details["scores"] for name in names
     }
     *clozes, ranking = ([one.args for one in tasks.load(n)["tasks"][n].instances] for n in names)
     assert [requests[0][0] for requests in clozes] == ["Oslo lies north. The city is"] * 3

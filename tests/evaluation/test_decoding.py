@@ -10,7 +10,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from satlab.data.tokenizers.stream import TextStream
 from satlab.evaluation.decoding import Sampler, continue_prompts, continue_text
 from satlab.evaluation.scoring import score_pairs
-from tests.evaluation.helpers import BYTES, subject_of
+from tests.evaluation.helpers import BYTES, loaded_model_of
 from tests.helpers import MIXERS, random_tokens
 from tests.test_plugins import plugged
 
@@ -29,47 +29,47 @@ def naive_score(model, context, continuation):
 )
 @pytest.mark.parametrize("micro", [2, 100])
 def test_batched_scores_are_those_of_each_pair_alone(overrides, micro):
-    subject = subject_of(*overrides, micro=micro)
+    loaded = loaded_model_of(*overrides, micro=micro)
     contexts = [TOKENS[at : at + n] for at, n in ((0, 1), (5, 2), (9, 7), (20, 7), (30, 12))]
     pairs = [(context, TOKENS[-n:]) for context in contexts for n in (1, 3, 5)]
-    pairs.append((contexts[2], [subject.model(torch.tensor([contexts[2]]))[0, -1].argmax().item()]))
-    scores = score_pairs(subject, pairs)
+    pairs.append((contexts[2], [loaded.model(torch.tensor([contexts[2]]))[0, -1].argmax().item()]))
+    scores = score_pairs(loaded, pairs)
     for pair, score in zip(pairs, scores, strict=True):
-        log_likelihood, is_greedy = naive_score(subject.model, *pair)
+        log_likelihood, is_greedy = naive_score(loaded.model, *pair)
         assert score.log_likelihood == pytest.approx(log_likelihood, rel=1e-9)
         assert (score.is_greedy, score.was_cut) == (is_greedy, False)
     assert scores[-1].is_greedy
 
 
 def test_what_exceeds_the_context_is_cut_and_marked():
-    subject = subject_of()
+    loaded = loaded_model_of()
     fits, long_context, long_end = score_pairs(
-        subject, [(TOKENS[:n], TOKENS[n:end]) for n, end in ((15, 17), (16, 18), (2, 22))]
+        loaded, [(TOKENS[:n], TOKENS[n:end]) for n, end in ((15, 17), (16, 18), (2, 22))]
     )
     assert (fits.was_cut, long_context.was_cut, long_end.was_cut) == (False, True, True)
 
     def naive(*spans):
-        return sum(naive_score(subject.model, TOKENS[a:b], TOKENS[b:c])[0] for a, b, c in spans)
+        return sum(naive_score(loaded.model, TOKENS[a:b], TOKENS[b:c])[0] for a, b, c in spans)
 
     assert long_context.log_likelihood == pytest.approx(naive((1, 16, 18)))
     assert long_end.log_likelihood == pytest.approx(naive((0, 2, 10), (1, 10, 18), (5, 18, 22)))
 
 
 def test_prompts_of_unequal_length_continue_as_each_does_alone():
-    subject, prompts = subject_of(EVERY_MIXER), [TOKENS[:1], TOKENS[3:12], TOKENS[20:24]]
-    steps = list(islice(continue_prompts(subject, prompts, Sampler()), 6))
+    loaded, prompts = loaded_model_of(EVERY_MIXER), [TOKENS[:1], TOKENS[3:12], TOKENS[20:24]]
+    steps = list(islice(continue_prompts(loaded, prompts, Sampler()), 6))
     for prompt, new in zip(prompts, map(list, zip(*steps, strict=True)), strict=True):
-        assert naive_score(subject.model, prompt, new)[1]
+        assert naive_score(loaded.model, prompt, new)[1]
 
 
 def test_a_text_goes_on_past_the_context_without_exceeding_it():
-    subject, seen = subject_of(), []
-    subject.model.blocks[0].register_forward_pre_hook(
+    loaded, seen = loaded_model_of(), []
+    loaded.model.blocks[0].register_forward_pre_hook(
         lambda _, given: seen.append(len(given[1].cos))
     )
-    new = list(islice(continue_text(subject, TOKENS[:20], Sampler()), 30))
+    new = list(islice(continue_text(loaded, TOKENS[:20], Sampler()), 30))
     assert (len(new), max(seen)) == (30, 16)
-    assert naive_score(subject.model, [*TOKENS[12:20], new[0]], new[1:9])[1]
+    assert naive_score(loaded.model, [*TOKENS[12:20], new[0]], new[1:9])[1]
 
 
 @pytest.mark.parametrize(

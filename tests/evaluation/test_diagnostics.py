@@ -17,12 +17,12 @@ from satlab.evaluation.depth.analysis import diagnose
 from satlab.evaluation.depth.spectra import effective_rank, singular_values, stable_rank
 from satlab.evaluation.gates.categories import categorise
 from satlab.evaluation.gates.statistics import ailing_layers, gate_statistics
-from satlab.evaluation.subject import Subject
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.model import values
 from satlab.runs.folder import open_run
 from satlab.training.gate_watch import GateWatch
 from tests.data.helpers import prose, write_jsonl
-from tests.evaluation.helpers import BYTES, saved, subject_of
+from tests.evaluation.helpers import BYTES, loaded_model_of, saved
 from tests.helpers import MIXERS, SMALL, random_tokens, record_of, scrambled_model
 from tests.interop.helpers import imported, save_checkpoint
 from tests.training.test_wandb import as_dict, records_in
@@ -35,15 +35,15 @@ def test_splits_are_those_of_a_count_by_token_and_sum_to_the_loss(satlab, train,
     sources = ["data.sources.a={name:files,path:a.jsonl,weight:3}", "data.sources.b={name:stdlib}"]
     folder = train("data=mix", *sources, "data.val_tokens=900", f"mask_documents={masked}")
     assert satlab("eval", f"run={folder}", "measure=splits").code == 0
-    subject, sums = Subject.of_run(open_run(folder)), defaultdict(lambda: np.zeros(2))
-    for source in subject.corpus.sources:
+    loaded, sums = LoadedModel.of_run(open_run(folder)), defaultdict(lambda: np.zeros(2))
+    for source in loaded.corpus.sources:
         ids, found = source.val.read(0, len(source.val)).tolist(), []
         for at in range(1, len(ids)):
             context = ids[(at - 1) // 16 * 16 : at]
-            while masked and subject.tokenizer.separator in context:
-                context = context[context.index(subject.tokenizer.separator) + 1 :]
+            while masked and loaded.tokenizer.separator in context:
+                context = context[context.index(loaded.tokenizer.separator) + 1 :]
             if context:
-                loss = -subject.model(torch.tensor([context]))[0, -1].log_softmax(0)[ids[at]].item()
+                loss = -loaded.model(torch.tensor([context]))[0, -1].log_softmax(0)[ids[at]].item()
                 seen = (context[-1], ids[at]) in pairwise(context)
                 span = next(
                     s
@@ -70,7 +70,7 @@ def test_gate_figures_are_those_of_edited_weights_and_reach_wandb(satlab, train)
     result = satlab("eval", f"run={folder}", "measure=gates,loss", "tokens=320", f"text={text}")
     assert result.code == 0, result
     gates, model = saved(folder, "gates"), load_model(folder)
-    (batch,) = Subject.of_run(open_run(folder)).sample(320)
+    (batch,) = LoadedModel.of_run(open_run(folder)).sample(320)
     inputs, targets = torch.tensor(batch.inputs), torch.tensor(batch.targets)
 
     def loss():
@@ -163,8 +163,8 @@ def test_ranks_of_known_matrices():
 def test_attention_and_hidden_states_are_those_of_transformers(tmp_path):
     save_checkpoint(tmp_path)
     theirs = transformers.AutoModel.from_pretrained(tmp_path, attn_implementation="eager")
-    subject, batch = imported(tmp_path), to_batch(random_tokens(3, 41).numpy(), None)
-    layers, largest = diagnose(subject, subject.model, [batch])["layers"], []
+    loaded, batch = imported(tmp_path), to_batch(random_tokens(3, 41).numpy(), None)
+    layers, largest = diagnose(loaded, loaded.model, [batch])["layers"], []
 
     def softmax(logits, **options):
         largest.append(logits.max().item())
@@ -186,9 +186,9 @@ def test_attention_and_hidden_states_are_those_of_transformers(tmp_path):
 
 
 def test_the_padding_of_a_window_counts_for_nothing():
-    subject = subject_of("arch.mixers=sliding arch.window=5 arch.qk_norm=false")
-    subject.model.blocks[0].mixer.k.weight.data[:] = 0
-    found = diagnose(subject, subject.model, [to_batch(random_tokens(1, 41).numpy(), None)])
+    loaded = loaded_model_of("arch.mixers=sliding arch.window=5 arch.qk_norm=false")
+    loaded.model.blocks[0].mixer.k.weight.data[:] = 0
+    found = diagnose(loaded, loaded.model, [to_batch(random_tokens(1, 41).numpy(), None)])
     even = np.log(np.minimum(np.arange(1, 41), 5)).mean()
     assert found["layers"]["attention_entropy"][0] == pytest.approx(even, rel=1e-5)
 

@@ -14,7 +14,7 @@ from satlab.evaluation.facts import ask, measure_facts
 from satlab.evaluation.recall import measure_recall, probe_copying, probe_lookup
 from satlab.evaluation.scoring import Score
 from satlab.model import Transformer
-from tests.evaluation.helpers import saved, subject_of
+from tests.evaluation.helpers import loaded_model_of, saved
 from tests.helpers import SHAPE, SMALL, plan_of, record_of
 from tests.test_plugins import plugged
 
@@ -43,7 +43,7 @@ class ExactLookup(Transformer):
 def lookup_subject(*overrides):
     # With a plug-in, whole sequences are fed.
     spec = plan_of(*SHAPE, *plugged("Gelu")).model
-    return subject_of(*overrides, model=ExactLookup(spec))
+    return loaded_model_of(*overrides, model=ExactLookup(spec))
 
 
 def tokens_seen_once(sequences, last):
@@ -59,13 +59,13 @@ def latest_token(sequences, last):
 
 
 def test_an_exact_lookup_gets_full_marks():
-    subject = lookup_subject(*FACTS, "seq_len=256")
-    recall = measure_recall(subject, 4).details
+    loaded = lookup_subject(*FACTS, "seq_len=256")
+    recall = measure_recall(loaded, 4).details
     cells = [*recall["copying"], *recall["lookup"]]
     assert len(cells) == 2 + 4 * 3
     assert all(cell["accuracy"] == 1 and cell["loss"] < 1e-6 for cell in cells)
-    subject.model.stretch = 18  # bytes, which reach back to the place
-    facts = measure_facts(subject).metrics
+    loaded.model.stretch = 18  # bytes, which reach back to the place
+    facts = measure_facts(loaded).metrics
     assert [facts[f"facts/from_context/frequency{n}"] for n in (0, 1, 5)] == [1] * 3
     assert [facts[f"facts/from_weights/frequency{n}"] for n in (0, 1, 5)] == [0.25] * 3
 
@@ -77,11 +77,11 @@ def test_facts_whose_prompt_was_cut_are_no_headline_figure():
 
 
 def test_a_diverged_model_is_not_taken_for_one_at_chance():
-    subject = subject_of()
-    subject.model.norm.weight.data[0] = math.nan
-    for measure in (measure_facts, lambda subject: measure_recall(subject, 2)):
+    loaded = loaded_model_of()
+    loaded.model.norm.weight.data[0] = math.nan
+    for measure in (measure_facts, lambda loaded: measure_recall(loaded, 2)):
         with pytest.raises(SatlabError, match="diverged"):
-            measure(subject)
+            measure(loaded)
 
 
 def test_knowing_the_lists_tokens_is_no_copying():
@@ -96,12 +96,12 @@ def test_a_liking_for_recent_tokens_is_no_lookup():
 
 def test_a_random_model_is_at_chance():
     options = ["seq_len=128", "batch.tokens=128", "size.layers=1"]
-    subject = subject_of(*options, model=Transformer(plan_of(*SHAPE, *options).model))
-    recall = measure_recall(subject, 400).details
+    loaded = loaded_model_of(*options, model=Transformer(plan_of(*SHAPE, *options).model))
+    recall = measure_recall(loaded, 400).details
     for cell in (*recall["copying"], *recall["lookup"]):
         error = math.sqrt(cell["chance"] * (1 - cell["chance"]) / 400)
         assert abs(cell["accuracy"] - cell["chance"]) < 4 * error, cell
-    for row in measure_facts(subject).details["results"]:
+    for row in measure_facts(loaded).details["results"]:
         assert abs(row["accuracy"] - 0.25) < 0.1, row
 
 

@@ -2,8 +2,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from satlab.commands.subjects import plan_pretrained
-from satlab.evaluation.subject import Subject
+from satlab.commands.model_options import plan_pretrained
+from satlab.evaluation.loaded_model import LoadedModel
 from tests.data.helpers import prose
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -53,4 +53,4 @@ def save_checkpoint(folder, family="Llama", starts_with_bos=False, shard="1GB", 
 
 
 def imported(source, *overrides):
-    return Subject.of_pretrained(plan_pretrained([f"pretrained={source}", *overrides]))
+    return LoadedModel.of_pretrained(plan_pretrained([f"pretrained={source}", *overrides]))

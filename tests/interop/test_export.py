@@ -60,15 +60,15 @@ def test_an_import_exports_as_it_came(tmp_path, options):
         save_checkpoint(tmp_path, starts_with_bos=True, **options),
         random_tokens(1, 64),
     )
-    subject, out = imported(tmp_path), tmp_path / "out"
+    loaded, out = imported(tmp_path), tmp_path / "out"
     out.mkdir()
-    export(subject.model, subject.tokenizer, subject.start_tokens, 64, out)
+    export(loaded.model, loaded.tokenizer, loaded.start_tokens, 64, out)
     assert torch.equal(
         AutoModelForCausalLM.from_pretrained(out)(tokens).logits, theirs(tokens).logits
     )
     before, after = (AutoTokenizer.from_pretrained(path).encode("a b") for path in (tmp_path, out))
-    assert before == after == subject.prompt("a b")
-    assert for_transformers(subject.tokenizer, (), 64).encode("a b") == before[1:]
+    assert before == after == loaded.prompt("a b")
+    assert for_transformers(loaded.tokenizer, (), 64).encode("a b") == before[1:]
 
 
 def test_the_wrapper_pads_generates_and_gives_a_loss(tmp_path):

@@ -165,12 +165,12 @@ def test_fsdp_starts_from_the_same_weights(satlab):
 @pytest.mark.slow
 def test_smollm2_gives_the_logits_of_transformers():
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    subject = imported(SMOL)
+    loaded = imported(SMOL)
     text = "The town lay at the mouth of a slow river, and in 1851 it had 4,200 inhabitants."
-    assert subject.prompt(text) == transformers.AutoTokenizer.from_pretrained(SMOL).encode(text)
-    tokens = torch.tensor([subject.prompt(text)])
+    assert loaded.prompt(text) == transformers.AutoTokenizer.from_pretrained(SMOL).encode(text)
+    tokens = torch.tensor([loaded.prompt(text)])
     with torch.no_grad():
-        assert_close(subject.model(tokens), theirs(tokens).logits, rtol=0, atol=1e-4)
+        assert_close(loaded.model(tokens), theirs(tokens).logits, rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -12,10 +12,11 @@ import psutil
 
 from satlab.data.prepare import prepare
 from satlab.launch.workers import Workers
-from satlab.runtime.place import Place
+from satlab.log import to_terminal
+from satlab.runs.task import Task
+from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.world import World
 from satlab.training.run import train_run
-from satlab.training.task import LanguageTask
 from tests.data.helpers import prose, write_jsonl
 from tests.helpers import SMALL, plan_of
 
@@ -30,7 +31,8 @@ def write_text_file():
 
 def task_of(*overrides):
     plan = plan_of(*OWN_DATA, "audit=false", *overrides)
-    return LanguageTask.of(plan, prepare(plan.config))
+    corpus = prepare(plan.config)
+    return Task(plan, corpus.folder.absolute(), corpus.fingerprint)
 
 
 def train_each(tasks, world):
@@ -38,8 +40,8 @@ def train_each(tasks, world):
         train_run(task, world)
 
 
-def as_rank(work, place):
-    world = World.join(place)
+def as_rank(work, rank_info):
+    world = World.join(rank_info)
     work(world)
     world.leave()
     return 0
@@ -47,7 +49,9 @@ def as_rank(work, place):
 
 def on_ranks(ranks, work):
     """`work` takes a World. It is pickled by name."""
-    assert Workers(partial(as_rank, work), Place(size=ranks, local_size=ranks)).wait() == 0
+    with to_terminal():
+        workers = Workers(partial(as_rank, work), RankInfo(size=ranks, local_size=ranks))
+    assert workers.wait() == 0
 
 
 @contextmanager

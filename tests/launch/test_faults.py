@@ -16,9 +16,9 @@ import torch
 from satlab.errors import SatlabError
 from satlab.runtime import meeting
 from satlab.runtime.checkpoints import load_latest
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.world import World
-from satlab.training.module import LanguageModel
+from satlab.training.module import TrainingModule
 from satlab.training.run import train_run
 from tests.helpers import (
     ROOT,
@@ -173,7 +173,7 @@ def test_a_node_that_goes_silent_ends_the_job_within_a_minute():
 
 
 def test_running_out_of_memory_names_the_ways_out(satlab, monkeypatch):
-    monkeypatch.setattr(LanguageModel, "training_step", lambda self, batch: torch.empty(2**50))
+    monkeypatch.setattr(TrainingModule, "training_step", lambda self, batch: torch.empty(2**50))
     result = satlab("train", *OWN_DATA)
     assert result.code == 2
     assert all(way in result.err for way in ("batch.micro=8", "activation_checkpointing", "fsdp"))
@@ -230,7 +230,7 @@ def test_training_outlives_wandbs_service():
 def test_a_rank_that_never_arrives_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(meeting, "ARRIVAL_SECONDS", 1)
     with pytest.raises(SatlabError, match="did not all reach"):
-        World.join(Place(size=2, local_size=2, meeting=f"file://{Path.cwd()}/meeting"))
+        World.join(RankInfo(size=2, local_size=2, meeting=f"file://{Path.cwd()}/meeting"))
 
 
 @pytest.mark.slow
@@ -238,7 +238,7 @@ def test_a_rank_that_exits_during_a_heartbeat_is_not_aborted():
     script = """
 import time
 from satlab.runtime import watchdog
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import Place
 
 class SlowStore:
     def check(self, keys):
@@ -275,7 +275,7 @@ def test_no_flipped_bit_in_a_checkpoints_index_blocks_the_one_before(satlab):
 SEEN_BY_BOTH_THREADS = """
 import os, threading, time
 import torch.distributed as dist
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import Place
 from satlab.runtime.watchdog import FAULT, Watchdog
 
 def record_slowly(fault):

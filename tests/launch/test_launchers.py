@@ -7,7 +7,7 @@ import pytest
 
 from satlab.launch import cluster, job, parallel
 from satlab.launch.parallel import ParallelLauncher
-from satlab.runtime.place import Place
+from satlab.runtime.rank_info import RankInfo
 from tests.helpers import (
     ROOT,
     assert_similar_run,
@@ -157,8 +157,8 @@ def test_ranks_follow_srun_and_the_gpus(monkeypatch, environment, gpus, expected
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     meeting = "tcp://127.0.0.1:1" * ("MASTER_ADDR" in environment)
-    place = job.first_place(plan_of(*OWN_DATA).config, cluster.outer_place())
-    assert place == Place(*expected, meeting)
+    rank_info = job.first_rank(plan_of(*OWN_DATA).config, cluster.outer_rank())
+    assert rank_info == RankInfo(*expected, meeting)
 
 
 @pytest.mark.parametrize(

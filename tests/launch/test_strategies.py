@@ -20,10 +20,10 @@ from satlab.runtime.signals import stop
 from satlab.runtime.world import World
 from satlab.spec.layout import choose_layout
 from satlab.spec.model import UNSCORED
-from satlab.training.module import LanguageModel
+from satlab.training.module import TrainingModule
 from satlab.training.run import train_run
+from satlab.training.saving import Saver
 from satlab.training.sharding import local, sharded_transformer, whole
-from satlab.training.supervisor import Supervisor
 from tests.helpers import (
     ARCHS,
     ROOT,
@@ -147,25 +147,25 @@ def test_the_fast_kernels_change_no_result_compiled_under_ddp_and_fsdp():
 
 
 def hold_back_a_shard(task, world):
-    release, write, measure = Event(), Draft.write, Supervisor.measure
+    release, write, measure = Event(), Draft.write, TrainingModule.measure
 
     def write_late(self, content, rank, shards):
         if (self.step, rank) == (2, 1):
             assert release.wait(200)
         write(self, content, rank, shards)
 
-    def look(self, result):
-        if result.step == 6:
+    def look(self, *figures):
+        if self.step == 6:
             assert not list(task.folder().checkpoints.glob("step-*"))
             assert task.record().checkpoint_step == 0
             world.wait_for_all()
             release.set()
-        return measure(self, result)
+        return measure(self, *figures)
 
     with (
         patch.object(Draft, "write", write_late),
-        patch.object(Supervisor, "measure", look),
-        patch.object(Supervisor, "checkpoint_is_due", lambda self, step: step == 2),
+        patch.object(TrainingModule, "measure", look),
+        patch.object(Saver, "is_due", lambda self, step: step == 2),
     ):
         train_run(task, world)
 
@@ -179,21 +179,21 @@ def test_a_sharded_checkpoint_is_named_only_when_its_slowest_shard_is_written():
 
 def check_shards(tasks, world):
     """In bf16. What each rank holds after a step, and the angles that its blocks were given."""
-    held, save, angles = [], Supervisor.save, []
+    held, save, angles = [], TrainingModule.save, []
 
-    def note_held(self, trainer):
-        state = [one for own in trainer.optimizers[0].state.values() for one in own.values()]
-        tensors = [*self.module.parameters(), *state]
+    def note_held(self, in_background):
+        state = [one for own in self.optimizer.state.values() for one in own.values()]
+        tensors = [*self.parameters(), *state]
         held.append(sum(local(tensor).untyped_storage().nbytes() for tensor in tensors))
-        save(self, trainer)
+        save(self, in_background)
 
     def watch_blocks(self):
         note = lambda _, inputs: angles.append(inputs[1].cos[-1, 0])  # noqa: E731
         self.model.blocks[-1].mixer.register_forward_pre_hook(note)
 
     with (
-        patch.object(Supervisor, "save", note_held),
-        patch.object(LanguageModel, "on_fit_start", watch_blocks),
+        patch.object(TrainingModule, "save", note_held),
+        patch.object(TrainingModule, "on_fit_start", watch_blocks),
     ):
         train_each(tasks, world)
     assert held[1] / held[0] == pytest.approx(0.5, abs=0.01)
@@ -233,27 +233,28 @@ def test_fsdp_holds_half_the_state_and_starts_from_the_same_weights():
 
 def train_until(last, task, world):
     """Notes each step's samples. The signal reaches only the last rank."""
-    step, measure = LanguageModel.training_step, Supervisor.measure
+    step, measure = TrainingModule.training_step, TrainingModule.measure
 
     def noting(self, batch):
-        with (task.study / f"samples{world.place.rank}").open("a") as file:
-            for inputs, targets in zip(batch.inputs.tolist(), batch.targets, strict=True):
-                if (targets != UNSCORED).any():
-                    file.write(json.dumps([self.step, inputs]) + "\n")
+        with (task.study / f"samples{world.rank}").open("a") as file:
+            for micro in batch.micro_batches:
+                for inputs, targets in zip(micro.inputs.tolist(), micro.targets, strict=True):
+                    if (targets != UNSCORED).any():
+                        file.write(json.dumps([self.step, inputs]) + "\n")
         return step(self, batch)
 
-    def stopping(self, result):
-        if result.step == last and world.place.rank == world.place.size - 1:
+    def stopping(self, *figures):
+        if self.step == last and world.rank == world.size - 1:
             signal.raise_signal(signal.SIGTERM)
-        return measure(self, result)
+        return measure(self, *figures)
 
     with (
         stop.listening(),
-        patch.object(LanguageModel, "training_step", noting),
-        patch.object(Supervisor, "measure", stopping),
+        patch.object(TrainingModule, "training_step", noting),
+        patch.object(TrainingModule, "measure", stopping),
     ):
         assert train_run(task, world) == ("interrupted" if last else "finished")
-    assert task.record().step == (last or task.plan.steps) or not world.place.is_leader
+    assert task.record().step == (last or task.plan.steps) or not world.is_leader
 
 
 def train_legs(legs, world):
@@ -266,7 +267,6 @@ def samples_of(task):
     return sorted(line for f in task.study.glob("samples*") for line in f.read_text().splitlines())
 
 
-@pytest.mark.slow
 def test_a_run_moves_between_one_process_fsdp_and_ddp():
     task = partial(task_of, RECIPE, "arch=resformer optim=muon")  # with AdamW's state too
     unbroken, moved = task("study=unbroken"), task()

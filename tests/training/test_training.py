@@ -10,8 +10,8 @@ from satlab.data.batches import TrainingBatches
 from satlab.data.prepare import prepare
 from satlab.model import Transformer
 from satlab.runtime import hardware
-from satlab.training import supervisor
-from satlab.training.module import LanguageModel
+from satlab.training import speed as speed_module
+from satlab.training.module import TrainingModule
 from tests.helpers import (
     ARCHS,
     SMALL,
@@ -109,19 +109,19 @@ def test_the_run_folder(train):
 
 def test_mfu_and_end_to_end_speed(train, monkeypatch):
     assert "mfu" not in metrics_of(train("study=unknown"))[-1]
-    clock, probe = [0.0], LanguageModel.probe
+    clock, evaluate = [0.0], TrainingModule.evaluate
 
     def validate_for_100_seconds(self, validate):
         clock[0] += 100 * validate
-        return probe(self, validate)
+        return evaluate(self, validate)
 
     def take_2_seconds(self, *_):
         clock[0] += 2
 
-    monkeypatch.setattr(supervisor, "peak_flops", lambda device, precision: 1e9)
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(LanguageModel, "probe", validate_for_100_seconds)
-    monkeypatch.setattr(LanguageModel, "on_after_backward", take_2_seconds)
+    monkeypatch.setattr(speed_module, "peak_flops", lambda device, precision: 1e9)
+    monkeypatch.setattr(speed_module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(TrainingModule, "evaluate", validate_for_100_seconds)
+    monkeypatch.setattr(TrainingModule, "on_after_backward", take_2_seconds)
     folder = train("val_every=3")
     last, flops = metrics_of(folder)[-1], record_of(folder)["flops_per_token"]
     speeds = {"": 128 / 2, "end_to_end_": 6 * 128 / (6 * 2 + 100)}

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from satlab.training import tuning
-from satlab.training.tuning import Search, Tune
+from satlab.sweep import tuning
+from satlab.sweep.tuning import Search, Tune
 from tests.helpers import SMALL, crash, plan_of, press_ctrl_c, record_of
 
 SWEEP = """\

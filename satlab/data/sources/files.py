@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, get_args
 
+from satlab.data.paths import VALIDATION_WORDS, find_files, list_some, named_with, without
 from satlab.data.sources.columns import BadRecord, Columns
-from satlab.data.sources.paths import VALIDATION_WORDS, find_files, list_some, named_with, without
 from satlab.data.sources.streamed import read_columnar
 from satlab.data.sources.text import Records, TextSource
 from satlab.data.sources.text_formats import COMPRESSIONS, TextFile
-from satlab.errors import SatlabError
+from satlab.errors import SatlabError, counted
 from satlab.spec.config import FileFormat, Source
 
 FORMATS = {
@@ -41,7 +41,7 @@ def file_format(path: Path, options: Source) -> str | None:
 
 
 def list_files(options: Source) -> tuple[Listing, Listing | None]:
-    """Those for training, and those for validation if it has its own."""
+    """The files for training, and those for validation if it has its own."""
     train = _list(str(options.path), "data.path", options)
     if not options.val_path:
         return train, None
@@ -69,10 +69,10 @@ def _list(pattern: str, key: str, options: Source) -> Listing:
 def open_files(listing: Listing, options: Source) -> TextSource:
     paths = listing.paths
     formats = Counter(file_format(path, options) for path in paths)
-    counted = ", ".join(f"{n:,} {name} file{'s' * (n > 1)}" for name, n in formats.items())
+    listed = ", ".join(counted(n, f"{name} file") for name, n in formats.items())
     source = TextSource(
         [partial(_read, path, options) for path in paths],
-        origin=f"{options.path} ({counted})",
+        origin=f"{options.path} ({listed})",
         sizes=[path.stat().st_size for path in paths],
     )
     if listing.passed_over:

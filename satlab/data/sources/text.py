@@ -10,7 +10,7 @@ from typing import NamedTuple
 MAX_RECORD_CHARS = 2**26
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     part: int
     record: int
 
@@ -18,7 +18,7 @@ class Place(NamedTuple):
 class Document(NamedTuple):
     text: str
     group: str | None  # the value of `data.group_by`
-    place: Place
+    place: Position
 
 
 Records = Generator[tuple[str, str | None]]  # text and group
@@ -39,7 +39,7 @@ class TextSource:
     is_shuffled: bool = False
     notes: list[str] = field(default_factory=list)
 
-    def read(self, start: Place | None = None) -> Generator[Document]:
+    def read(self, start: Position | None = None) -> Generator[Document]:
         first_part, skipped = start or (0, 0)
         for part in range(first_part, len(self.parts)):
             with closing(self._read_part(part)) as documents:
@@ -48,7 +48,7 @@ class TextSource:
     def _read_part(self, part: int) -> Generator[Document]:
         with closing(self.parts[part]()) as records:
             for number, (text, group) in enumerate(records):
-                yield Document(text, group, Place(part, number))
+                yield Document(text, group, Position(part, number))
 
     def front(self, size: int) -> Sample:
         """The first `size` bytes or so, without the documents that no split takes."""
@@ -57,7 +57,7 @@ class TextSource:
         return Sample(taken, is_whole=left > 0)
 
     def sample(self, size: int) -> Sample:
-        """As `front`, but from the start of every file if there is more, since files are sorted."""
+        """Files are sorted, so unlike `front`, this samples the start of every file."""
         sample = self.front(size)
         if sample.is_whole or not self.sizes or len(self.sizes) == 1:
             return sample

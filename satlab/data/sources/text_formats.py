@@ -23,7 +23,6 @@ MAX_JSON_CHARS = 2**30  # of a file that is one JSON value, and so is read whole
 # Plain text that runs on for longer than any book is cut into documents.
 MAX_WHOLE_CHARS, PIECE_CHARS, READ_CHARS = 2**23, 2**17, 2**20
 SEARCHED_CHUNKS = 16
-BYTE_ORDER_MARK = "\ufeff"
 
 Rows = Iterator[tuple[int, Any]]
 
@@ -45,11 +44,17 @@ class TextFile:
         return SatlabError(f"{self.path}, line {line}: {message}")
 
     def _open(self) -> IO[str]:
-        return io.TextIOWrapper(open_bytes(self.path), self.options.encoding)
+        """The file as text, without a byte-order mark, whatever its encoding."""
+        import pyarrow
+
+        utf8 = pyarrow.transcoding_input_stream(
+            open_bytes(self.path), self.options.encoding, "utf-8"
+        )
+        return io.TextIOWrapper(utf8, "utf-8-sig")
 
     @property
     def _separator(self) -> str | None:
-        """With line ends as they are once the file is read."""
+        """The separator, with its line ends as they are once the file is read."""
         given = self.options.separator
         return given and given.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -63,7 +68,7 @@ class TextFile:
                 while line := file.readline(MAX_RECORD_CHARS + 1):
                     if len(line) > MAX_RECORD_CHARS and not any_length:
                         raise self.fault(number, TOO_LONG)
-                    yield number, line.removeprefix(BYTE_ORDER_MARK) if number == 1 else line
+                    yield number, line
                     number += line.endswith("\n")
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):  # it decodes some lines ahead
@@ -80,10 +85,6 @@ class TextFile:
     def _chunks(self) -> Iterator[str]:
         try:
             with self._open() as file:
-                first = file.read(READ_CHARS).removeprefix(BYTE_ORDER_MARK)
-                if "\0" in first[:64]:  # UTF-16 without its mark decodes as UTF-8
-                    raise self.fault(1, self._not_encoded())
-                yield first
                 yield from iter(lambda: file.read(READ_CHARS), "")
         except UnicodeError:
             for _ in self._lines(any_length=True):  # which names the line
@@ -93,7 +94,9 @@ class TextFile:
     def plain(self) -> Rows:
         """The file is one document, or one for each stretch up to `data.separator`."""
         separator, pending, runs_on = self._separator, "", False
-        for chunk in self._chunks():
+        for number, chunk in enumerate(self._chunks()):
+            if number == 0 and "\0" in chunk[:64]:  # no parser would refuse a binary file here
+                raise self.fault(1, self._not_encoded())
             pending += chunk
             if separator and separator in pending:
                 *texts, pending = pending.split(separator)
@@ -113,7 +116,7 @@ class TextFile:
                 yield number, self._parse(line.rstrip("\n"), number)
 
     def holds_json_lines(self) -> bool:
-        """As many files called .json do, and all that `datasets` writes."""
+        """Many files called .json hold JSON Lines, as do all that `datasets` writes."""
         start = next(self._chunks(), "").lstrip()
         first_line, ends, _ = start.partition("\n")
         return not start.startswith("[") and (not ends or first_line.rstrip().endswith("}"))
@@ -138,8 +141,10 @@ class TextFile:
             line = first_line + error.lineno - 1
         except (ValueError, RecursionError) as error:
             reason, line = str(error), first_line
-        hint = " For one array over several lines, set data.format=json." * (text.strip() == "[")
-        raise self.fault(line, f"this is not valid JSON ({reason}). Repair or remove it.{hint}")
+        message = f"this is not valid JSON ({reason}). Repair or remove it."
+        if text.strip() == "[":
+            message += " For one array over several lines, set data.format=json."
+        raise self.fault(line, message)
 
     def table(self, default_separator: str, columns: Columns) -> Rows:
         separator = self.options.separator or default_separator
@@ -201,7 +206,7 @@ def _check_header(header: list[str], columns: Columns) -> None:
     try:
         columns.check(header)
     except BadRecord as bad:
-        hint = " If these are several, set data.separator." * (len(header) == 1)
+        hint = " If these are several, set data.separator." if len(header) == 1 else ""
         raise BadRecord(f"{bad}{hint}") from None
     for name in columns.names:
         if header.count(name) > 1:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from satlab.data.shards import Shard, token_dtype
-from satlab.data.sources.paths import (
+from satlab.data.paths import (
     VALIDATION_WORDS,
     find_files,
     list_some,
@@ -15,6 +14,7 @@ from satlab.data.sources.paths import (
     stamp,
     without,
 )
+from satlab.data.shards import Shard, token_dtype
 from satlab.errors import SatlabError
 from satlab.spec.config import Source
 

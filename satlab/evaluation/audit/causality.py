@@ -58,8 +58,8 @@ class Leak:
         return (
             f"Layer {self.site.layer} sees the future, in its {WATCHED[self.site.part]} "
             f"({self.name}). Replacing the tokens from position {self.cut.at} on"
-            f"{', in packed documents,' * self.cut.packed}"
-            f"{', in training mode,' * self.cut.training} moved its output by up to "
+            f"{', in packed documents,' if self.cut.packed else ''}"
+            f"{', in training mode,' if self.cut.training else ''} moved its output by up to "
             f"{self.moved:.2g}, from position {self.position}. Layers and positions count from 0."
         )
 
@@ -102,7 +102,7 @@ class _Float64Throughout(TorchFunctionMode):
 
 @contextmanager
 def _training_once(model: Transformer) -> Iterator[None]:
-    """With the same dropout each time, and no trace left in running statistics."""
+    """Run in training mode with the same dropout each time, and restore running statistics."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     with torch.random.fork_rng([model.embedding.device] if model.embedding.is_cuda else []):
         torch.manual_seed(0)
@@ -143,7 +143,7 @@ class _Auditor:
         }
 
     def cuts(self) -> list[Cut]:
-        """On both sides of each kind of boundary, and inside each kind of block."""
+        """The cuts lie on both sides of each kind of boundary, and inside each kind of block."""
         near = {at for s in self.spans for at in (s - 1, s, s + 1, 2 * s + (s + 1) // 2)}
         plain = {1, self.length // 2, self.length - 1, *near}
         packed = {

@@ -162,7 +162,7 @@ def _sample(spec: ModelSpec, length: int | None = None) -> tuple[Transformer, Te
 
 
 def _documents(tokens: Tensor) -> tuple[list[list[int]], Tensor]:
-    """Of one token, shorter than a block and longer than a chunk, and different in each row."""
+    """Each row has other documents: of one token, shorter than a block, and longer than a chunk."""
     length = tokens.shape[1]
     sizes = [[3, 1, length // 2], [length // 3 + 1, 2]]
     sizes = [[*row, length - sum(row)] for row in sizes]
@@ -184,7 +184,7 @@ def _expect_same_training(model: nn.Module, ours: Tensor, theirs: Tensor, when: 
         _expect(found, wanted, f"{when}, the gradients of {name}")
 
 
-def _expect(found: Tensor, expected: Tensor, subject: str) -> None:
+def _expect(found: Tensor, expected: Tensor, compared: str) -> None:
     gap = float((found - expected).detach().abs().max())
     if not gap <= TOLERANCE * max(1e-3, float(expected.detach().abs().max())):
-        raise Breach(f"{subject} give other results, by up to {gap:.2g}.")
+        raise Breach(f"{compared} give other results, by up to {gap:.2g}.")

@@ -5,14 +5,14 @@ from satlab.evaluation.audit import contract
 from satlab.evaluation.audit.causality import TOLERANCE, Audit, audit
 from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copy
 from satlab.model import ModelSpec, Transformer
-from satlab.runs.scores import Verdict
+from satlab.runs.evaluations import Verdict
 from satlab.runtime.hardware import pick_device
 from satlab.spec.config import RunConfig
-from satlab.spec.plan import Plan
+from satlab.spec.plan import RunPlan
 from satlab.spec.plugins import explain_failure
 
 
-def report_plan(plan: Plan) -> bool:
+def report_plan(plan: RunPlan) -> bool:
     return report_model(plan.config.label, Transformer(plan.model, plan.config.seed), plan.config)
 
 
@@ -25,11 +25,11 @@ def report_model(title: str, model: Transformer, config: RunConfig) -> bool:
         return _print(audit(model.to(pick_device()), config.seq_len if spec.plugins else 0))
 
 
-def report_quick(plan: Plan) -> bool:
+def report_quick(plan: RunPlan) -> bool:
     return _print(quick_audit(_introduce_copy(plan), plan.config.seq_len))
 
 
-def report_contract(plan: Plan) -> bool:
+def report_contract(plan: RunPlan) -> bool:
     small, passed = _introduce_copy(plan), True
     backend = "inductor" if plan.config.trainer.compile is True else "aot_eager"
     for name, check in contract.checks(backend):
@@ -44,7 +44,7 @@ def report_contract(plan: Plan) -> bool:
     return passed
 
 
-def _introduce_copy(plan: Plan) -> ModelSpec:
+def _introduce_copy(plan: RunPlan) -> ModelSpec:
     small = small_copy(plan.config.arch, plan.model)
     layers = ", ".join(layer.mixer for layer in small.layers)
     print(f"{plan.config.label}: a small copy, with the layers {layers}", flush=True)

@@ -1,4 +1,4 @@
-"""A subject as a model of the harness's."""
+"""The adapter through which lm-evaluation-harness queries a loaded model."""
 
 import json
 from collections import defaultdict
@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from satlab.errors import SatlabError
 from satlab.evaluation.decoding import Sampler, continue_prompts, in_passes
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.scoring import Pair, Score, score_pairs
-from satlab.evaluation.subject import Subject
 
 SAMPLING = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
@@ -25,31 +25,31 @@ NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 class Adapter(TemplateLM):
     """It tokenizes, cuts and stops as the harness's own back end for Transformers does."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         super().__init__()
-        self.subject = subject
+        self.loaded = loaded
         self.cut: defaultdict[str, set[int]] = defaultdict(set)  # each task's items
         self.shortened: defaultdict[str, set[int]] = defaultdict(set)
 
     @property
     def eot_token_id(self) -> int:
-        return self.subject.tokenizer.separator
+        return self.loaded.tokenizer.separator
 
     @property
     def prefix_token_id(self) -> int:
-        return self.subject.prompt("")[0]
+        return self.loaded.prompt("")[0]
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        start = () if add_special_tokens is False else self.subject.start_tokens
-        return [*start, *self.subject.encode(string)]
+        start = () if add_special_tokens is False else self.loaded.start_tokens
+        return [*start, *self.loaded.encode(string)]
 
     def pair(self, context: str, continuation: str) -> Pair:
         if context:
             before, after = self._encode_pair(context, continuation)
         else:
-            before, after = [], self.subject.encode(continuation)
+            before, after = [], self.loaded.encode(continuation)
         if not after:
             raise SatlabError(f"The continuation {continuation!r} has no token of its own.")
         return before or [self.prefix_token_id], after
@@ -63,7 +63,7 @@ class Adapter(TemplateLM):
         return [(score.log_likelihood, score.is_greedy) for score in scores]
 
     def _loglikelihood_tokens(self, requests: Sequence[Pair], **_: Any) -> list[Score]:
-        return score_pairs(self.subject, requests)
+        return score_pairs(self.loaded, requests)
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
@@ -71,9 +71,7 @@ class Adapter(TemplateLM):
         windows = []
         for request in requests:
             tokens = self.tok_encode(request.args[0])
-            rolled = get_rolling_token_windows(
-                tokens, self.prefix_token_id, self.subject.seq_len, 1
-            )
+            rolled = get_rolling_token_windows(tokens, self.prefix_token_id, self.loaded.seq_len, 1)
             windows.append(list(map(make_disjoint_window, rolled)))
             self._note(request, len(windows[-1]) > 1)
         scores = iter(self._loglikelihood_tokens([pair for own in windows for pair in own]))
@@ -83,20 +81,20 @@ class Adapter(TemplateLM):
         groups = defaultdict(list)
         for number, request in enumerate(requests):
             text, options = request.args
-            prompt = self.subject.prompt(text)
+            prompt = self.loaded.prompt(text)
             # A plug-in need not respect documents, so its prompts are not padded.
-            length = len(prompt) if self.subject.model.spec.plugins else 0
+            length = len(prompt) if self.loaded.model.spec.plugins else 0
             groups[json.dumps(options, sort_keys=True), length].append((number, prompt))
         answers = [""] * len(requests)
         with tqdm(desc="Generating", total=len(requests), leave=False, disable=None) as progress:
             for (options, _), group in groups.items():
                 sampler, until, wanted = _read_options(json.loads(options))
                 # The harness's default of 256 new tokens would leave a small context no prompt.
-                new = min(wanted, self.subject.seq_len // 2)
-                room = self.subject.seq_len - new
+                new = min(wanted, self.loaded.seq_len // 2)
+                room = self.loaded.seq_len - new
                 group.sort(key=lambda item: -len(item[1]))
                 lengths = [(min(len(prompt), room), new) for _, prompt in group]
-                for batch in (group[rows] for rows in in_passes(self.subject, lengths)):
+                for batch in (group[rows] for rows in in_passes(self.loaded, lengths)):
                     found = self._answer(
                         [prompt[-room:] for _, prompt in batch], sampler, until, new
                     )
@@ -111,12 +109,12 @@ class Adapter(TemplateLM):
     def _answer(
         self, prompts: list[list[int]], sampler: Sampler, until: list[str], most: int
     ) -> list[tuple[str, bool]]:
-        """Each one's text, and whether that came to its end."""
-        tokenizer = self.subject.tokenizer
+        """Each answer's text, and whether that came to its end."""
+        tokenizer = self.loaded.tokenizer
         special = set(np.flatnonzero(tokenizer.byte_lengths == 0).tolist())
         kept: list[list[int]] = [[] for _ in prompts]
         answers = [("", False)] * len(prompts)
-        for tokens in islice(continue_prompts(self.subject, prompts, sampler), most):
+        for tokens in islice(continue_prompts(self.loaded, prompts, sampler), most):
             for row, token in enumerate(tokens):
                 if not answers[row][1]:
                     kept[row] += [] if token in special else [token]

@@ -43,12 +43,12 @@ class Catalogue:
                 raise SatlabError(f"{uses} tasks are called {title}. Rename one in its file.")
 
     def title(self, name: str) -> str:
-        """Under which its scores are reported."""
+        """The name under which a task's scores are reported."""
         stated = _read(Path(name).expanduser()) if _is_path(name) else {"task": name}
         return str(stated.get("group") or stated["task"])
 
     def load(self, name: str) -> dict[str, Any]:
-        """Its tasks and groups, with their data."""
+        """The tasks and groups of that name, with their data."""
         if name not in self._loaded:
             try:
                 self._loaded[name] = self._build(name)

@@ -15,7 +15,7 @@ from satlab.evaluation.benchmarks.adapter import Adapter
 from satlab.evaluation.benchmarks.catalogue import Catalogue
 from satlab.evaluation.benchmarks.yardsticks import Sample, chance, standard_error
 from satlab.evaluation.finding import Finding, table
-from satlab.evaluation.subject import Subject
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.files import safe_name
 
 SEED = 1234  # the harness's own default
@@ -25,12 +25,12 @@ Scores = dict[str, Any]  # in the harness's form, such as "acc,none" and "acc_st
 
 
 def measure_task(
-    subject: Subject, catalogue: Catalogue, name: str, limit: int | None, shots: int | None
+    loaded: LoadedModel, catalogue: Catalogue, name: str, limit: int | None, shots: int | None
 ) -> Finding:
-    loaded, adapter = catalogue.load(name), Adapter(subject)
+    suite, adapter = catalogue.load(name), Adapter(loaded)
     try:
-        output = _evaluate(adapter, loaded, limit, shots)
-        rows = _rows(adapter, loaded, output)
+        output = _evaluate(adapter, suite, limit, shots)
+        rows = _rows(adapter, suite, output)
     except Exception as error:  # a task runs code of its own
         reason = error if isinstance(error, SatlabError) else f"{summarise(error)}."
         raise SatlabError(f"The task {name} failed: {reason}") from error
@@ -42,11 +42,13 @@ def measure_task(
     if shortened := sum(map(len, adapter.shortened.values())):
         text += f"\n{shortened:,} answers were stopped at half of the context."
     # Another protocol has another name, so that it replaces no result and is taken for none.
-    protocol = f"-{shots}shot" * (shots in used) + f"-first{limit}" * bool(limit)
+    protocol = f"-{shots}shot" if shots in used else ""
+    if limit:
+        protocol += f"-first{limit}"
     details = {
         "harness": version("lm_eval"),
         "limit": limit,
-        "seq_len": subject.seq_len,
+        "seq_len": loaded.seq_len,
         "shots": output["n-shot"],
         "versions": output["versions"],
         "shortened_answers": shortened,
@@ -56,22 +58,20 @@ def measure_task(
     return Finding(f"task-{safe_name(title)}{protocol}", metrics, details, text)
 
 
-def _evaluate(
-    adapter: Adapter, loaded: dict[str, Any], limit: int | None, shots: int | None
-) -> Any:
+def _evaluate(adapter: Adapter, suite: dict[str, Any], limit: int | None, shots: int | None) -> Any:
     random.seed(0)
     np.random.seed(SEED)
     torch.manual_seed(SEED)
-    for task in loaded["tasks"].values():
+    for task in suite["tasks"].values():
         own = task.get_config("num_fewshot")
         task.set_config("num_fewshot", (own or 0) if shots is None or own == 0 else shots)
         task.set_fewshot_seed(SEED)
-    return evaluator.evaluate(adapter, loaded, limit=limit, bootstrap_iters=0)
+    return evaluator.evaluate(adapter, suite, limit=limit, bootstrap_iters=0)
 
 
-def _rows(adapter: Adapter, loaded: dict[str, Any], output: Any) -> list[dict[str, Any]]:
+def _rows(adapter: Adapter, suite: dict[str, Any], output: Any) -> list[dict[str, Any]]:
     """The groups first."""
-    tasks, groups = loaded["tasks"], loaded["groups"]
+    tasks, groups = suite["tasks"], suite["groups"]
     scores, chances, rows = {}, {}, []
     for name, task in tasks.items():
         scores[name] = output["results"][name]
@@ -106,7 +106,7 @@ def _add_yardsticks(
 
 
 def _metrics(scores: Scores) -> Iterator[tuple[str, str]]:
-    """Each one's name, and that of the filter that the model's output went through."""
+    """Each metric's name, and that of the filter that the model's output went through."""
     for key, value in list(scores.items()):
         metric, is_metric, extractor = key.partition(",")
         is_score = is_metric and not metric.endswith(("_stderr", "_chance"))

@@ -49,13 +49,13 @@ def chance(adapter: Adapter, task: Any, metric: str, samples: Sequence[Sample]) 
 
 
 def _aggregate(task: Any, metric: str) -> Callable[[list[Any]], float] | None:
-    """None for a task's own, which may be too slow to call again, or download something."""
+    """It gives None for a task's own aggregation, which may be slow or download something."""
     found = task.aggregation().get(metric, metrics.mean)
     return found if found in MEANS or getattr(found, "__module__", "") == metrics.__name__ else None
 
 
 def _guesses(adapter: Adapter, task: Any, sample: Sample, is_undecided: bool) -> list[list[Any]]:
-    requests, per_token = sample["arguments"], -math.log(adapter.subject.model.spec.vocab_size)
+    requests, per_token = sample["arguments"], -math.log(adapter.loaded.model.spec.vocab_size)
     match task.OUTPUT_TYPE:
         case "multiple_choice" if is_undecided:
             return [[(0.0, False)] * len(requests)]

@@ -15,8 +15,9 @@ from satlab.evaluation.depth.attention import AttentionWatch
 from satlab.evaluation.depth.spectra import effective_rank, singular_values, stable_rank
 from satlab.evaluation.finding import Finding, table
 from satlab.evaluation.hooks import on_outputs
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.loss import batch_hidden_states
-from satlab.evaluation.subject import Subject
+from satlab.log import log
 from satlab.model import Transformer
 from satlab.model.residuals import ReZero
 from satlab.runtime.checkpoints import load_step, saved_steps
@@ -37,10 +38,10 @@ TITLES = {
 Snapshot = dict[str, Any]
 
 
-def measure_depth(subject: Subject, tokens: int) -> Finding:
-    batches = subject.sample(tokens, sequences=1)
+def measure_depth(loaded: LoadedModel, tokens: int) -> Finding:
+    batches = loaded.sample(tokens, sequences=1)
     snapshots = [
-        {"step": step, **diagnose(subject, model, batches)} for step, model in _models(subject)
+        {"step": step, **diagnose(loaded, model, batches)} for step, model in _models(loaded)
     ]
     newest = {
         key: found for key, found in snapshots[-1]["layers"].items() if not np.isnan(found).all()
@@ -59,23 +60,23 @@ def measure_depth(subject: Subject, tokens: int) -> Finding:
     )
 
 
-def _models(subject: Subject) -> Iterator[tuple[int, Transformer]]:
-    if record := subject.record:
-        model = Transformer(subject.model.spec, record.seed).to(subject.device).eval()
-        if not subject.config.pretrained:  # the seed alone gives the weights of step 0
+def _models(loaded: LoadedModel) -> Iterator[tuple[int, Transformer]]:
+    if record := loaded.record:
+        model = Transformer(loaded.model.spec, record.seed).to(loaded.device).eval()
+        if not loaded.config.pretrained:  # the seed alone gives the weights of step 0
             yield 0, model
-        for step in (n for n in saved_steps(subject.folder.checkpoints) if n < subject.step):
-            if checkpoint := load_step(subject.folder.checkpoints, step):
-                checkpoint.check_owner(subject.folder, record)
+        for step in (n for n in saved_steps(loaded.folder.checkpoints) if n < loaded.step):
+            if checkpoint := load_step(loaded.folder.checkpoints, step):
+                checkpoint.check_owner(loaded.folder, record)
                 model.load_state_dict(checkpoint.weights())
                 yield step, model
             else:
-                print(f"Skipping the checkpoint of step {step}, which is damaged.")
-    yield subject.step, subject.model
+                log.warning(f"Skipping the checkpoint of step {step}, which is damaged.")
+    yield loaded.step, loaded.model
 
 
 @torch.no_grad()
-def diagnose(subject: Subject, model: Transformer, batches: Sequence[Batch]) -> Snapshot:
+def diagnose(loaded: LoadedModel, model: Transformer, batches: Sequence[Batch]) -> Snapshot:
     matrices = {}
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
@@ -83,7 +84,7 @@ def diagnose(subject: Subject, model: Transformer, batches: Sequence[Batch]) -> 
             matrices[name] = {"stable_rank": stable_rank(s), "effective_rank": effective_rank(s)}
     layers = defaultdict(list)
     for index, (block, activity) in enumerate(
-        zip(model.blocks, _activity(subject, model, batches), strict=True)
+        zip(model.blocks, _activity(loaded, model, batches), strict=True)
     ):
         own = [ranks for name, ranks in matrices.items() if _is_projection(name, index)]
         for key in ("stable_rank", "effective_rank"):
@@ -104,7 +105,7 @@ def _is_projection(name: str, layer: int) -> bool:
 
 
 def _activity(
-    subject: Subject, model: Transformer, batches: Sequence[Batch]
+    loaded: LoadedModel, model: Transformer, batches: Sequence[Batch]
 ) -> Iterator[dict[str, float]]:
     watch, states, attention = AttentionWatch(), defaultdict(list), defaultdict(list)
 
@@ -112,11 +113,11 @@ def _activity(
         states[layer].append(output[0].flatten(0, 1).cpu())
         attention[layer].append(watch.take())
 
-    with subject.running(), on_outputs(dict(enumerate(model.blocks)), record), watch:
+    with loaded.running(), on_outputs(dict(enumerate(model.blocks)), record), watch:
         for batch in batches:
             batch_hidden_states(model, batch)
     for layer in range(len(model.blocks)):
-        hidden = torch.cat(states.pop(layer)).to(subject.device, torch.float64)
+        hidden = torch.cat(states.pop(layer)).to(loaded.device, torch.float64)
         entropies, logits = np.transpose(attention[layer])
         yield {
             "hidden_rank": effective_rank(singular_values(hidden - hidden.mean(0))),

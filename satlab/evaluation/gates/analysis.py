@@ -17,8 +17,8 @@ from satlab.evaluation.gates.figure import draw_gates
 from satlab.evaluation.gates.page import gate_page
 from satlab.evaluation.gates.statistics import SHUT_BELOW, selective_gates
 from satlab.evaluation.hooks import on_outputs
+from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.loss import batch_hidden_states, batch_losses
-from satlab.evaluation.subject import Subject
 from satlab.model.layers import Gate
 from satlab.spec.model import UNSCORED
 
@@ -27,17 +27,17 @@ PAGE_TOKENS = 256
 Values = NDArray[np.float32]
 
 
-def measure_gates(subject: Subject, tokens: int, text: str | None) -> Finding | None:
+def measure_gates(loaded: LoadedModel, tokens: int, text: str | None) -> Finding | None:
     gates = {
         f"{site.layer} {site.kind.removesuffix('values').strip('_')}".strip(): gate
-        for site, gate in selective_gates(subject.model).items()
+        for site, gate in selective_gates(loaded.model).items()
     }
     if not gates:
         return None
-    batches = subject.sample(tokens)
-    values = np.concatenate([_gate_values(subject, gates, batch) for batch in batches], axis=1)
+    batches = loaded.sample(tokens)
+    values = np.concatenate([_gate_values(loaded, gates, batch) for batch in batches], axis=1)
     windows = [window.tolist() for batch in batches for window in batch.inputs]
-    kinds = np.concatenate([categorise(subject.tokenizer, window) for window in windows])
+    kinds = np.concatenate([categorise(loaded.tokenizer, window) for window in windows])
     present = [kind for kind in CATEGORIES if kind in kinds]
     means = values.mean(1, dtype=np.float64)
     details: dict[str, Any] = {
@@ -52,26 +52,26 @@ def measure_gates(subject: Subject, tokens: int, text: str | None) -> Finding | 
             }
             for kind in present
         },
-        **_ablations(subject, gates, batches, means),
+        **_ablations(loaded, gates, batches, means),
     }
     metrics = {f"gates/{key}": float(details[key].mean()) for key in ("mean", "sparsity")}
     metrics |= {f"gates/loss_{key}": details[key]["all"][0] for key in ("zeroed", "at_mean")}
-    shown = subject.prompt(text)[-subject.seq_len :] if text else windows[0][:PAGE_TOKENS]
-    page = _page(subject, gates, shown)
+    shown = loaded.prompt(text)[-loaded.seq_len :] if text else windows[0][:PAGE_TOKENS]
+    page = _page(loaded, gates, shown)
     return Finding("gates", metrics, details, _table(details), partial(draw_gates, details), page)
 
 
-def _gate_values(subject: Subject, gates: Mapping[str, Gate], batch: Batch) -> Values:
+def _gate_values(loaded: LoadedModel, gates: Mapping[str, Gate], batch: Batch) -> Values:
     """[gates, tokens, heads]"""
     found: dict[str, Tensor] = {}
-    with subject.running(), on_outputs(gates, found.__setitem__):
-        batch_hidden_states(subject.model, batch)
+    with loaded.running(), on_outputs(gates, found.__setitem__):
+        batch_hidden_states(loaded.model, batch)
     by_token = [found[label].expand(*batch.inputs.shape, -1).flatten(0, 1) for label in gates]
     return torch.stack(by_token).float().cpu().numpy()
 
 
 def _ablations(
-    subject: Subject, gates: Mapping[str, Gate], batches: Sequence[Batch], means: NDArray[Any]
+    loaded: LoadedModel, gates: Mapping[str, Gate], batches: Sequence[Batch], means: NDArray[Any]
 ) -> dict[str, Any]:
     """The rise of the loss, and its standard error over windows."""
     labels, heads = list(gates), means.shape[1]
@@ -86,8 +86,8 @@ def _ablations(
             changed[..., head] = output.new_tensor(stand_ins[labels.index(label), head])
             return changed
 
-        with subject.running(), on_outputs({label: gates[label] for label in layers}, replace):
-            sums = [batch_losses(subject.model, batch).double().sum(1) for batch in batches]
+        with loaded.running(), on_outputs({label: gates[label] for label in layers}, replace):
+            sums = [batch_losses(loaded.model, batch).double().sum(1) for batch in batches]
         return torch.cat(sums).cpu().numpy()
 
     def rise(
@@ -110,11 +110,11 @@ def _ablations(
     return found
 
 
-def _page(subject: Subject, gates: Mapping[str, Gate], tokens: list[int]) -> str:
+def _page(loaded: LoadedModel, gates: Mapping[str, Gate], tokens: list[int]) -> str:
     window = np.array([[*tokens, 0]])  # the last is only a target
-    values = _gate_values(subject, gates, to_batch(window, subject.mask_at))
-    texts = spellings(subject.tokenizer, tokens)
-    return gate_page(subject.name, texts, dict(zip(gates, values, strict=True)))
+    values = _gate_values(loaded, gates, to_batch(window, loaded.mask_at))
+    texts = spellings(loaded.tokenizer, tokens)
+    return gate_page(loaded.name, texts, dict(zip(gates, values, strict=True)))
 
 
 def _table(details: dict[str, Any]) -> str:

@@ -40,6 +40,6 @@ def _section(name: str, texts: Sequence[str], means: NDArray[np.float32], is_ope
         colour = f"rgb({BLUE if mean < 0 else ORANGE} / {0.8 * abs(mean) / (largest or 1):.2f})"
         spans.append(f'<span title="{mean:.4f}" style="background: {colour}">{escape(text)}</span>')
     return (
-        f"<details{' open' * is_open}><summary>{escape(name)}: the strongest colour is "
+        f"<details{' open' if is_open else ''}><summary>{escape(name)}: the strongest colour is "
         f'{largest:.3g}</summary><div class="text">{"".join(spans)}</div></details>\n'
     )

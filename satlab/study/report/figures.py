@@ -153,7 +153,7 @@ def draw_forest(axes: Axes, rows: Sequence[Row]) -> None:
             )
             axes.plot(found.paired.mean, line, "D", color=colour)
     axes.axvline(0, color=COLOURS[0], linewidth=1)
-    against = [f" against {row.baseline.label}" * (len(numbers) > 1) for row in rows]
+    against = [f" against {row.baseline.label}" if len(numbers) > 1 else "" for row in rows]
     labels = [
         f"{row.arm.label}{own}\n{row.verdict}" for row, own in zip(rows, against, strict=True)
     ]
@@ -164,7 +164,7 @@ def draw_forest(axes: Axes, rows: Sequence[Row]) -> None:
     has_margin = any(row.judgement and row.judgement.paired.margin for row in rows)
     axes.set(
         title=f"Difference in {names}",
-        xlabel="interval; a dot per seed" + "; grey: margin" * has_margin,
+        xlabel="interval; a dot per seed" + ("; grey: margin" if has_margin else ""),
     )
 
 

@@ -71,7 +71,7 @@ def write_report(study: Path, comparison: Comparison, scaling: Scaling, command:
             "evaluations": dict(_evaluations(comparison)),
         }
     )
-    save_pages(study, "report", content)
+    save_pages(study, Path(__file__).with_name("report"), content)
     confounds = [
         {"arm": row.arm.label, "baseline": row.baseline.label, **one._asdict()}
         for row in comparison.rows
@@ -81,7 +81,7 @@ def write_report(study: Path, comparison: Comparison, scaling: Scaling, command:
 
 
 def _evaluations(comparison: Comparison) -> Iterator[tuple[str, list[Picture]]]:
-    """Of each arm's first seed that has any for its newest step."""
+    """The figures of each arm's first seed that has any for its newest step."""
     for arm in comparison.arms:
         for run in arm.runs:
             paths = [

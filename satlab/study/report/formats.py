@@ -33,7 +33,7 @@ def as_csv(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """For the booktabs package."""
+    """The table in LaTeX, for the booktabs package."""
 
     def line(cells: list[str]) -> str:
         return " & ".join("".join(LATEX.get(c, c) for c in cell) for cell in cells) + r" \\"

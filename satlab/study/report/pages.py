@@ -29,7 +29,7 @@ class Picture(NamedTuple):
 
 
 def save_tables(study: Path, tables: Iterable[Table], stale: Iterable[str]) -> dict[str, Table]:
-    """Those that have rows, by name. `stale` matches the files that an earlier report may leave."""
+    """Save and return the tables that have rows. `stale` matches an earlier report's files."""
     folder, by_name = study / PARTS, {table.name: table for table in tables if table.rows}
     folder.mkdir(exist_ok=True)
     for path in (path for pattern in stale for path in folder.glob(pattern)):
@@ -47,17 +47,18 @@ def save_figure(study: Path, name: str, figure: Figure, title: str) -> Picture:
     return Picture(title, f"{PARTS}/{name}.svg", "svg+xml", content["svg"])
 
 
-def save_pages(study: Path, template: str, content: dict[str, Any]) -> None:
+def save_pages(study: Path, template: Path, content: dict[str, Any]) -> None:
+    """`template` is the path of an HTML and a Markdown template, without their endings."""
     for form in ("html", "md"):
         environment = Environment(
-            loader=FileSystemLoader(Path(__file__).parent),
+            loader=FileSystemLoader([template.parent, Path(__file__).parent]),
             autoescape=form == "html",
             undefined=StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,
         )
         environment.filters |= {"text": markdown_text, "table": as_markdown}
-        page = environment.get_template(f"{template}.{form}.jinja").render(content)
+        page = environment.get_template(f"{template.name}.{form}.jinja").render(content)
         write_text(study / f"report.{form}", page)
 
 

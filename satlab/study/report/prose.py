@@ -74,7 +74,7 @@ def scaling_notes(scaling: Scaling) -> Iterator[str]:
 
 
 def commands(comparison: Comparison) -> list[str]:
-    """That train the study again."""
+    """The commands that train the study again."""
     planned = {
         (r.arm_hash, seed) for one in comparison.sweeps for r in one.roles for seed in r.seeds
     }

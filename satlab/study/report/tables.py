@@ -120,7 +120,7 @@ def tuning_table(comparison: Comparison) -> Table:
             tuning.steps,
             rate,
             loss or "diverged",
-            "chosen" * (rate == tuning.rate),
+            "chosen" if rate == tuning.rate else "",
         ]
         for arm in comparison.arms
         if (tuning := arm.tuning)
@@ -184,7 +184,7 @@ def scaling_tables(scaling: Scaling) -> Iterator[Table]:
     ratios = [
         [arm.label, baseline, arm.flops]
         + (
-            [*spread(ratio), "extrapolated" * is_extrapolated]
+            [*spread(ratio), "extrapolated" if is_extrapolated else ""]
             if ratio
             else [None, None, None, "out of the fit's reach"]
         )

@@ -39,7 +39,7 @@ def query(item: Item) -> str:
 
 
 def reciprocal_rank(item: Item, likelihoods: Sequence[tuple[float, bool]]) -> dict[str, float]:
-    """Of the first relevant passage, and what a random order would give."""
+    """The reciprocal rank of the first relevant passage, and what a random order would give."""
     relevant = item["passages"]["is_selected"]
     order = sorted(range(len(relevant)), key=lambda number: -likelihoods[number][0])
     rank = 1 + [relevant[number] for number in order].index(1)

@@ -1,0 +1,2 @@
+# The cross-entropy of the next token.
+name: next_token

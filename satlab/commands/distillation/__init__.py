@@ -1,1 +1,0 @@
-"""The work of `satlab distill`: plan its arms, and launch their stages in order."""

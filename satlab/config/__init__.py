@@ -1,0 +1,1 @@
+"""From overrides to a typed config. This is the only package that knows Hydra."""

@@ -1,0 +1,323 @@
+"""From overrides to a plan, through Hydra, with every fault on the way reported at once."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from satlab.config.locations import (
+    anchor_data,
+    anchor_plugins,
+    anchor_training_plugins,
+    fill_vocab_size,
+)
+from satlab.config.overrides import Override, parse_overrides, quoted
+from satlab.config.pretrained import adopt_pretrained
+from satlab.errors import SatlabError, suggest
+from satlab.files import bundled
+from satlab.spec.checks import field_faults, reference_faults, validate
+from satlab.spec.config import Arch, RunConfig
+from satlab.spec.plan import AnyPlan, RunPlan, make_plan
+
+COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
+GROUPS = {path.name for path in bundled("conf").iterdir() if path.is_dir()} - {"hydra"}
+STORED = "stored_run"
+# The choices that take no plug-in. With any other, a key that its file lacks is one of its options.
+CLOSED_CHOICES = {
+    "optim": ("adamw", "muon"),
+    "schedule": ("cosine", "wsd"),
+    "objective": ("next_token",),
+}
+
+
+class Command(NamedTuple):
+    """What composing needs to know of a command that trains."""
+
+    name: str
+    primary_config: str
+    own_section: str  # which only its runs' configs have
+    groups: tuple[str, ...]
+    text_keys: str = ""  # a pattern of further keys whose values are taken as they are
+
+
+TRAIN = Command(
+    "train",
+    "config",
+    "arch",
+    (
+        "arch",
+        "size",
+        "match",
+        "data",
+        "tokenizer",
+        "optim",
+        "schedule",
+        "objective",
+        "trainer",
+        "logger",
+    ),
+)
+
+
+@dataclass
+class Composer:
+    config_name: str
+    hydra_overrides: list[str]  # those that configure Hydra itself, and so every job alike
+    config_dir: Path | None = None
+    may_download: bool = False  # a tokenizer or a pretrained model, to learn its size
+    command: Command = TRAIN
+    _composed: dict[tuple[str, ...], DictConfig] = field(default_factory=dict)
+    _references: dict[str, Arch] = field(default_factory=dict)
+
+    @property
+    def is_stored(self) -> bool:
+        return self.config_name == STORED
+
+    @property
+    def loader(self) -> ConfigLoader:
+        return GlobalHydra.instance().config_loader()
+
+    def compose(self, lines: Sequence[str], with_hydra: bool = False) -> DictConfig:
+        return compose(self.config_name, [*self.hydra_overrides, *lines], with_hydra)
+
+    def parse(self, arguments: Sequence[str]) -> tuple[list[Override], list[str]]:
+        """The overrides that could be read, and a fault for each of the others."""
+        return parse_overrides(arguments, self.loader, self.command.text_keys)
+
+    def hydra_yaml(self) -> str:
+        return OmegaConf.to_yaml({"hydra": self.compose([], with_hydra=True).hydra})
+
+    def default_choices(self) -> dict[str, str]:
+        return dict(self.compose([], with_hydra=True).hydra.runtime.choices)
+
+    def lacks(self, choice: str, key: str) -> bool:
+        """Whether a group's `choice`, such as optim=adamw, has no such key."""
+        try:
+            return key not in _keys(OmegaConf.to_container(self.compose([choice])))
+        except COMPOSE_ERRORS:
+            return False  # planning the job reports the choice itself
+
+    def plan(self, overrides: Sequence[Override]) -> RunPlan:
+        def build(composed: DictConfig) -> RunPlan:
+            adopt_pretrained(composed, overrides, self.may_download)
+            return self.plan_composed(composed)
+
+        return self._plan(build, self._with_open_keys(overrides))
+
+    def plan_with(
+        self, build: Callable[[dict[str, Any]], AnyPlan], overrides: Sequence[Override]
+    ) -> AnyPlan:
+        """Another command's plan, which `build` makes from the config's plain values."""
+        return self._plan(lambda composed: build(resolve(composed)), overrides)
+
+    def _with_open_keys(self, overrides: Sequence[Override]) -> list[Override]:
+        """A plug-in's options need no +, since no file can list them."""
+        is_open = dict.fromkeys(CLOSED_CHOICES, self.is_stored)
+        for one in overrides:
+            if one.key in CLOSED_CHOICES:
+                is_open[one.key] = one.value not in CLOSED_CHOICES[one.key]
+        opened = []
+        for one in overrides:
+            section, dot, _ = one.choices[0].partition("=")[0].partition(".")
+            if dot and is_open.get(section):
+                one = Override(one.key, (f"++{one.choices[0]}",))
+            opened.append(one)
+        return opened
+
+    def _plan(
+        self, build: Callable[[DictConfig], AnyPlan], overrides: Sequence[Override]
+    ) -> AnyPlan:
+        faults: list[str] = []
+        try:
+            composed = self._compose_job([one.choices[0] for one in overrides])
+        except COMPOSE_ERRORS:
+            composed, faults = self.compose_what_works(overrides)
+        try:
+            plan = build(composed)
+        except SatlabError as error:
+            raise SatlabError(*faults, *error.faults) from None
+        if faults:
+            raise SatlabError(*faults)
+        return plan
+
+    def _compose_job(self, lines: list[str]) -> DictConfig:
+        """Compose once for all the seeds of an arm, since Hydra takes a fifth of a second."""
+        seeds = [line for line in lines if re.fullmatch(r"seed=(0|[1-9]\d*)", line)]
+        rest = tuple(line for line in lines if line not in seeds)
+        if rest not in self._composed:
+            self._composed[rest] = self.compose(rest)
+        composed = copy.deepcopy(self._composed[rest])
+        for line in seeds:
+            composed.seed = int(line.removeprefix("seed="))
+        return composed
+
+    def plan_composed(self, composed: DictConfig) -> RunPlan:
+        raw, reference = resolve(composed), None
+        anchor_plugins(raw.get("arch"), self.config_dir)
+        anchor_training_plugins(raw, self.config_dir)
+        anchor_data(raw)
+        faults = fill_vocab_size(raw, self.may_download)
+        if isinstance(match := raw.get("match"), dict) and isinstance(match.get("reference"), str):
+            try:
+                reference = self.reference(match["reference"])
+            except SatlabError as error:
+                faults += error.faults
+        try:
+            config = validate(raw, RunConfig)
+        except SatlabError as error:
+            raise SatlabError(*error.faults, *faults) from None
+        if faults or reference is None:
+            raise SatlabError(*faults)
+        if faults := reference_faults(reference, config):
+            raise SatlabError(*faults)
+        return make_plan(config, reference)
+
+    def reference(self, name: str) -> Arch:
+        """The reference is read from its own file, so that no `arch.*` override reaches it."""
+        if name not in self._references:
+            if name not in (known := self.options("arch")):
+                raise SatlabError(f"match.reference={name} is no arch. {suggest(name, known)}")
+            composed = compose("config", [*self.hydra_overrides, f"arch={name}"])
+            try:
+                self._references[name] = Arch.model_validate(
+                    anchor_plugins(resolve(composed.arch), self.config_dir)
+                )
+            except ValidationError as error:
+                faults = (f"In the reference arch {name}, {fault}" for fault in field_faults(error))
+                raise SatlabError(*faults) from None
+        return self._references[name]
+
+    def options(self, group: str) -> list[str]:
+        search_path = [line for line in self.hydra_overrides if line.startswith("hydra.searchpath")]
+        return self.loader.get_group_options(group, config_name="config", overrides=search_path)
+
+    def compose_what_works(self, overrides: Sequence[Override]) -> tuple[DictConfig, list[str]]:
+        """Hydra stops at the first fault, so add one override at a time to find them all."""
+        composed = self.compose([])
+        lines: list[str] = []
+        faults: dict[str, str] = {}
+        for override in sorted(overrides, key=lambda one: one.key not in GROUPS):
+            if override.key.partition(".")[0] in faults:
+                continue  # a field of a group that was not found
+            try:
+                composed = self.compose([*lines, override.choices[0]])
+                lines.append(override.choices[0])
+            except COMPOSE_ERRORS as error:
+                faults[override.key] = self.explain(override, composed, error)
+        return composed, list(faults.values())
+
+    def explain(self, override: Override, composed: DictConfig, error: Exception) -> str:
+        key, line = override.key, override.choices[0]
+        if key in GROUPS and key not in self.command.groups:
+            known = ", ".join(self.command.groups)
+            return f"`satlab {self.command.name}` has no choice of {key}. Its groups are {known}."
+        if key in GROUPS or key.startswith("hydra/"):
+            if override.value not in (options := self.options(key)):
+                return f"{line} is not available. {suggest(override.value, options)}"
+            if self.is_stored:
+                return f"{line} cannot replace a whole section of --config. Set its keys instead."
+        elif key not in (keys := list(_keys(OmegaConf.to_container(composed)))):
+            section = key.rpartition(".")[0]
+            if section in self.command.groups and section != "arch" and not self.is_stored:
+                choices = [f"{section}={name}" for name in self.options(section)]
+                if owners := [choice for choice in choices if not self.lacks(choice, key)]:
+                    return f"{key} does not apply here. It goes with {' or '.join(owners)}."
+            if namesakes := [known for known in keys if known.endswith(f".{key.split('.')[-1]}")]:
+                return f"Unknown key {key}. Did you mean {namesakes[0]}?"
+            siblings = [known for known in keys if known.rpartition(".")[0] == section]
+            return f"Unknown key {key}. {suggest(key, siblings or keys)}"
+        cause = str(error.__cause__ or error).splitlines()[0]
+        return f"{line} cannot be applied: {cause}"
+
+
+@contextmanager
+def composer_for(
+    config_file: Path | None,
+    config_dir: Path | None = None,
+    may_download: bool = False,
+    command: Command = TRAIN,
+) -> Iterator[Composer]:
+    """A composer for satlab's own configs and those in `config_dir`, or for a stored config."""
+    search_path = []
+    if config_dir is not None:
+        config_dir = config_dir.expanduser().resolve()
+        _check_config_dir(config_dir)
+        search_path = [f"hydra.searchpath=[{quoted(f'file://{config_dir}')}]"]
+    with _own_hydra():
+        if config_file is None:
+            yield Composer(command.primary_config, search_path, config_dir, may_download, command)
+            return
+        if not config_file.expanduser().is_file():
+            raise SatlabError(
+                f"There is no file {config_file}. --config takes a run's config.yaml."
+            )
+        stored = read_yaml(config_file.expanduser())
+        if not isinstance(stored, dict) or command.own_section not in stored:
+            raise SatlabError(
+                f"{config_file} is not a run's config.yaml, from `satlab {command.name}`. "
+                "For a sweep, use sweep=."
+            )
+        if command == TRAIN and isinstance(stored.get("trainer"), dict):
+            stored["trainer"].setdefault(
+                "kernels", "auto"
+            )  # so that an older run takes the override
+        ConfigStore.instance().store(name=STORED, node=stored)
+        yield Composer(STORED, search_path, config_dir, may_download, command)
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra is global, and the program that calls satlab may be using it too."""
+    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with initialize_config_dir(str(bundled("conf")), job_name="satlab", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def read_yaml(path: Path) -> Any:
+    """OmegaConf's reader, unlike PyYAML's, refuses a key that is given twice."""
+    try:
+        return OmegaConf.to_container(OmegaConf.load(path))
+    except (yaml.YAMLError, UnicodeDecodeError, OmegaConfBaseException) as error:
+        raise SatlabError(f"{path} is not valid YAML in UTF-8: {error}") from None
+
+
+def _check_config_dir(folder: Path) -> None:
+    if not folder.is_dir():
+        raise SatlabError(f"There is no folder {folder}. --config-dir takes one that holds arch/.")
+    for path in sorted(folder.glob("*/*.yaml")):
+        # Hydra would take satlab's file, and say nothing.
+        if (bundled("conf") / path.relative_to(folder)).exists():
+            raise SatlabError(f"{path} has the name of one of satlab's own configs. Rename it.")
+
+
+def resolve(composed: DictConfig) -> dict[str, Any]:
+    try:
+        return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
+    except OmegaConfBaseException as error:
+        raise SatlabError(
+            f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}"
+        ) from None
+
+
+def _keys(section: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in section.items():
+        if name != "preset":
+            yield f"{prefix}{name}"
+            if isinstance(value, dict):
+                yield from _keys(value, f"{prefix}{name}.")

@@ -1,0 +1,84 @@
+"""Complete a composed config with what depends on this machine: paths, and a tokenizer's size."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from satlab.data.paths import absolute_pattern
+from satlab.errors import SatlabError
+from satlab.spec.config import BYTE_TOKENS, Tokenizer
+
+
+def anchor_plugins(arch: Any, config_dir: Path | None) -> Any:
+    """Make each plug-in's path absolute, so that the stored config works from any folder."""
+    for plugin in _mappings(arch.get("plugins") if isinstance(arch, dict) else None):
+        _anchor_target(plugin, config_dir)
+    return arch
+
+
+def anchor_training_plugins(raw: dict[str, Any], config_dir: Path | None) -> None:
+    sections = {key: raw.get(key) for key in ("optim", "schedule", "objective")}
+    for plugin in (*_mappings(sections), *_mappings(raw.get("callbacks"))):
+        _anchor_target(plugin, config_dir)
+
+
+def _anchor_target(plugin: dict[str, Any], config_dir: Path | None) -> None:
+    source, _, name = str(plugin.get("target")).rpartition(":")
+    if source.endswith(".py"):
+        path = (config_dir or Path()) / Path(source).expanduser()
+        plugin["target"] = f"{path.absolute()}:{name}"
+
+
+def anchor_data(raw: dict[str, Any]) -> None:
+    """Make data paths absolute. One that could be a Hub name is, unless such a folder exists."""
+    data = raw.get("data")
+    sources = _mappings(data.get("sources")) if isinstance(data, dict) else []
+    for section in [*_mappings({"data": data, "tokenizer": raw.get("tokenizer")}), *sources]:
+        for key in ("path", "val_path"):
+            if isinstance(given := section.get(key), str) and given:
+                is_local = section.get("name") in ("files", "tokens")
+                if is_local or Path(given).expanduser().is_dir():
+                    section[key] = absolute_pattern(given)
+
+
+def fill_vocab_size(raw: dict[str, Any], may_download: bool) -> list[str]:
+    """Look up the size of `tokenizer=hf`. After a fault, a stand-in lets other keys be checked."""
+    section, cache_dir = raw.get("tokenizer"), raw.get("cache_dir")
+    if (
+        not isinstance(section, dict)
+        or section.get("name") != "hf"
+        or section.get("vocab_size") is not None
+    ):
+        return []
+    section["vocab_size"] = BYTE_TOKENS + 1
+    try:
+        options = Tokenizer.model_validate(section)
+        if options.path:
+            section["vocab_size"] = _vocab_size(options, cache_dir and str(cache_dir), may_download)
+    except ValidationError:
+        pass  # checking the whole config reports it
+    except SatlabError as error:
+        return list(error.faults)
+    return []
+
+
+def _vocab_size(options: Tokenizer, cache_dir: str | None, may_download: bool) -> int:
+    # Imported only now, to keep `describe` quick.
+    from satlab.data.cache import find_tokenizer
+    from satlab.data.tokenizers.obtain import fixed_tokenizer
+
+    if prepared := find_tokenizer(options, cache_dir):
+        return prepared.vocab_size
+    if not may_download and not Path(str(options.path)).is_dir():
+        raise SatlabError(
+            f"The size of tokenizer.path={options.path} is not known without the network. "
+            "Give tokenizer.vocab_size=N, or run `satlab prepare` first."
+        )
+    return fixed_tokenizer(options).vocab_size
+
+
+def _mappings(section: Any) -> list[dict[str, Any]]:
+    """The values that are sections themselves. Nothing has been validated yet."""
+    values = section.values() if isinstance(section, dict) else ()
+    return [value for value in values if isinstance(value, dict)]

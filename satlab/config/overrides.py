@@ -1,0 +1,158 @@
+"""Read `key=value` arguments in Hydra's grammar, with paths and labels taken as they are."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from pydantic import BaseModel, ValidationError
+
+from satlab.errors import SatlabError, suggest
+from satlab.spec.checks import field_faults
+from satlab.spec.text import escape_interpolation
+
+TEXT_KEYS = {
+    "arm", "study", "runs_dir", "cache_dir", "logger.project", "logger.entity",
+    "sweep", "run", "extend", "baseline", "pretrained",
+    "tokenizer.path", "tokenizer.revision", "tokenizer.separator",
+}  # fmt: skip
+SOURCE_KEY = r"data\.(?:sources\.[^.]+\.)?"
+TARGET_KEY = r"(?:arch\.plugins\.\w+|callbacks\.\w+|optim|schedule|objective)\.target"
+TEXT_PATTERNS = (
+    TARGET_KEY,
+    SOURCE_KEY
+    + "(?:(?:val_)?(?:path|split)|subset|revision|column|template|group_by|separator|encoding)",
+)
+ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+
+Options = TypeVar("Options", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    choices: tuple[str, ...]  # as Hydra reads them; more than one in a sweep
+
+    @property
+    def value(self) -> str:
+        """The value of the first choice."""
+        return self.choices[0].partition("=")[2]
+
+
+def quoted(text: str) -> str:
+    return QuotedString(escape_interpolation(text), Quote.double).with_quotes()
+
+
+def text_override(key: str, text: str) -> Override:
+    return Override(key.lstrip("+"), (f"{key}={quoted(text)}",))
+
+
+def _is_text(key: str, more: str) -> bool:
+    key = key.lstrip("+")
+    return key in TEXT_KEYS or any(re.fullmatch(one, key) for one in (*TEXT_PATTERNS, more) if one)
+
+
+def parse_overrides(
+    arguments: Iterable[str], loader: ConfigLoader | None = None, text_keys: str = ""
+) -> tuple[list[Override], list[str]]:
+    """The overrides that could be read, and a fault for each of the others."""
+    overrides: list[Override] = []
+    faults: list[str] = []
+    for argument in arguments:
+        try:
+            overrides += [_parse(line, loader, text_keys) for line in _spread(argument, text_keys)]
+        except SatlabError as error:
+            faults += error.faults
+    return overrides, faults
+
+
+def _spread(argument: str, text_keys: str) -> list[str]:
+    """Write `a={b:1,c:2}` as `a.b=1` and `a.c=2`, so that each can be checked or replaced alone."""
+    key, _, value = argument.partition("=")
+    if _is_text(key, text_keys) or key.startswith(("hydra", "~")):
+        return [argument]
+    if flat_mapping := re.fullmatch(r"\{([^{}\[\]'\"\\]+)\}", value):
+        pairs = [item.split(":") for item in flat_mapping[1].split(",")]
+        if all(len(pair) == 2 for pair in pairs):
+            return [f"{key}.{name.strip()}={item.strip()}" for name, item in pairs]
+    return [argument]
+
+
+def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Override:
+    key, equals, value = argument.partition("=")
+    if not equals and not key.startswith("~"):
+        raise SatlabError(
+            f"{argument} is no override. Write key=value, with no space around the =."
+        )
+    if key.startswith(("data.sources.", "callbacks.")):  # the user names these, so no file has them
+        key, argument = f"++{key}", f"++{argument}"
+    if re.fullmatch(TARGET_KEY, key.lstrip("+")) and re.fullmatch(
+        r"[\w./-]+:\w+(,[\w./-]+:\w+)+", value
+    ):
+        return Override(key.lstrip("+"), tuple(f"{key}={one}" for one in value.split(",")))
+    if _is_text(key, text_keys) and value != "null":
+        text = _unquoted(value)
+        if key.endswith((".template", ".separator")):  # a line break is hard to type in a shell
+            text = re.sub(r"\\([nrt\\])", lambda escape: ESCAPES[escape[1]], text)
+        return text_override(key, text)
+    try:
+        parsed = OverridesParser.create(config_loader=loader).parse_overrides([argument])[0]
+        if not parsed.is_sweep_override():
+            return Override(parsed.key_or_group, (argument,))
+        choices = [f"{parsed.get_key_element()}={one}" for one in parsed.sweep_string_iterator()]
+    except HydraException as error:
+        reason = str(error).splitlines()[0]
+        raise SatlabError(f"Hydra's override grammar cannot read {argument} ({reason}).") from None
+    if not choices:
+        raise SatlabError(f"{argument} sweeps over nothing. Give at least one value.")
+    return Override(parsed.key_or_group, tuple(choices))
+
+
+def _unquoted(value: str) -> str:
+    """Users of Hydra quote such values themselves, and mean what is inside."""
+    if (
+        len(value) > 1
+        and value[0] == value[-1]
+        and value[0] in "'\""
+        and value[0] not in value[1:-1]
+    ):
+        return value[1:-1]
+    return value
+
+
+def take_text(arguments: Sequence[str], key: str) -> tuple[str | None, list[str]]:
+    """The last value given for `key`, and the other arguments."""
+    values = [_unquoted(a.partition("=")[2]) for a in arguments if a.startswith(f"{key}=")]
+    return (values[-1] if values else None), [a for a in arguments if not a.startswith(f"{key}=")]
+
+
+def as_list(value: str) -> list[str]:
+    """An option's a,b or [a,b]. A file's name may have a comma of its own."""
+    if Path(value).expanduser().is_file():
+        return [value]
+    items = value.removeprefix("[").removesuffix("]").split(",")
+    return [item.strip().strip("'\"") for item in items]
+
+
+def read_options(arguments: Sequence[str], schema: type[Options]) -> Options:
+    """Read the options of a command that needs no config groups."""
+    known = [field.alias or name for name, field in schema.model_fields.items()]
+    values = {}
+    for key in known:
+        value, arguments = take_text(arguments, key)
+        if value is not None:
+            values[key] = value
+    overrides, faults = parse_overrides(arguments)
+    faults += [f"Unknown key {one.key}. {suggest(one.key, known)}" for one in overrides]
+    try:
+        options = schema.model_validate(values)
+    except ValidationError as error:
+        raise SatlabError(*faults, *field_faults(error)) from None
+    if faults:
+        raise SatlabError(*faults)
+    return options

@@ -1,0 +1,1 @@
+"""The translator, its students, and how they are spliced in and decoded."""

@@ -1,0 +1,138 @@
+"""Prepared sentence pairs: split, filtered by length, and kept in the cache as one JSON file."""
+
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from satlab.data.cache import data_cache
+from satlab.distill.pairs.sources import Pair, Reading, read_pairs
+from satlab.distill.pairs.words import Vocabulary, slots_needed
+from satlab.distill.spec.config import Pairs
+from satlab.errors import SatlabError
+from satlab.files import digest, read_json, write_json
+
+PAIRS_FORMAT = 1
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 1000
+NAMES = {"train": "training", "val": "validation", "test": "test"}
+REMEDY = "Delete it, and run the command again."
+
+
+class Split(BaseModel):
+    pairs: list[Pair]
+    too_long: list[Pair]
+    empty: int  # pairs that lack a side
+    is_held_out: bool
+
+    def __str__(self) -> str:
+        text = f"{len(self.pairs):,} pairs"
+        if self.is_held_out:
+            text += ", held out from training"
+        if self.too_long:
+            text += f"; {len(self.too_long):,} over the length limit left out"
+        if self.empty:
+            text += f"; {self.empty:,} with an empty side left out"
+        return text
+
+
+class Bitext(BaseModel):
+    format: int = PAIRS_FORMAT
+    origin: str
+    max_length: int
+    train: Split
+    val: Split
+    test: Split
+    source_words: list[str]
+    target_words: list[str]
+
+    @cached_property
+    def source(self) -> Vocabulary:
+        return Vocabulary(self.source_words)
+
+    @cached_property
+    def target(self) -> Vocabulary:
+        return Vocabulary(self.target_words)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The hash leaves out the test pairs, so that another test needs no new teacher."""
+        return digest([self.train.pairs, self.val.pairs, self.source_words, self.target_words])[:16]
+
+    def summary(self) -> list[str]:
+        seen = {source for source, _ in self.train.pairs}
+        repeats = sum(source in seen for source, _ in self.test.pairs)
+        return [
+            f"Data: {self.origin}.",
+            f"The length limit is {self.max_length} tokens. The vocabularies have "
+            f"{len(self.source):,} and {len(self.target):,} words.",
+            *(f"{name.capitalize()}: {getattr(self, key)}." for key, name in NAMES.items()),
+            *(
+                [f"Test sentences that are also in the training data: {repeats:,}."]
+                if repeats
+                else []
+            ),
+        ]
+
+
+def prepare_pairs(options: Pairs, cache_dir: str | None) -> Path:
+    """What is local is read every time. What is on the Hub is found by its config."""
+    is_remote = options.name == "iwslt2017" or (
+        options.name == "hf" and not Path(str(options.path)).is_dir()
+    )
+    reading = None if is_remote else read_pairs(options)
+    key = digest([PAIRS_FORMAT, options.model_dump(exclude_defaults=True), reading])[:16]
+    path = data_cache(cache_dir).absolute() / f"pairs-{key}.json"
+    if not path.exists():
+        bitext = _build(reading or read_pairs(options), options)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, bitext.model_dump())
+    return path
+
+
+@lru_cache(maxsize=4)
+def load_bitext(path: Path) -> Bitext:
+    try:
+        return Bitext.model_validate(read_json(path, PAIRS_FORMAT, REMEDY))
+    except ValidationError:
+        raise SatlabError(f"{path} is damaged. {REMEDY}") from None
+
+
+def _build(reading: Reading, options: Pairs) -> Bitext:
+    given = dict(reading.splits)
+    # By the source's hash, so that copies of a sentence stay on one side.
+    sources = sorted({source for source, target in given["train"] if source and target}, key=digest)
+    size = min(MAX_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(sources))))
+    for number, key in enumerate(("val", "test")):
+        if key not in given:
+            held = set(sources[number * size : (number + 1) * size])
+            given[key] = [pair for pair in given["train"] if pair[0] in held]
+            given["train"] = [pair for pair in given["train"] if pair[0] not in held]
+    splits = {}
+    for key, name in NAMES.items():
+        split = Split(pairs=[], too_long=[], empty=0, is_held_out=key not in reading.splits)
+        for pair in given[key]:
+            if not all(pair):
+                split.empty += 1
+            elif max(map(slots_needed, pair)) > options.max_length:
+                split.too_long.append(pair)
+            else:
+                split.pairs.append(pair)
+        if not split.pairs:
+            raise SatlabError(
+                f"No {name} pair is left of {reading.origin} ({split}). "
+                "Give more lines, or raise pairs.max_length."
+            )
+        splits[key] = split
+    source, target = (
+        Vocabulary.learn(side, options.min_count)
+        for side in zip(*splits["train"].pairs, strict=True)
+    )
+    return Bitext(
+        origin=reading.origin,
+        max_length=options.max_length,
+        train=splits["train"],
+        val=splits["val"],
+        test=splits["test"],
+        source_words=source.words,
+        target_words=target.words,
+    )

@@ -1,0 +1,65 @@
+"""The figures of a distillation's report."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
+
+from satlab.distill.report.bleu import Interval
+from satlab.distill.report.results import Result
+from satlab.distill.scores import Losses
+from satlab.study.report.figures import COLOURS, style_of
+
+MARKERS = "os^D"
+
+
+class Point(NamedTuple):
+    result: Result
+    bleu: Interval
+    speed: float
+
+
+def bleu_against_cost(points: Sequence[Point]) -> Figure:
+    """The teacher comes first."""
+    families: defaultdict[str, list[Point]] = defaultdict(list)
+    for point in sorted(points[1:], key=lambda one: one.result.score.params):
+        families[point.result.family].append(point)
+    named = {"teacher": [points[0]]} | dict(sorted(families.items()))
+    figure = Figure(figsize=(12, 4.4 + 0.11 * len(named)), layout="constrained")
+    by_size, by_speed = figure.subplots(1, 2, sharey=True)
+    handles = []
+    for number, own in enumerate(named.values()):
+        colour = style_of(number)["color"]
+        marker = MARKERS[number // len(COLOURS) % len(MARKERS)]
+        values, lows, highs = zip(*(one.bleu for one in own), strict=True)
+        sizes, speeds = [one.result.score.params for one in own], [one.speed for one in own]
+        for axes, along, line in ((by_size, sizes, "-"), (by_speed, speeds, "")):
+            axes.vlines(along, lows, highs, color=colour, linewidth=1)
+            style = {"color": colour, "marker": marker, "linestyle": line, "linewidth": 1}
+            drawn = axes.plot(along, values, clip_on=False, **style)  # a BLEU can be 0
+        handles += drawn
+    for axes, label in ((by_size, "parameters of the whole model"), (by_speed, "decoded tokens/s")):
+        axes.axhline(points[0].bleu.value, color=style_of(0)["color"], linestyle=":", linewidth=1)
+        axes.set(xscale="log", xlabel=label)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_minor_formatter("")
+    by_size.set(ylabel="BLEU, with its 95% interval", ylim=(0, None))
+    figure.legend(handles, list(named), loc="outside lower center", ncols=2, fontsize="small")
+    return figure
+
+
+def loss_by_layer(measured: Sequence[tuple[Result, Losses]]) -> Figure:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes, handles = figure.subplots(), []
+    for number, (_, losses) in enumerate(measured, start=1):
+        changes = [loss - losses.teacher for loss in losses.by_layer.values()]
+        handles += axes.plot(list(losses.by_layer), changes, marker="o", **style_of(number))
+    axes.axhline(0, **style_of(0))
+    axes.set(xlabel="the layer that is replaced", ylabel="nats above the teacher")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    labels = [f"{one.label}, seed {one.record.seed}" for one, _ in measured]
+    figure.legend(handles, labels, loc="outside right center")
+    return figure

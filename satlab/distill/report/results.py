@@ -1,0 +1,97 @@
+"""A distillation's scored runs, in groups that share a teacher, a text and a way of decoding."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from satlab.distill.record import DistillRecord
+from satlab.distill.scores import Score, saved_scores
+from satlab.distill.spec.students import Students, students_of
+from satlab.errors import SatlabError
+from satlab.runs.folder import RunFolder
+from satlab.runs.study import list_runs
+from satlab.runs.sweeps import Sweep
+
+
+@dataclass(frozen=True)
+class Result:
+    label: str
+    folder: RunFolder
+    record: DistillRecord
+    score: Score
+    claim: str | None
+
+    @cached_property
+    def students(self) -> list[Students]:
+        return students_of(self.record.definition)
+
+    @property
+    def family(self) -> str:
+        """The same for students that differ only in size."""
+        parts = []
+        for one in self.students:
+            kind = {"encoder": one.method.upper(), "decoder": "self-attention", "cross": "causal"}
+            name = (
+                "mean" if one.form == "mean" else "paper's" if one.sees_future else kind[one.site]
+            )
+            parts.append(f"{one.site} ({name})")
+        control = {"finetune": ", fine-tuned", "scratch": ", from scratch"}
+        return " + ".join(parts) + control.get(self.record.stage, "")
+
+    @cached_property
+    def unexplained(self) -> dict[int, float]:
+        """A fit's share of unexplained variance, by layer."""
+        last = next(iter(self.folder.metrics.read(most=2)[-1:]), {})
+        shares = (key.partition("/") for key in last if key.startswith("unexplained/"))
+        return {int(layer): last[f"{name}/{layer}"] for name, _, layer in shares}
+
+
+def load_results(study: Path, sweeps: Sequence[Sweep]) -> tuple[list[list[Result]], list[str]]:
+    """The groups, each with any teacher first, and a note on each run that is in none."""
+    roles = [(role, sweep) for sweep in reversed(sweeps) for role in sweep.roles]
+    labels = list(dict.fromkeys(role.label for role, _ in roles))
+    order = {role.arm_hash: labels.index(role.label) for role, _ in reversed(roles)}
+    claims = {
+        role.arm_hash: sweep.claims.get(role.label) or sweep.claims.get(role.name)
+        for role, sweep in reversed(roles)
+    }
+    groups: defaultdict[str, list[Result]] = defaultdict(list)
+    notes = []
+    for folder in list_runs(study):
+        if folder.read_any_record().command != "distill":
+            raise SatlabError(
+                f"{folder.path} is no run of `satlab distill`. Move it to another study."
+            )
+        record = folder.read_record_as(DistillRecord)
+        scores = saved_scores(folder) if record.status == "finished" else {}
+        for key, score in scores.items():
+            groups[key].append(
+                Result(record.arm, folder, record, score, claims.get(record.arm_hash))
+            )
+        if not scores:
+            state = "not scored yet" if record.status == "finished" else record.status
+            notes.append(
+                f"{record.arm}, seed {record.seed}: {state}. {record.reason or ''}".strip()
+            )
+
+    def rank(one: Result) -> tuple[bool, int, str, int]:
+        return (
+            bool(one.students),
+            order.get(one.record.arm_hash, len(roles)),
+            one.label,
+            one.record.seed,
+        )
+
+    ordered = [_told_apart(sorted(group, key=rank)) for group in groups.values()]
+    return sorted(ordered, key=lambda group: (rank(group[0]), group[0].score.key)), notes
+
+
+def _told_apart(group: list[Result]) -> list[Result]:
+    uses = Counter((one.label, one.record.seed) for one in group)
+    shared = {label for (label, _), count in uses.items() if count > 1}
+    return [
+        replace(one, label=f"{one.label}-{one.record.arm_hash}") if one.label in shared else one
+        for one in group
+    ]

@@ -1,0 +1,143 @@
+"""What the report says of one group: of translators, or of a language model's students."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from satlab.distill.report import figures
+from satlab.distill.report.bleu import RESAMPLES, resampled_bleu, signature
+from satlab.distill.report.results import Result
+from satlab.distill.scores import TestSet
+from satlab.study.report.tables import Table, columns_from
+
+SAMPLES = 3
+
+
+class Section(NamedTuple):
+    tables: list[Table]  # the main one first
+    lines: list[str]
+    figures: dict[str, Figure]
+
+
+def translation_section(group: Sequence[Result], test: TestSet, number: int) -> Section:
+    teacher = group[0]
+    decoded = [one.score.translations for one in group if one.score.translations]
+    bleus = [resampled_bleu(one.hypotheses, test.references) for one in decoded]
+    rows: list[list[Any]] = []
+    points = []
+    for one, own, bleu in zip(group, decoded, bleus, strict=True):
+        share = bleu.share_of(bleus[0]) if one.students else None
+        sizes = [sum(shape.params for shape in one.students), one.score.params]
+        figures_of_run = [*bleu.interval(), *(share or [None] * 3), one.claim, *sizes]
+        rows.append([*_names(one), *figures_of_run, own.tokens_per_second, one.score.audit.outcome])
+        points.append(figures.Point(one, bleu.interval(), own.tokens_per_second))
+    columns = columns_from(
+        "arm", "seed:d", "BLEU:.1f", "low:.1f", "high:.1f", "share:.1%", "share, low:.1%",
+        "share, high:.1%", "claimed", "students' parameters:,", "all parameters:,",
+        "tokens/s:,.0f", "audit",
+    )  # fmt: skip
+    beam = decoded[0].beam
+    decoding = "greedy" if beam == 1 else f"a beam of {beam}"
+    title = f"BLEU ({decoding}) of teacher {teacher.record.arm_hash}, seed {teacher.record.seed}"
+    devices = sorted({one.device for one in decoded})
+    lines = [
+        *test.summary,
+        f"Every arm is scored on the same {len(test.references):,} sentences, by sacreBLEU "
+        f"({signature()}). The share is of the teacher's BLEU.",
+        f"The 95% intervals are from {RESAMPLES:,} resamples of the sentences, paired for the "
+        "share. They leave out variation between seeds, and are not corrected for their number.",
+        f"Decoding was timed once, in float32, on {' and on '.join(devices)}.",
+    ]
+    if test.bleu_with_long is not None:
+        lines.append(
+            f"With the sentences over the limit, the teacher has {test.bleu_with_long:.1f}."
+        )
+    tables = [
+        Table(f"bleu-{number}", title, columns, rows),
+        _fit_table(group, number),
+        _sample_table(group, [one.hypotheses for one in decoded], test, number),
+    ]
+    return Section(
+        tables, lines + _audits(group), {f"bleu-{number}": figures.bleu_against_cost(points)}
+    )
+
+
+def language_section(group: Sequence[Result], number: int) -> Section:
+    measured = [(one, one.score.losses) for one in group if one.score.losses]
+    teacher = measured[0][1]
+    rows: list[list[Any]] = [["teacher", None, "none", teacher.teacher, *[None] * 3, ""]]
+    for one, losses in measured:
+        (shape,) = one.students
+        cases = [(str(n), loss, shape.params_per_layer) for n, loss in losses.by_layer.items()]
+        if len(cases) > 1:
+            cases.append(("all of these", losses.together, shape.params))
+        for layer, loss, params in cases:
+            missed = one.unexplained.get(int(layer)) if layer.isdigit() else None
+            change = loss - losses.teacher
+            rows.append(
+                [*_names(one), layer, loss, change, missed, params, one.score.audit.outcome]
+            )
+    columns = columns_from(
+        "arm", "seed:d", "layer replaced", "loss:.4f", "change:+.4f", "unexplained:.1%",
+        "students' parameters:,", "audit",
+    )  # fmt: skip
+    title = f"Validation loss of {group[0].record.origin}, at a context of {teacher.context:,}"
+    lines = [
+        "Losses are in nats per token, on the run's whole validation text, in float32. Teacher and "
+        "students see the same windows. Layers count from 0.",
+        "Unexplained is the share of the variance of the heads' output that a student misses.",
+    ]
+    picture = figures.loss_by_layer(measured)
+    return Section(
+        [Table(f"losses-{number}", title, columns, rows)],
+        lines + _audits(group),
+        {f"losses-{number}": picture},
+    )
+
+
+def _names(result: Result) -> list[Any]:
+    return [result.label, result.record.seed]
+
+
+def _audits(group: Sequence[Result]) -> list[str]:
+    flagged = (one for one in group if one.score.audit.outcome != "clean")
+    return list(dict.fromkeys(f"Audit of {one.label}: {one.score.audit}" for one in flagged))
+
+
+def _fit_table(group: Sequence[Result], number: int) -> Table:
+    fits = [one for one in group if one.record.stage == "fit"]
+    layers = sorted({layer for one in fits for layer in one.unexplained})
+    rows = [
+        [
+            f"{one.label} (with the future in view)" if one.students[0].sees_future else one.label,
+            one.record.seed,
+            one.students[0].hidden or None,
+            one.record.definition.get("optim", {}).get("lr"),
+            *map(one.unexplained.get, layers),
+        ]
+        for one in fits
+    ]
+    columns = columns_from(
+        "arm", "seed:d", "hidden:,", "rate:g", *(f"layer {n}:.1%" for n in layers)
+    )
+    title = "Each layer's fit: the share of its target's variance that is missed, in validation"
+    return Table(f"fits-{number}", title, columns, rows)
+
+
+def _sample_table(
+    group: Sequence[Result], hypotheses: Sequence[list[str]], test: TestSet, number: int
+) -> Table:
+    rows: list[list[Any]] = []
+    for at in dict.fromkeys(n * len(test.sources) // SAMPLES for n in range(SAMPLES)):
+        rows += [
+            [at + 1, "source", None, test.sources[at]],
+            [at + 1, "reference", None, test.references[at]],
+        ]
+        rows += [
+            [at + 1, *_names(one), own[at]] for one, own in zip(group, hypotheses, strict=True)
+        ]
+    title = "Sample translations, evenly spaced, with \ufffd for an unknown word"
+    return Table(
+        f"samples-{number}", title, columns_from("sentence:d", "from", "seed:d", "text"), rows
+    )

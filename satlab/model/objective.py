@@ -1,0 +1,91 @@
+"""A training loss from outside satlab, beside the next-token loss or in its place."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from satlab.model.context import Context, make_context
+from satlab.model.init import Initialised
+from satlab.model.loss import summed_loss
+from satlab.model.part import measure_cost
+from satlab.model.transformer import Block
+from satlab.spec.costs import Cost
+from satlab.spec.model import ModelSpec
+
+
+class ModelOutputs(NamedTuple):
+    """The model's forward pass over one micro-batch."""
+
+    tokens: Tensor  # [batch, time]
+    next_tokens: Tensor  # UNSCORED where the next token lies in another document
+    hidden: Tensor  # [batch, time, d_model], after the final norm
+    embedding: Tensor  # [vocab, d_model]
+    head: Tensor  # [vocab, d_model]
+    context: Context
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The head's loss on `hidden`, summed over the targets that are not UNSCORED."""
+        return summed_loss(hidden, self.head, targets).objective
+
+
+class Objective(Initialised):
+    """loss = next-token loss + weight * (sum of `forward` over the step) / (its scored targets)
+
+    Its parameters are trained and saved with the model's, and evaluation drops them.
+    """
+
+    is_plugin = True
+    replaces_next_token: ClassVar[bool] = False
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def targets(self, tokens: Tensor, next_tokens: Tensor) -> Tensor:
+        """One target for each position, and UNSCORED where the position does not count."""
+        return next_tokens
+
+    def forward(self, outputs: ModelOutputs, targets: Tensor) -> Tensor:
+        """The loss summed over the scored targets. satlab divides it by their number."""
+        raise NotImplementedError("an objective needs a `forward` method")
+
+    def loss_weight(self, step: int, steps: int) -> float:
+        """The loss's weight at `step`, which counts from 1 to `steps`."""
+        return 1.0
+
+    def embed(self, outputs: ModelOutputs, tokens: Tensor) -> Tensor:
+        """The model's own input for these tokens. An UNSCORED one is read as token 0."""
+        x = F.embedding(tokens.clamp(min=0), outputs.embedding)
+        return x * math.sqrt(self.spec.d_model) if self.spec.scale_embedding else x
+
+    @classmethod
+    def count(cls, spec: ModelSpec, seq_len: int, **options: Any) -> Cost:
+        """What it adds to training. It is measured, unless a subclass declares it."""
+
+        def loss(hidden: Tensor) -> Tensor:
+            tokens = torch.zeros(hidden.shape[:2], dtype=torch.long)
+            head = torch.empty(spec.vocab_size, spec.d_model, requires_grad=True)
+            context = make_context(spec, hidden, 0, None)
+            return objective(ModelOutputs(tokens, tokens, hidden, head, head, context), tokens)
+
+        with torch.device("meta"):
+            objective = cls(spec, **options)
+            cost = measure_cost(loss, list(objective.parameters()), spec, seq_len)
+        if cls.replaces_next_token:  # the model's own count has that loss's pass through the head
+            return replace(cost, work=cost.work - 6 * spec.vocab_size * spec.d_model)
+        return cost
+
+
+class ExtraBlock(nn.Module):
+    """One more block like the model's first, with weights of its own."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.block = Block(spec, 0)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.block(x, context, None, None)[0]

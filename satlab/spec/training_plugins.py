@@ -1,0 +1,74 @@
+"""The optimiser, schedule, objective and callbacks that a config takes from outside satlab."""
+
+import inspect
+import sys
+from dataclasses import replace
+from typing import Any
+
+from satlab.errors import SatlabError
+from satlab.spec.config import RunConfig
+from satlab.spec.model import PluginSpec
+from satlab.spec.plugins import load_target, source_digest
+
+# Like the built-in AdamW, their classes stay the same arm after an upgrade. run.json has versions.
+LIBRARIES = ("torch", "lightning")
+# The arguments that satlab passes to each kind, before the config's options.
+ARGUMENTS = {"optim": ("groups",), "schedule": ("step", "steps"), "objective": ("spec",)}
+
+
+def training_plugins(config: RunConfig) -> dict[str, PluginSpec]:
+    """The plug-ins by their section of the config, such as `optim` or `callbacks.norm`."""
+    found = {}
+    for key, arguments in ARGUMENTS.items():
+        if (section := getattr(config, key)).target:
+            options = section.model_dump(mode="json")["options"]
+            found[key] = plugin = locate(f"{key}.target", section.target, options)
+            _check_options(plugin, arguments, {"lr": config.optim.lr} if key == "optim" else {})
+    for name, callback in config.callbacks.items():
+        options = callback.model_dump(mode="json", exclude={"target"})
+        key = f"callbacks.{name}"
+        found[key] = locate(f"{key}.target", callback.target, options)
+        _check_options(found[key], (), {})
+    if "objective" in found:
+        _check_objective(found["objective"], config)
+    return found
+
+
+def locate(name: str, target: str, options: dict[str, Any]) -> PluginSpec:
+    """The plug-in at `target`, with the hash of the file that defines it."""
+    source, _, own_name = target.rpartition(":")
+    plugin = PluginSpec(name=name, class_name=own_name, source=source, options=options)
+    if not source.endswith(".py"):
+        if source.partition(".")[0] in LIBRARIES:
+            return plugin
+        found = load_target(plugin)
+        # A package often only passes a name on, and its own text says nothing of the code.
+        home = getattr(found, "__module__", source)
+        if getattr(sys.modules.get(home), own_name, None) is found:
+            source = home
+    return replace(plugin, source=source, source_sha256=source_digest(source))
+
+
+def _check_options(plugin: PluginSpec, positional: tuple[str, ...], named: dict[str, Any]) -> None:
+    signature = inspect.signature(load_target(plugin))
+    try:
+        signature.bind(*positional, **named, **plugin.options)
+    except TypeError as error:
+        given = ", ".join([*positional, *(f"{key}=" for key in named | plugin.options)])
+        raise SatlabError(
+            f"{plugin.name} cannot be called as {plugin.class_name}({given}): {error}. "
+            f"It takes {', '.join(signature.parameters) or 'no arguments'}."
+        ) from None
+
+
+def _check_objective(plugin: PluginSpec, config: RunConfig) -> None:
+    found = load_target(plugin)
+    if not isinstance(found, type) or not hasattr(found, "replaces_next_token"):
+        raise SatlabError(
+            f"{plugin.class_name} in {plugin.source} must be a subclass of satlab.model.Objective."
+        )
+    if found.replaces_next_token and config.z_loss:
+        raise SatlabError(
+            f"z_loss is part of the next-token loss, which {plugin.class_name} replaces. "
+            "Remove z_loss."
+        )

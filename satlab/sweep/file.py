@@ -1,0 +1,66 @@
+"""A sweep file: the overrides that all arms share, the named arms, and a grid."""
+
+import json
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from satlab.config.compose import read_yaml
+from satlab.errors import SatlabError, suggest
+from satlab.files import bundled
+from satlab.runs.sweeps import Intent
+from satlab.spec.checks import field_faults
+from satlab.spec.config import Positive
+from satlab.sweep.tuning import Tune
+
+
+class SweepFile(Intent):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    command: str = "train"
+    common: list[str] = []
+    rungs: dict[str, list[str]] = {}  # named sizes or budgets, at each of which every arm runs
+    arms: Annotated[dict[str, list[str]], Field(min_length=1)]
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    tune: Tune | None = None
+    margin: Positive | None = None
+
+    def grid_overrides(self) -> list[str]:
+        return [f"{key}={','.join(map(_spelling, values))}" for key, values in self.grid.items()]
+
+
+def _spelling(value: Any) -> str:
+    """The value as it would be typed in an override."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_spelling, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def find_sweep(name: str) -> Path:
+    """Look for a path as given, then in the working folder's `sweeps/`, then in satlab's."""
+    folders = (Path("sweeps"), bundled("sweeps"))
+    for path in (Path(name).expanduser(), *(folder / f"{name}.yaml" for folder in folders)):
+        if path.is_file():
+            return path
+    known = {path.stem for folder in folders for path in folder.glob("*.yaml")}
+    raise SatlabError(f"sweep={name} is neither a file nor a known sweep. {suggest(name, known)}")
+
+
+def read_sweep(path: Path) -> SweepFile:
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        raise SatlabError(
+            f"{path} must be a mapping, with arms and the other keys of a sweep file."
+        )
+    try:
+        sweep = SweepFile.model_validate(content)
+    except ValidationError as error:
+        raise SatlabError(*(f"{path}: {fault}" for fault in field_faults(error))) from None
+    named = [sweep.baseline, *chain(*sweep.pairs), *(key.partition(",")[0] for key in sweep.claims)]
+    if unknown := [name for name in named if name is not None and name not in sweep.arms]:
+        raise SatlabError(
+            *(f"{path}: {one} is no arm. {suggest(one, sweep.arms)}" for one in unknown)
+        )
+    return sweep

@@ -1,0 +1,137 @@
+"""Stack a sweep file's overrides and the command line's, and multiply out their choices."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from satlab.config.compose import Composer
+from satlab.config.overrides import Override, text_override
+from satlab.errors import SatlabError
+from satlab.sweep.file import SweepFile
+
+GROUPS_OF_LIKE_FIELDS = ("arch", "size", "match", "trainer")  # whose choices all have the same keys
+WIDTHS = {
+    "size.d_model", "size.heads", "size.kv_heads", "size.d_ff",
+    "match.pin.d_model", "match.pin.d_ff",
+}  # fmt: skip
+QUOTING_HINT = "In a YAML list, put quotes around an override that has a comma or a bracket."
+
+Stack = dict[str, Override]
+
+
+class Combination(NamedTuple):
+    overrides: tuple[Override, ...]  # with one choice each
+    swept: dict[str, str]
+    notes: list[str]
+
+
+def from_command(composer: Composer, command: list[Override]) -> Iterator[Combination]:
+    # A stored config may hold a budget of another kind, which the command line's replaces.
+    unset = [
+        Override(key, (f"{key}=null",))
+        for key in ("budget.tokens", "budget.steps", "budget.flops")
+        if composer.is_stored and _sets_budget(command)
+    ]
+    if composer.is_stored:  # which has no groups, and these differ in name alone
+        command = [
+            Override("trainer.name", tuple(c.replace("=", ".name=", 1) for c in one.choices))
+            if one.key == "trainer"
+            else one
+            for one in command
+        ]
+    return _combinations(composer, {one.key: one for one in (*unset, *command)}, {})
+
+
+def from_sweep(
+    composer: Composer, path: Path, sweep: SweepFile, command: list[Override]
+) -> Iterator[Combination]:
+    defaults = {
+        group: Override(group, (f"{group}={choice}",))
+        for group, choice in composer.default_choices().items()
+    }
+    for (rung, scale), (name, arm) in product(
+        (sweep.rungs or {"": []}).items(), sweep.arms.items()
+    ):
+        stack = _push({}, [text_override("study", path.stem), text_override("arm", name)])
+        common, scaled, own, grid = (
+            _read_layer(composer, path, lines)
+            for lines in (sweep.common, scale, arm, sweep.grid_overrides())
+        )
+        _check_label_stays_true(name, own, command)
+        chosen_beside: dict[str, Override | None] = {}
+        for layer in (common, scaled, own, grid):
+            stack = _push(stack, layer)
+            chosen_beside |= {one.key: stack.get(_group(one.key)) for one in layer}
+        written_for = {
+            key: choice or (defaults | stack)[_group(key)]
+            for key, choice in chosen_beside.items()
+            if "." in key
+            and _group(key) in composer.command.groups
+            and _group(key) not in GROUPS_OF_LIKE_FIELDS
+            and key not in {one.key for one in command}
+        }
+        if any(one.key == "size" for one in command):
+            stack = {key: one for key, one in stack.items() if key not in WIDTHS}
+        if sweep.tune and "optim.lr" in stack:
+            raise SatlabError(f"{path} both sets and tunes optim.lr. Remove one or the other.")
+        for one in _combinations(composer, _push(stack, command), written_for):
+            yield one._replace(swept={"rung": rung} | one.swept) if sweep.rungs else one
+
+
+def _group(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def _sets_budget(layer: list[Override]) -> bool:
+    return any(_group(one.key) == "budget" for one in layer)
+
+
+def _read_layer(composer: Composer, path: Path, lines: list[str]) -> list[Override]:
+    layer, unreadable = composer.parse(lines)
+    faults = [f"{path}: {fault} {QUOTING_HINT}" for fault in unreadable]
+    misplaced = [one.key for one in layer if one.key.startswith("hydra")]
+    faults += [f"{path}: {key} belongs on the command line." for key in misplaced]
+    if faults:
+        raise SatlabError(*faults)
+    return layer
+
+
+def _check_label_stays_true(name: str, arm: list[Override], command: list[Override]) -> None:
+    archs = {one.choices for one in (*arm, *command) if one.key == "arch"}
+    if len(archs) > 1 and all(any(one.key == "arch" for one in side) for side in (arm, command)):
+        raise SatlabError(
+            f"arch on the command line would put another architecture under the label {name}. "
+            "Leave it out, or copy the sweep file and change its arms."
+        )
+
+
+def _push(stack: Stack, layer: list[Override]) -> Stack:
+    """The last override of a key wins, and a budget replaces one of any kind."""
+    kept = {
+        k: one for k, one in stack.items() if not (_group(k) == "budget" and _sets_budget(layer))
+    }
+    return kept | {one.key: one for one in layer}
+
+
+def _combinations(
+    composer: Composer, stack: Stack, written_for: dict[str, Override]
+) -> Iterator[Combination]:
+    for lines in product(*(one.choices for one in stack.values())):
+        job = {key: Override(key, (line,)) for key, line in zip(stack, lines, strict=True)}
+        notes = []
+        for key, meant in written_for.items():
+            chosen = job.get(_group(key), meant).choices[0]
+            # Muon's rate is not AdamW's. Any other field carries over if it exists.
+            if chosen not in meant.choices and (key == "optim.lr" or composer.lacks(chosen, key)):
+                notes.append(
+                    f"{key} was set for {meant.choices[0]}, and is not used with {chosen}."
+                )
+                del job[key]
+        swept = {key: _shown(one.value) for key, one in job.items() if len(stack[key].choices) > 1}
+        yield Combination(tuple(job.values()), swept, notes)
+
+
+def _shown(value: str) -> str:
+    """Hydra capitalises a swept true or false."""
+    return value.lower() if value in ("True", "False") else value

@@ -1,0 +1,128 @@
+"""Lightning callbacks from outside satlab. They are no part of an arm, so they may only watch."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint as SavesCheckpoints
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from satlab.errors import SatlabError
+from satlab.runtime.checkpoints import Checkpoint, Content
+from satlab.spec.model import PluginSpec
+from satlab.spec.plan import BasePlan
+from satlab.spec.plugins import blamed_on, load_target
+from satlab.training.optimizer_state import check_storable
+from satlab.training.sharding import local, whole
+
+# satlab validates, saves and clears gradients by itself, so Lightning never calls these.
+NEVER_CALLED = (
+    "on_validation_batch_start", "on_validation_batch_end", "on_before_zero_grad",
+    "on_save_checkpoint", "on_load_checkpoint",
+)  # fmt: skip
+HOOKS = [name for name in vars(Callback) if name.startswith("on_") and name != "on_exception"]
+
+
+class Guarded(Callback):
+    """Passes each hook on to a user's callback, and stops the run if that changes the training."""
+
+    def __init__(self, plugin: PluginSpec) -> None:
+        self.plugin = plugin
+        with blamed_on(plugin, "could not be built"):
+            self.inner = load_target(plugin)(**plugin.options)
+        if not isinstance(self.inner, Callback) or isinstance(self.inner, SavesCheckpoints):
+            raise SatlabError(
+                f"{plugin.class_name} in {plugin.source} must be a lightning.pytorch.Callback, "
+                "and not one that saves checkpoints."
+            )
+        for hook in (*HOOKS, "setup"):
+            if getattr(type(self.inner), hook) is getattr(Callback, hook):
+                continue
+            if hook in NEVER_CALLED:
+                raise SatlabError(
+                    f"{plugin.class_name} has the hook {hook}, which satlab never calls. Use "
+                    "on_train_batch_end, on_validation_end or state_dict."
+                )
+            setattr(self, hook, self._guarded(hook))
+
+    @property
+    def state_key(self) -> str:
+        return self.plugin.name
+
+    def _guarded(self, hook: str) -> Callable[..., None]:
+        def call(trainer: Trainer, module: LightningModule, *others: Any, **named: Any) -> None:
+            before, modes = _fingerprint(module), {one: one.training for one in module.modules()}
+            with blamed_on(self.plugin, "failed"), torch.compiler.set_stance("force_eager"):
+                getattr(self.inner, hook)(trainer, module, *others, **named)
+            for one, was_training in modes.items():
+                one.training = was_training
+                if isinstance(one, FSDPModule) and hook != "on_before_backward":
+                    one.reshard()  # after a forward pass of the callback's own
+            if _fingerprint(module) != before:
+                raise SatlabError(
+                    f"{self.plugin.class_name}.{hook} changed the weights, the gradients or the "
+                    "optimiser. A callback is no part of an arm, so it may only watch. Make it a "
+                    "custom optimiser, schedule or objective."
+                )
+
+        return call
+
+
+def _fingerprint(module: LightningModule) -> str:
+    """It is text, in which NaN equals itself."""
+    groups = [group for optimizer in module.trainer.optimizers for group in optimizer.param_groups]
+    weights = [parameter for group in groups for parameter in group["params"]]
+    tensors = [*weights, *(one.grad for one in weights if one.grad is not None)]
+    sums = [local(tensor).detach().sum() for tensor in tensors]
+    settings = [{k: value for k, value in group.items() if k != "params"} for group in groups]
+    is_trained = [parameter.requires_grad for parameter in weights]
+    return repr([torch.stack(sums).tolist() if sums else [], settings, is_trained])
+
+
+def build_callbacks(plan: BasePlan, checkpoint: Checkpoint | None = None) -> list[Callback]:
+    built = [Guarded(one) for key, one in plan.plugins.items() if key.startswith("callbacks.")]
+    stored = checkpoint.metadata.get("callbacks", {}) if checkpoint else {}
+    for callback in built:
+        if state := stored.get(callback.state_key):
+            with blamed_on(callback.plugin, "could not load its state"):
+                callback.inner.load_state_dict(state)
+    return list(built)
+
+
+def states(module: LightningModule) -> Content:
+    found = {one.state_key: one.inner.state_dict() for one in _callbacks(module)}
+    check_storable(found, "A callback's state")
+    return {"callbacks": copy.deepcopy(found)} if found else {}
+
+
+def notify(module: LightningModule, hook: str, *arguments: Any) -> None:
+    for callback in _callbacks(module):
+        getattr(callback, hook)(module.trainer, module, *arguments)
+
+
+@contextmanager
+def around_validation(module: LightningModule, enabled: bool) -> Iterator[None]:
+    if enabled:
+        notify(module, "on_validation_start")
+        notify(module, "on_validation_epoch_start")
+    yield
+    if enabled:
+        notify(module, "on_validation_epoch_end")
+        notify(module, "on_validation_end")
+
+
+def as_number(module: LightningModule, value: Any, options: dict[str, Any]) -> float:
+    """The leader's value is logged, unless `sync_dist` asks for that of all ranks."""
+    number = float(whole(value.detach()) if isinstance(value, Tensor) else value)
+    if not options.get("sync_dist"):
+        return number
+    own = torch.tensor(number, dtype=torch.float64, device=module.device)
+    return float(module.trainer.strategy.reduce(own, reduce_op=options.get("reduce_fx", "mean")))
+
+
+def _callbacks(module: LightningModule) -> list[Guarded]:
+    return [one for one in vars(module.trainer)["callbacks"] if isinstance(one, Guarded)]

@@ -1,0 +1,132 @@
+"""Train with a custom objective: build it, check it, and add its loss to each micro-batch's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from satlab.errors import SatlabError
+from satlab.model import UNSCORED, ModelOutputs, ModelSpec, Transformer
+from satlab.model import Objective as Objective
+from satlab.model.context import make_context
+from satlab.model.init import global_seed, initialise, named_seed
+from satlab.model.kernels import NO_KERNELS
+from satlab.runtime.checkpoints import Checkpoint
+from satlab.runtime.world import World
+from satlab.spec.model import PluginSpec
+from satlab.spec.plan import RunPlan
+from satlab.spec.plugins import blamed_on, load_target
+from satlab.training.active_run import ActiveRun
+from satlab.training.micro_batches import MicroBatch, StepBatch
+from satlab.training.weights import load_weights
+
+CHECKED_ROWS, CHECKED_TOKENS = 3, 256
+
+
+def build_objective(
+    run: ActiveRun[RunPlan], model: Transformer, checkpoint: Checkpoint | None
+) -> Objective | None:
+    """It is spread over the devices as the model is. A run without a custom one gets None."""
+    if not (plugin := run.plan.plugins.get("objective")):
+        return None
+    objective = _new_objective(plugin, model.spec, run.plan.config.seed).to(run.world.device)
+    if isinstance(model.embedding, DTensor) and list(objective.parameters()):
+        with blamed_on(plugin, "could not be sharded"):
+            fully_shard(objective, mesh=model.embedding.device_mesh)
+    if checkpoint:
+        load_weights(objective, checkpoint, "objective")
+    return objective
+
+
+def _new_objective(plugin: PluginSpec, spec: ModelSpec, seed: int) -> Objective:
+    with blamed_on(plugin, "could not be built"), global_seed(named_seed(seed, "objective")):
+        objective: Objective = load_target(plugin)(spec, **plugin.options)
+    initialise(objective, seed, prefix="objective.")
+    return objective
+
+
+@dataclass
+class StepObjective:
+    """An objective within one step, whose targets are all known before its first pass."""
+
+    objective: Objective
+    plugin: PluginSpec
+    targets: list[Tensor]  # for each of this rank's micro-batches
+    scored_targets: int  # over the whole global batch
+    weight: float
+    reported: Tensor  # this rank's share of the mean loss so far, without the weight
+
+    def add_to(
+        self, loss: Tensor, model: Transformer, hidden: Tensor, micro: MicroBatch, number: int
+    ) -> Tensor:
+        spec = model.spec
+        kernels = model.kernels.get(spec.layers[0].mixer, NO_KERNELS)
+        context = make_context(spec, hidden, 0, micro.documents)._replace(kernels=kernels)
+        outputs = ModelOutputs(
+            micro.inputs, micro.targets, hidden, model.embedding, model.head, context
+        )
+        with blamed_on(self.plugin, "failed"):
+            mean = self.objective(outputs, self.targets[number]) / self.scored_targets
+        self.reported += mean.detach()
+        if self.objective.replaces_next_token:
+            return self.weight * mean
+        return loss + self.weight * mean
+
+
+def for_step(
+    objective: Objective | None, batch: StepBatch, step: int, plan: RunPlan, world: World
+) -> StepObjective | None:
+    if objective is None:
+        return None
+    plugin = plan.plugins["objective"]
+    with blamed_on(plugin, "failed"):
+        targets = [_targets(objective, one.inputs, one.targets) for one in batch.micro_batches]
+        weight = float(objective.loss_weight(step, plan.steps))
+    (scored,) = world.sum(sum(int((one != UNSCORED).sum()) for one in targets))
+    reported = torch.zeros((), device=world.device)
+    return StepObjective(objective, plugin, targets, max(1, int(scored)), weight, reported)
+
+
+def _targets(objective: Objective, tokens: Tensor, next_tokens: Tensor) -> Tensor:
+    """A row with no scored token only fills its micro-batch up, and has no targets either."""
+    is_filler = (next_tokens == UNSCORED).all(dim=1, keepdim=True)
+    return objective.targets(tokens, next_tokens).masked_fill(is_filler, UNSCORED)
+
+
+@torch.no_grad()
+def check_objective(plan: RunPlan) -> None:
+    """Its loss must be a sum over scored targets, or the micro-batch would change the result."""
+    plugin, spec = plan.plugins["objective"], plan.model
+    objective = _new_objective(plugin, spec, 0).eval()
+    built = sum(parameter.numel() for parameter in objective.parameters())
+    if built != plan.counts.objective.params:
+        raise SatlabError(
+            f"{plugin.class_name} has {built:,} parameters, and its `count` gives "
+            f"{plan.counts.objective.params:,}. Correct it, or remove it to have them measured."
+        )
+    length = min(plan.config.seq_len, CHECKED_TOKENS)
+    with global_seed(0):
+        ids = torch.randint(spec.vocab_size, (CHECKED_ROWS, length + 1))
+        hidden = torch.randn(CHECKED_ROWS, length, spec.d_model)
+        head = torch.randn(spec.vocab_size, spec.d_model) * spec.init_std
+    tokens, next_tokens = ids[:, :-1], ids[:, 1:].clone()
+    next_tokens[-1] = UNSCORED
+
+    def loss(rows: slice) -> Tensor:
+        context = make_context(spec, hidden[rows], 0, None)
+        outputs = ModelOutputs(tokens[rows], next_tokens[rows], hidden[rows], head, head, context)
+        return objective(outputs, _targets(objective, tokens[rows], next_tokens[rows]))
+
+    with blamed_on(plugin, "failed on a small batch"):
+        together, first, second, filler = (
+            loss(rows).item() for rows in (slice(None), slice(1), slice(1, 2), slice(2, 3))
+        )
+    if filler != 0 or not abs(together - first - second) <= 1e-4 * (abs(first) + abs(second)):
+        raise SatlabError(
+            f"{plugin.class_name} must give the sum of its losses over the targets that are not "
+            f"UNSCORED. It gives {together:.6g} for three rows together, and {first:.6g}, "
+            f"{second:.6g} and {filler:.6g} for each alone, where the third has no target. "
+            "Its result would depend on batch.micro."
+        )

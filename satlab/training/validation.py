@@ -1,0 +1,51 @@
+"""Measure a model in training: its validation loss, and the state of its gates."""
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import sdpa_kernel
+
+from satlab.data.batches import validation_batches
+from satlab.evaluation.gates.statistics import gate_statistics
+from satlab.evaluation.loss import validation_loss
+from satlab.model import Transformer
+from satlab.model.softmax import WITHOUT_CUDNN
+from satlab.runs.metrics import Record
+from satlab.runtime import hardware
+from satlab.spec.plan import RunPlan
+from satlab.spec.schedules import warmup_steps
+from satlab.training.active_run import ActiveRun
+from satlab.training.gate_watch import GateWatch
+
+GATES_EVERY = 25
+GATE_TOKENS = 512
+
+
+class Validation:
+    def __init__(self, run: ActiveRun[RunPlan]) -> None:
+        self._run, steps = run, run.plan.steps
+        self._gate_watch = GateWatch(steps, warmup_steps(run.plan.config.schedule, steps))
+
+    def measure(self, model: Transformer, step: int, validate: bool) -> Record:
+        """The gates are measured more often than the loss, since that takes only a moment."""
+        if not validate and step != 1 and step % GATES_EVERY:
+            return {}
+        run, config, found = self._run, self._run.plan.config, {}
+        corpus, seq_len, micro = run.data, config.seq_len, run.settings.layout.micro
+        mask_at = corpus.tokenizer.separator if config.mask_documents else None
+        model.eval()
+        # Eager, so that hooks fire, other shapes cause no recompilation, and `eval` agrees.
+        with (
+            torch.compiler.set_stance("force_eager"),
+            hardware.autocast(run.world.device, run.settings.precision),
+            sdpa_kernel(WITHOUT_CUDNN),
+        ):
+            if validate:
+                found = validation_loss(model, corpus, seq_len, micro, mask_at, run.world).metrics()
+            main = max(corpus.sources, key=lambda source: source.weight)
+            batches = validation_batches(main.val, seq_len, max(1, GATE_TOKENS // seq_len), mask_at)
+            found |= gate_statistics(model, next(batches))
+        if isinstance(model, FSDPModule):
+            model.reshard()  # which a backward pass does otherwise
+        model.train()
+        self._gate_watch.check({"step": step} | found)
+        return found

@@ -1,0 +1,76 @@
+from functools import partial
+
+import pytest
+from torch.testing import assert_close
+
+from satlab.errors import SatlabError
+from satlab.evaluation import load_model
+from satlab.runtime.world import World
+from satlab.training.run import train_run
+from tests.helpers import assert_similar_run, metrics_of, slow_but, trace_of
+from tests.launch.helpers import on_ranks, task_of
+from tests.launch.test_strategies import train_legs
+from tests.test_examples import MTP
+from tests.training.test_plugins import callback, custom
+
+RECIPE = "budget.steps=9 batch.micro=2 mask_documents=true"
+CASES = {
+    "RAdam, an objective and a callback": [
+        *custom("optim", "RAdam", "torch.optim", lr=1e-2),
+        *MTP,
+        *callback("Counting"),
+    ],
+    "nested state": custom("optim", "OddState", lr=0.05),
+    "factored state": custom("optim", "Factored", lr=1e-3),
+    "Muon and an objective": ["optim=muon", *MTP],
+}
+REFUSED = {"LocalNorm": "sharding would change", "Decomposing": "does not work on FSDP"}
+
+
+def refuse_and_train(refused, legs, world):
+    for task, message in refused:
+        with pytest.raises(SatlabError, match=message):
+            train_run(task, world)
+    train_legs(legs, world)
+
+
+@pytest.mark.parametrize("case", slow_but(["RAdam, an objective and a callback"], CASES))
+def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
+    task = partial(task_of, RECIPE, *CASES[case])
+    one, moved = task("study=one"), task("study=moved")
+    train_legs([(None, one), (2, moved)], World())
+    legs = [(5, task("study=moved trainer=fsdp")), (None, task("study=moved trainer=ddp"))]
+    pairs = [
+        [task(f"trainer={way} study={way}-{kind}") for kind in ("whole", "broken")]
+        for way in ("ddp", "fsdp")
+    ]
+    for whole, broken in pairs:
+        legs += [(None, whole), (4, broken), (None, broken)]
+    refused = [(task_of(*custom("optim", k), "trainer=fsdp"), text) for k, text in REFUSED.items()]
+    on_ranks(2, partial(refuse_and_train, refused, legs))
+
+    tolerance = 5e-3 if "Muon" in case else 1e-4
+    assert_similar_run(moved.folder().path, one.folder().path, tolerance)
+    for whole, broken in ([task.folder().path for task in pair] for pair in pairs):
+        assert_similar_run(whole, one.folder().path, tolerance)
+        assert trace_of(broken) == trace_of(whole)
+        assert_close(
+            load_model(broken).state_dict(), load_model(whole).state_dict(), rtol=0, atol=0
+        )
+        if "callback" in case:
+            last = metrics_of(broken)[-1]
+            assert (last["seen/steps"], last["seen/rank"]) == (9, 0.5)
+            assert last["seen/grad_norm"] == pytest.approx(last["grad_norm"])
+    assert not any(task.record() for task, _ in refused)
+
+
+@pytest.mark.slow
+def test_an_objective_ignores_the_rows_that_fill_up_three_ranks():
+    task = partial(task_of, RECIPE, *MTP)
+    one, spread = task("study=one"), [task(f"study={w} trainer={w}") for w in ("ddp", "fsdp")]
+    train_run(one, World())
+    on_ranks(3, partial(train_legs, [(None, own) for own in spread]))
+    for own in spread:
+        assert_similar_run(own.folder().path, one.folder().path)
+        ours, theirs = (metrics_of(t.folder().path)[-1]["objective_loss"] for t in (own, one))
+        assert ours == pytest.approx(theirs, abs=1e-4)
