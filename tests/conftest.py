@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from satlab.commands.cli import main
 from satlab.config import compose
 from satlab.data.sources import stdlib
+from satlab.log import to_terminal
 from tests import quick_hydra
 from tests.helpers import SMALL, Result
 
@@ -47,6 +48,13 @@ def private_environment(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def quick_configs():
     with patch.object(compose, "compose", quick_hydra.compose):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def printed_log():
+    """Code that a test calls directly prints as it does under a command."""
+    with to_terminal():
         yield
 
 

@@ -17,6 +17,11 @@ from tests.launch.helpers import OWN_DATA, write_text_file
 QUICK = [*SMALL, "audit=false"]
 
 
+@pytest.fixture
+def printed_log():
+    """A user's program has no printing handler."""
+
+
 def test_a_study_from_python(satlab, capsys, caplog):
     with caplog.at_level(logging.INFO, "satlab"):
         runs = package.train(["-m", "arch=vanilla,satformer", "seed=0,1", *QUICK, "study=s"])

@@ -151,7 +151,7 @@ def test_an_edit_makes_a_new_arm_and_the_old_run_still_opens(satlab, train):
     ("overrides", "message"),
     [
         (plugged("Gelu", source="absent.py"), "absent.py cannot be read"),
-        (plugged("Absent"), "has no class Absent"),
+        (plugged("Absent"), "has no class or function Absent"),
         (plugged("NoPart"), "must be a subclass of Mixer"),
         (plugged("Gelu", key="mixers"), "is a feed-forward. Use arch.ffn"),
         (plugged("Gelu", droput=0.1), "unexpected keyword argument 'droput'"),
@@ -166,7 +166,7 @@ def test_an_edit_makes_a_new_arm_and_the_old_run_still_opens(satlab, train):
             ],
             "last_layers=1 leaves no reader",
         ),
-        (["+arch.plugins.x.target=Gelu"], "should read file.py:Class"),
+        (["+arch.plugins.x.target=Gelu"], "should read file.py:Name"),
         (["--config-dir", "absent"], "no folder"),
     ],
 )

@@ -88,8 +88,8 @@ def test_a_wheel_holds_its_configs_and_sweeps(tmp_path):
 
 
 def test_the_python_example_in_the_docs_runs():
-    page, names = (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), {}
-    exec(page.split("```python")[1].split("```")[0], names)
+    page, names = (ROOT / "docs/python.md").read_text(encoding="utf-8"), {}
+    exec(page.split("```python")[-1].split("```")[0], names)
     assert names["next_logits"].shape == (1, 1, 1000)
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from satlab.data import text_job, writer
-from satlab.data.sources import paths
+from satlab.data import paths, text_job, writer
 from satlab.errors import SatlabError
 from tests.data.helpers import folders_in_cache, prose, texts_of, write_jsonl
 from tests.helpers import contents_of

@@ -12,7 +12,7 @@ from satlab.evaluation.audit import contract
 from satlab.model import Cache, Transformer
 from satlab.model.context import make_context
 from satlab.model.mixers import MIXERS as REGISTRY
-from satlab.spec.costs import mixer_cost
+from satlab.spec.built_in import COSTS
 from satlab.spec.model import MIXER_OPTIONS
 from tests.helpers import MIXERS, SHAPE, plan_of, random_tokens, scrambled_model
 from tests.model.reference import reference_logits
@@ -130,7 +130,7 @@ def test_its_causal_flops_are_near_those_of_the_references_average_token(mixer):
     )
     with torch.no_grad():
         reference_logits(weights, plan.config, random_tokens(128), [mixer], work := [])
-    cost = mixer_cost(plan.model, mixer, 128)
+    cost = COSTS["mixer"][mixer](plan.model, plan.model.layers[0], 128)
     assert cost.work - cost.masked_work == pytest.approx(6 * work[0].total() / 128, rel=0.05)
 
 

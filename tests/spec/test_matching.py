@@ -112,7 +112,7 @@ def test_the_solver_meets_its_tolerance_or_refuses_clearly(problem):
     config, reference = problem
     options, size = config.match, config.size
     try:
-        matched = match(config, reference)
+        matched = match(config, reference, None)
     except SatlabError as refusal:
         assert not options.pin.layers
         offered = [float(n) / 100 for n in re.findall(r"([-+][\d.]+)% +match.pin", str(refusal))]

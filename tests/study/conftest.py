@@ -39,5 +39,5 @@ def store(train, templates, tmp_path_factory):
 @pytest.fixture
 def compare(satlab, monkeypatch):
     """The terminal's part alone, since drawing takes seconds."""
-    monkeypatch.setattr("satlab.commands.compare.write_report", lambda *_: None)
+    monkeypatch.setattr("satlab.study.compare.write_report", lambda *_: None)
     return lambda *options: satlab("compare", *options)

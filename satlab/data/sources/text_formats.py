@@ -27,12 +27,14 @@ SEARCHED_CHUNKS = 16
 Rows = Iterator[tuple[int, Any]]
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    if compression := COMPRESSIONS.get(path.suffix.lower()):
-        import pyarrow
+def _stream(path: Path) -> Any:
+    import pyarrow
 
-        return io.BufferedReader(pyarrow.input_stream(path, compression), 2**18)
-    return path.open("rb")
+    return pyarrow.input_stream(path.open("rb"), COMPRESSIONS.get(path.suffix.lower()))
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    return io.BufferedReader(_stream(path), 2**18)
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,7 @@ class TextFile:
         """The file as text, without a byte-order mark, whatever its encoding."""
         import pyarrow
 
-        utf8 = pyarrow.transcoding_input_stream(
-            open_bytes(self.path), self.options.encoding, "utf-8"
-        )
+        utf8 = pyarrow.transcoding_input_stream(_stream(self.path), self.options.encoding, "utf-8")
         return io.TextIOWrapper(utf8, "utf-8-sig")
 
     @property
@@ -85,6 +85,10 @@ class TextFile:
     def _chunks(self) -> Iterator[str]:
         try:
             with self._open() as file:
+                first = file.read(READ_CHARS)
+                if "\0" in first[:64]:  # Binary data can be valid UTF-8, and would be trained on.
+                    raise self.fault(1, self._not_encoded())
+                yield first
                 yield from iter(lambda: file.read(READ_CHARS), "")
         except UnicodeError:
             for _ in self._lines(any_length=True):  # which names the line
@@ -94,9 +98,7 @@ class TextFile:
     def plain(self) -> Rows:
         """The file is one document, or one for each stretch up to `data.separator`."""
         separator, pending, runs_on = self._separator, "", False
-        for number, chunk in enumerate(self._chunks()):
-            if number == 0 and "\0" in chunk[:64]:  # no parser would refuse a binary file here
-                raise self.fault(1, self._not_encoded())
+        for chunk in self._chunks():
             pending += chunk
             if separator and separator in pending:
                 *texts, pending = pending.split(separator)
