@@ -15,6 +15,7 @@ class ShortConv(Mixer):
         self.gate = Linear(spec.d_model, spec.d_model, spec.init_std)
         self.out = Linear(spec.d_model, spec.d_model, spec.init_std)
         self.weights = nn.Parameter(torch.randn(taps, 1, spec.d_model) / taps)
+        self.set_role("weights", matrix=False)
 
     def mix(self, x: Tensor, context: Context) -> Tensor:  # x is [batch, time, d_model]
         earlier_in_document = (context.positions - context.first).unsqueeze(-1)

@@ -1,9 +1,6 @@
 """A plan's model and optimiser on the fake GPU, driven as training drives them."""
 
-from functools import partial
-
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from benchmarks.rehearsal.fake_gpu import GPU
 from satlab.kernels.check import GPU_KERNELS
@@ -13,7 +10,7 @@ from satlab.runtime import hardware
 from satlab.spec.config import Precision
 from satlab.spec.execution import Execution
 from satlab.spec.plan import RunPlan
-from satlab.training.compiling import compile_blocks
+from satlab.training.compiling import prepare_blocks
 from satlab.training.optimizers import build_optimizer, clip_gradients, set_rate
 
 
@@ -27,11 +24,9 @@ class FakeTraining:
         self.precision: Precision = "bf16-mixed" if asked == "auto" else asked
         self.model = Transformer(plan.model).to(GPU)
         self.model.kernels = dict.fromkeys(execution.fast_mixers, GPU_KERNELS)
-        if config.trainer.activation_checkpointing is True:
-            for block in self.model.blocks:
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if execution.compiled:
-            compile_blocks(self.model)
+        prepare_blocks(
+            self.model, config.trainer.activation_checkpointing is True, execution.compiled
+        )
         self.optimizer = build_optimizer(self.model, config.optim, self.precision)
         self.tokens = torch.zeros(micro, config.seq_len, dtype=torch.long, device=GPU)
         self.documents = self.tokens if config.mask_documents else None

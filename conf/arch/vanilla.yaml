@@ -1,12 +1,14 @@
 # The pre-norm decoder that Qwen3 computes, and Llama with qk_norm=false.
 name: vanilla
-mixers: [full] # any of full, sliding, differential, mamba2, gated, linear, compress, nsa, hybrid
+mixers: [full] # any of full, sliding, differential, mamba2, gated, linear, compress, nsa, hybrid, gated_delta
 without: [] # mixers to leave out
 placement: periodic # latin, periodic, blocks, shuffled, explicit
 placement_seed: 0 # for shuffled
-ffn: swiglu # swiglu, none
-values: none # access to the first layer's values: none, static, selective
+ffn: swiglu # swiglu, moe, none
+values: none # access to earlier layers' values: none, static, selective, pool
 residual: plain # plain, gated, rezero, none
+stream: plain # plain, denseformer, hyper, mhc, muddformer, attnres
+tied_head: true
 norm: rms # rms, zero_centred
 sandwich_norm: false
 qk_norm: true
@@ -14,7 +16,8 @@ rope_base: 10000.0
 scale_embedding: false
 init_std: 0.02
 depth_scaled_init: false
-gate: # for values=selective
+output_init_scale: 1.0
+gate: # for values=selective and pool
   activation: relu # relu, sigmoid, tanh, identity, softmax, softmax_sigmoid
   bias: false
   hidden: null
@@ -28,4 +31,30 @@ mamba2:
   state: 64
   expand: 2
   kernel: 4
+moe: # for ffn=moe; each expert is as wide as d_ff
+  experts: 8
+  top_k: 2
+  shared: false
+  router: softmax # softmax, sigmoid
+  normalise: true
+  scale: 1.0
+  balance: bias # bias, loss, none
+  bias_rate: 0.001
+  loss_weight: 0.01
+  z_loss: null
+pool:
+  layers: 2
+denseformer:
+  dilation: 1
+  period: 1
+hyper:
+  streams: 4
+  dynamic: true
+mhc:
+  streams: 4
+muddformer:
+  extra_norms: false
+  reallocate: false
+attnres:
+  group: 1
 plugins: {} # docs/extending.md

@@ -7,5 +7,6 @@ pin:
   d_ff: null
   d_model: null
 tolerance: 0.01
+count: total # total, active; they differ for experts
 count_embedding: false
 causal_flops: false

@@ -17,8 +17,8 @@ HELP = """\
 keys:
   those of `satlab train --help`, for a model at its initial weights
   run=DIR              or a trained run, or one of `satlab distill`
-  quick=true           a small copy with every mixer, as before training
-  contract=true        the small copy, with every check of the mixers' contract
+  quick=true           a narrow copy with every layer, as before training
+  contract=true        the small copy, with every check of the parts' contract
   trust_plugins=true   let a run use its own copy of a plug-in's code
 
 Exits with 1 if a layer sees the future, if that cannot be ruled out, or if a check fails.

@@ -21,10 +21,12 @@ from satlab.spec.placement import mean_depths
 from satlab.spec.plan import RunPlan
 from satlab.sweep.arguments import add_flags as add_flags
 from satlab.sweep.jobs import plan_jobs
+from satlab.training.groups import ParameterGroups
 
 ASSUMED_DEVICE_BYTES = 80 * GB  # `describe` looks at no hardware
 SPANS = ("window", "block", "top_blocks")
 INDENT = " " * 9
+NEXT_LINE = f"\n{INDENT}"
 
 HELP = """\
 keys:
@@ -59,6 +61,7 @@ def _model_facts(model: ModelSpec, counts: Counts) -> dict[str, Any]:
     return {
         "params": counts.params,
         "params_non_embedding": counts.params_non_embedding,
+        "params_active": counts.params_active,
         "flops_per_token": counts.flops_per_token,
         "flops_per_token_causal": counts.flops_per_token_causal,
         "d_model": model.d_model,
@@ -74,6 +77,7 @@ def _facts(plan: RunPlan) -> dict[str, Any]:
     trainer, bf16 = config.trainer, config.trainer.precision != "32-true"
     devices, nodes, execution = trainer.devices or 1, trainer.num_nodes or 1, planned_on_gpu(plan)
     layout = choose_layout(plan, bf16, devices, nodes, ASSUMED_DEVICE_BYTES, execution)
+    groups = ParameterGroups.of(plan)
     return {
         "arm": config.label,
         **_model_facts(plan.model, plan.counts),
@@ -86,7 +90,9 @@ def _facts(plan: RunPlan) -> dict[str, Any]:
             **_model_facts(plan.matched.reference, count(plan.matched.reference, config.seq_len)),
         },
         **{key: getattr(plan.model, key) for key in SPANS},
+        "groups": groups.rows(),
         "notes": plan.notes(),
+        "warnings": groups.warnings,
         "vocab_size": plan.model.vocab_size,
         "seq_len": config.seq_len,
         "steps": plan.steps,
@@ -116,6 +122,8 @@ def _stack_text(plan: RunPlan) -> str:
     kinds = groupby(_layer_text(layer, mixed) for layer in model.layers)
     text = ", then ".join(f"{len(list(equal))} x ({kind})" for kind, equal in kinds)
     text += "".join(f", {key} {getattr(model, key)}" for key in SPANS if getattr(model, key))
+    if model.stream != "plain":
+        text += f", in the stream {model.stream}"
     if not mixed:
         return text
     stack = [layer.mixer for layer in model.layers]
@@ -142,9 +150,12 @@ def _text(plan: RunPlan) -> str:
     for name, key in (
         ("parameters", "params"),
         ("  non-embedding", "params_non_embedding"),
+        ("  active", "params_active"),
         ("FLOPs per token", "flops_per_token"),
         ("  causal half only", "flops_per_token_causal"),
     ):
+        if key == "params_active" and all(one[key] == one["params"] for one in (facts, reference)):
+            continue
         rows.append(
             [
                 name,
@@ -165,6 +176,7 @@ def _text(plan: RunPlan) -> str:
         f"{table}\n",
         f"Match:   {plan.match_report()}",
         f"Layers:  {_stack_text(plan)}",
+        f"Groups:  {str(ParameterGroups.of(plan)).replace('; ', NEXT_LINE)}",
         f"Data:    {config.data.name}, vocabulary {plan.model.vocab_size:,}, "
         f"context {config.seq_len:,}",
         f"Budget:  {plan.steps:,} steps of {config.batch.tokens:,} tokens = "
@@ -175,4 +187,5 @@ def _text(plan: RunPlan) -> str:
     ]
     if "objective" in plan.plugins:
         lines.append(f"Loss:    {plan.objective_report()}")
-    return "\n".join([*lines, *(f"Note:    {note}" for note in plan.notes())])
+    lines += [f"Note:    {note}" for note in facts["notes"]]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in facts["warnings"])])

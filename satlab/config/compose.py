@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from satlab.config.folders import own_configs, replaced_configs
 from satlab.config.locations import (
     anchor_data,
     anchor_plugins,
@@ -251,12 +252,12 @@ def composer_for(
     command: Command = TRAIN,
 ) -> Iterator[Composer]:
     """A composer for satlab's own configs and those in `config_dir`, or for a stored config."""
-    search_path = []
+    search_path, replaced = [], []
     if config_dir is not None:
         config_dir = config_dir.expanduser().resolve()
-        _check_config_dir(config_dir)
+        replaced = replaced_configs(config_dir)
         search_path = [f"hydra.searchpath=[{quoted(f'file://{config_dir}')}]"]
-    with _own_hydra():
+    with own_configs(without=replaced) as folder, _own_hydra(folder):
         if config_file is None:
             yield Composer(command.primary_config, search_path, config_dir, may_download, command)
             return
@@ -279,11 +280,11 @@ def composer_for(
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
+def _own_hydra(folder: Path) -> Iterator[None]:
     """Hydra is global, and the program that calls satlab may be using it too."""
     theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     try:
-        with initialize_config_dir(str(bundled("conf")), job_name="satlab", version_base="1.3"):
+        with initialize_config_dir(str(folder), job_name="satlab", version_base="1.3"):
             yield
     finally:
         GlobalHydra.instance().hydra = theirs
@@ -295,15 +296,6 @@ def read_yaml(path: Path) -> Any:
         return OmegaConf.to_container(OmegaConf.load(path))
     except (yaml.YAMLError, UnicodeDecodeError, OmegaConfBaseException) as error:
         raise SatlabError(f"{path} is not valid YAML in UTF-8: {error}") from None
-
-
-def _check_config_dir(folder: Path) -> None:
-    if not folder.is_dir():
-        raise SatlabError(f"There is no folder {folder}. --config-dir takes one that holds arch/.")
-    for path in sorted(folder.glob("*/*.yaml")):
-        # Hydra would take satlab's file, and say nothing.
-        if (bundled("conf") / path.relative_to(folder)).exists():
-            raise SatlabError(f"{path} has the name of one of satlab's own configs. Rename it.")
 
 
 def resolve(composed: DictConfig) -> dict[str, Any]:

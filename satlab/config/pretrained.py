@@ -15,7 +15,8 @@ from satlab.spec.text import escape_interpolation
 
 DECIDED = (
     "size.d_model", "size.layers", "size.heads", "size.kv_heads", "size.d_ff",
-    "arch.qk_norm", "arch.rope_base", "tokenizer", "match.pin", "match.name", "imported",
+    "arch.qk_norm", "arch.rope_base", "arch.tied_head", "tokenizer", "match.pin", "match.name",
+    "imported",
 )  # fmt: skip
 MAX_DEFAULT_CONTEXT = 2048
 # A size's own rates are for a model that has learnt nothing yet. These are not tuned.

@@ -20,6 +20,7 @@ from satlab.model import LayerSpec, ModelSpec, Transformer
 FREE_FIELDS = (
     "vocab_size", "d_model", "heads", "kv_heads", "qk_norm", "rope_base", "norm_eps",
     "head_size", "tied_head", "rope_stretch", "init_std", "depth_scaled_init",
+    "output_init_scale",
 )  # fmt: skip
 
 

@@ -34,7 +34,9 @@ def _with_copied_plugins(task: Task, folder: Path) -> Task:
 
         task.study.mkdir(parents=True, exist_ok=True)
         with suppress(SatlabError):  # the job then meets the same fault, and fails alone
-            audit_once(plan, task.study, task.arm_hash)  # now, since it reads the originals
+            audit_once(
+                plan, task.study, has_begun=task.record() is not None
+            )  # now, since it reads the originals
         model = replace(plan.model, plugins=tuple(_copy(one, folder) for one in plan.model.plugins))
         plan = replace(plan, matched=replace(plan.matched, model=model))
     return replace(task, plan=plan)

@@ -2,12 +2,14 @@
 
 from satlab.model.context import Cache, Context
 from satlab.model.feed_forward import FeedForward
+from satlab.model.init import Normal
 from satlab.model.layers import Linear, RMSNorm
 from satlab.model.mixers.base import Mixer
 from satlab.model.objective import ExtraBlock, ModelOutputs, Objective
 from satlab.model.residuals import Residual
+from satlab.model.streams.base import SeparateInputs, Stream, Sublayer, weighted_sum
 from satlab.model.transformer import Transformer
-from satlab.model.values import ValueAccess
+from satlab.model.values import SharedAccess, ValueAccess
 from satlab.spec.costs import Cost
 from satlab.spec.model import UNSCORED, GateSpec, LayerSpec, Mamba2Spec, ModelSpec
 
@@ -25,9 +27,15 @@ __all__ = [
     "Mixer",
     "ModelOutputs",
     "ModelSpec",
+    "Normal",
     "Objective",
     "RMSNorm",
     "Residual",
+    "SeparateInputs",
+    "SharedAccess",
+    "Stream",
+    "Sublayer",
     "Transformer",
     "ValueAccess",
+    "weighted_sum",
 ]

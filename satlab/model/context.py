@@ -51,6 +51,7 @@ class Context(NamedTuple):
     start: int
     packed: bool  # whether a sequence may hold several documents
     kernels: Kernels = NO_KERNELS
+    key_value_inputs: tuple[Tensor, Tensor] | None = None  # where a stream sets them apart from x
 
     @property
     def positions(self) -> Tensor:

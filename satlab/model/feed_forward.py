@@ -1,11 +1,19 @@
 """Feed-forwards: what a block does to each token alone."""
 
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from satlab.model.costing import unused_shares
+from satlab.model.init import global_seed
 from satlab.model.layers import Linear, output_std
 from satlab.model.part import Part
-from satlab.spec.model import ModelSpec
+from satlab.spec.model import ModelSpec, PluginSpec
+from satlab.spec.narrowing import copies
 
 
 class FeedForward(Part):
@@ -16,6 +24,29 @@ class FeedForward(Part):
     @property
     def d_ff(self) -> int:
         return self.spec.layers[self.index].d_ff
+
+    @classmethod
+    def count_unused(cls, plugin: PluginSpec, spec: ModelSpec, index: int) -> int:
+        """The number of parameters that the average token does not use, found by trying some."""
+        if not (shares := _probed(cls, plugin, spec, index)):
+            return 0
+        with torch.device("meta"):
+            named = cls(spec, index, **plugin.options).named_parameters()
+        return round(sum(shares.get(name, 0) * one.numel() for name, one in named))
+
+
+def _probed(kind: Any, plugin: PluginSpec, spec: ModelSpec, index: int) -> dict[str, float]:
+    """A part that cannot run on one token, at either width, has no experts for it to choose."""
+    for copy in copies(spec):
+        with suppress(Exception):
+            return _unused_shares(kind, plugin, copy, index)
+    return {}
+
+
+@lru_cache(maxsize=4096)  # Matching tries many widths, whose narrow copies are the same.
+def _unused_shares(kind: Any, plugin: PluginSpec, spec: ModelSpec, index: int) -> dict[str, float]:
+    with global_seed(0):
+        return unused_shares(kind(spec, index, **plugin.options), spec.d_model)
 
 
 class SwiGLU(FeedForward):
@@ -29,6 +60,3 @@ class SwiGLU(FeedForward):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.silu(self.gate(x)) * self.up(x))
-
-
-FEED_FORWARDS: dict[str, type[FeedForward]] = {"swiglu": SwiGLU}

@@ -3,7 +3,9 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,20 +31,49 @@ class Uniform:
 
 
 Rule = Normal | Uniform | float
+# If it is set, it gives a parameter its values as soon as it is declared.
+EARLY_VALUES: ContextVar[Callable[[Tensor, Rule], Tensor] | None] = ContextVar(
+    "early", default=None
+)
 
 
 class Initialised(nn.Module):
     """A module that declares each of its own parameters together with its init rule."""
 
-    is_plugin = False  # a plug-in may also initialise its parameters itself
+    initialises_itself = False  # whether it may also hold parameters that have no rule
 
     def __init__(self) -> None:
         super().__init__()
         self.init_rules: dict[str, Rule] = {}
+        self.early_values: dict[str, Tensor] = {}
+        self.declared_roles: dict[str, dict[str, Any]] = {}
 
     def declare(self, name: str, *shape: int, init: Rule) -> nn.Parameter:
         self.init_rules[name] = init
-        return nn.Parameter(torch.empty(shape))
+        parameter = nn.Parameter(torch.empty(shape))
+        if values_of := EARLY_VALUES.get():
+            self.early_values[name] = values_of(parameter, init)
+            parameter.detach().copy_(self.early_values[name])
+        return parameter
+
+    def set_role(
+        self,
+        name: str,
+        *,
+        matrix: bool | None = None,
+        decay: bool | None = None,
+        rate: float | None = None,
+    ) -> None:
+        """Say how the optimiser treats the parameter `name`, or all in the submodule `name`.
+
+        Muon takes a `matrix`, which is [out, in] or a stack of them, [..., out, in]. A matrix
+        decays unless `decay` is false. `rate` multiplies the learning rate.
+        """
+        if rate is not None and not 0 < rate < float("inf"):
+            raise ValueError(f"the rate of {name} must be above 0, and is {rate}")
+        given = {"matrix": matrix, "decay": decay, "rate": rate}
+        stated = {key: value for key, value in given.items() if value is not None}
+        self.declared_roles[name] = self.declared_roles.get(name, {}) | stated
 
 
 def init_rule(model: nn.Module, name: str) -> Rule | None:
@@ -54,20 +85,22 @@ def init_rule(model: nn.Module, name: str) -> Rule | None:
 @torch.no_grad()
 def initialise(model: nn.Module, seed: int, prefix: str = "") -> None:
     """`prefix` completes the names, where this is a part of a model."""
-    plugins = [module for module in model.modules() if getattr(module, "is_plugin", False)]
-    self_initialised = {parameter for plugin in plugins for parameter in plugin.parameters()}
+    owners = [one for one in model.modules() if getattr(one, "initialises_itself", False)]
+    self_initialised = {parameter for owner in owners for parameter in owner.parameters()}
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             continue
-        rule = init_rule(model, name)
-        if isinstance(rule, Normal | Uniform):
-            # One generator for each name, on the CPU: no other parameter or device shifts the draw.
-            generator = torch.Generator().manual_seed(named_seed(seed, prefix + name))
-            parameter.copy_(rule.draw(parameter.shape, generator))
-        elif rule is not None:
-            parameter.fill_(rule)
+        if (rule := init_rule(model, name)) is not None:
+            parameter.copy_(initial_values(rule, parameter.shape, seed, prefix + name))
         elif parameter not in self_initialised:
             raise TypeError(f"{name} has no init rule. Declare it in an Initialised module.")
+
+
+def initial_values(rule: Rule, shape: torch.Size, seed: int, name: str) -> Tensor:
+    """Each name has its own generator on the CPU, so no other parameter or device shifts a draw."""
+    if isinstance(rule, Normal | Uniform):
+        return rule.draw(shape, torch.Generator().manual_seed(named_seed(seed, name)))
+    return torch.tensor(rule, dtype=torch.float64, device="cpu")
 
 
 def named_seed(seed: int, name: str) -> int:

@@ -21,7 +21,8 @@ class Linear(Initialised):
 
 def output_std(spec: ModelSpec) -> float:
     """The initial standard deviation of the projections that write to the residual stream."""
-    return spec.init_std / math.sqrt(2 * len(spec.layers) if spec.depth_scaled_init else 1)
+    std = spec.init_std * spec.output_init_scale
+    return std / math.sqrt(2 * len(spec.layers) if spec.depth_scaled_init else 1)
 
 
 class RMSNorm(Initialised):

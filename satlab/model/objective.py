@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from satlab.model.block import Block
 from satlab.model.context import Context, make_context
+from satlab.model.costing import measure_cost
 from satlab.model.init import Initialised
 from satlab.model.loss import summed_loss
-from satlab.model.part import measure_cost
-from satlab.model.transformer import Block
+from satlab.model.streams.base import Stream
 from satlab.spec.costs import Cost
 from satlab.spec.model import ModelSpec
 
@@ -38,7 +39,7 @@ class Objective(Initialised):
     Its parameters are trained and saved with the model's, and evaluation drops them.
     """
 
-    is_plugin = True
+    initialises_itself = True
     replaces_next_token: ClassVar[bool] = False
 
     def __init__(self, spec: ModelSpec) -> None:
@@ -74,18 +75,28 @@ class Objective(Initialised):
 
         with torch.device("meta"):
             objective = cls(spec, **options)
-            cost = measure_cost(loss, list(objective.parameters()), spec, seq_len)
+            cost = measure_cost(loss, objective, list(objective.parameters()), spec, seq_len)
         if cls.replaces_next_token:  # the model's own count has that loss's pass through the head
             return replace(cost, work=cost.work - 6 * spec.vocab_size * spec.d_model)
         return cost
 
 
 class ExtraBlock(nn.Module):
-    """One more block like the model's first, with weights of its own."""
+    """One more block like the model's first, with weights of its own and a plain stream.
+
+    In place of satlab's experts it has a dense feed-forward of their active width.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.block = Block(spec, 0)
+        if spec.has_experts:
+            d_ff = spec.layers[0].d_ff * (spec.moe.top_k + spec.moe.shared)
+            dense = replace(spec.layers[0], ffn="swiglu", d_ff=d_ff)
+            spec = replace(spec, layers=(dense, *spec.layers[1:]))
+        self.block, self.stream = Block(spec, 0), Stream(spec)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.block(x, context, None, None)[0]
+        x, _, reports = self.block(x, context, None, None, self.stream)
+        if any(report.kind != "value" for report in reports):
+            raise ValueError("An ExtraBlock cannot hold a part that adds a loss or a tally.")
+        return x

@@ -1,16 +1,18 @@
-"""What a value on any of the four axes is: a class that is built, counted and audited alike."""
+"""What a value on any axis is: a class that is built, counted and audited alike."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
-from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
+from torch import Tensor, nn
 
+from satlab.model.costing import measure_cost
 from satlab.model.init import Initialised, global_seed, named_seed
+from satlab.model.own_values import keeping_own_values, sets_own_values
+from satlab.model.reports import Kind, Report
+from satlab.model.roles import declared_roles
 from satlab.spec.costs import Cost
-from satlab.spec.model import Axis, ModelSpec
+from satlab.spec.model import Axis, ModelSpec, PluginSpec
 from satlab.spec.plugins import blamed_on, load_class
 
 
@@ -21,17 +23,49 @@ class Part(Initialised):
         """`index` is the layer's, from 0."""
         super().__init__()
         self.spec, self.index = spec, index
+        self._pending_reports: list[Report] = []
+        self._place = ""
 
     def spans(self) -> tuple[int, ...]:
         """The length of each window, block or chunk. The audit cuts at their boundaries."""
         return ()
 
+    def add_loss(self, name: str, by_token: Tensor) -> None:
+        """Add the mean of `by_token`, [batch, time], over the step's tokens to the loss."""
+        self._report("loss", name, by_token)
+
+    def log_value(self, name: str, by_token: Tensor) -> None:
+        """Log the mean of `by_token`, [batch, time], over the step's tokens."""
+        self._report("value", name, by_token.detach())
+
+    def add_tally(self, name: str, by_token: Tensor) -> None:
+        """Sum `by_token`, [batch, time, ...], over the step's tokens, for `use_tallies`."""
+        self._report("tally", name, by_token.detach())
+
+    def use_tallies(self, totals: dict[str, Tensor]) -> Mapping[str, Tensor | float] | None:
+        """Update the part's buffers after an optimiser step. What this returns is logged."""
+        raise NotImplementedError("a part that calls `add_tally` needs a `use_tallies` method")
+
+    def _report(self, kind: Kind, name: str, by_token: Tensor) -> None:
+        if self.training:
+            self._pending_reports.append(Report(kind, self._place, name, by_token))
+
     @classmethod
     def count(cls, spec: ModelSpec, index: int, seq_len: int, **options: Any) -> Cost:
         """The part's cost. It is measured on the meta device, unless a subclass declares it."""
         with torch.device("meta"):
-            part = cls(spec, index, **options)
-            return measure_cost(part._sample_output, part._own_parameters(), spec, seq_len)
+            part = cls._in_layer(spec, index, options)
+            return measure_cost(part._sample_output, part, part._own_parameters(), spec, seq_len)
+
+    @classmethod
+    def sets_own_values(cls, spec: ModelSpec, index: int, **options: Any) -> bool:
+        """Whether its constructor changes a parameter that satlab would initialise."""
+        with global_seed(0):
+            return sets_own_values(lambda: cls._in_layer(spec, index, options))
+
+    @classmethod
+    def _in_layer(cls, spec: ModelSpec, index: int, options: dict[str, Any]) -> Self:
+        return cls(spec, index, **options)
 
     def _own_parameters(self) -> list[Tensor]:
         return list(self.parameters())
@@ -40,40 +74,17 @@ class Part(Initialised):
         return self(x)
 
 
-def measure_cost(
-    forward: Callable[[Tensor], Tensor], parameters: list[Tensor], spec: ModelSpec, seq_len: int
-) -> Cost:
-    """The cost of a function of hidden states. Call it on the meta device."""
-
-    def flops_per_token(length: int) -> int:
-        formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
-        with (
-            torch.enable_grad(),
-            FlopCounterMode(display=False, custom_mapping=formulas) as counter,
-        ):
-            forward(torch.empty(1, length, spec.d_model, requires_grad=True)).sum().backward()
-        return round(counter.get_total_flops() / length)
-
-    flops, at_half = flops_per_token(seq_len), flops_per_token(max(1, seq_len // 2))
-    matrices = sum(parameter.numel() for parameter in parameters if parameter.ndim == 2)
-    return Cost(
-        matrices=matrices,
-        vectors=sum(parameter.numel() for parameter in parameters) - matrices,
-        work=flops - 6 * matrices,
-        masked_work=flops - at_half,  # the average token has half the context behind it
-    )
-
-
-def _convolution_backward_flops(
-    output: Sequence[int], x: Sequence[int], weight: Sequence[int], *options: Any, **_: Any
-) -> int:
-    """One forward pass for each gradient. torch's own formula forgets `groups` for the weight's."""
-    *_unused, is_transposed, _output_padding, _groups, wanted = options
-    batch, _channels, *positions = x if is_transposed else output
-    return 2 * batch * math.prod(positions) * math.prod(weight) * sum(wanted[:2])
+def gather_reports(owner: nn.Module, place: str = "") -> list[Report]:
+    """Have all the parts in `owner` report to one list, each under its name."""
+    pending: list[Report] = []
+    for name, part in owner.named_modules(prefix=place):
+        if isinstance(part, Part):
+            part._pending_reports, part._place = pending, name
+    return pending
 
 
 AnyPart = TypeVar("AnyPart", bound=Part)
+Built = TypeVar("Built", bound=Initialised)
 
 
 def build(
@@ -83,11 +94,31 @@ def build(
     plugin = spec.plugin(next(iter(built_in.values())).axis, name)
     if plugin is None:
         return built_in[name](spec, index)
-    own_seed = named_seed(torch.initial_seed(), f"blocks.{index}.{role}")
+
+    def make() -> AnyPart:
+        return load_class(plugin)._in_layer(spec, index, plugin.options)
+
+    return build_plugin(plugin, make, f"blocks.{index}.{role}", plugin.sets_own_values)
+
+
+def build_plugin(
+    plugin: PluginSpec, make: Callable[[], Built], place: str, keeps_own_values: bool = True
+) -> Built:
+    """Its random values depend on the global seed and on `place`, its name in the model."""
+    seed = torch.initial_seed()
+
+    def make_seeded() -> Built:
+        with global_seed(named_seed(seed, place)):
+            return make()
+
     # It is built on the CPU, since a GPU's generator is not seeded and would draw other values.
     device = torch.get_default_device()
     workshop = device if device.type == "meta" else torch.device("cpu")
-    with blamed_on(plugin, "could not be built"), global_seed(own_seed), workshop:
-        part: AnyPart = load_class(plugin)(spec, index, **plugin.options)
-    part.is_plugin = True
+    with blamed_on(plugin, "could not be built"), workshop:
+        if keeps_own_values:
+            part = keeping_own_values(make_seeded, seed, f"{place}.")
+        else:
+            part = make_seeded()
+        declared_roles(part)  # which refuses a name that the part does not have
+    part.initialises_itself = True
     return part if device == workshop else part.to(device)

@@ -1,57 +1,29 @@
-"""The one transformer and its one block. An architecture is a `ModelSpec`, not a subclass."""
+"""The one transformer. An architecture is a `ModelSpec`, not a subclass."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from satlab.model.context import Cache, Context, LayerCache, make_context
-from satlab.model.feed_forward import FEED_FORWARDS
+from satlab.model.block import Block
+from satlab.model.context import Cache, make_context
 from satlab.model.init import Initialised, Normal, global_seed, initialise
 from satlab.model.kernels import NO_KERNELS, Kernels
 from satlab.model.layers import RMSNorm
-from satlab.model.mixers import MIXERS
-from satlab.model.part import build
-from satlab.model.residuals import RESIDUALS
-from satlab.model.values import FirstValueShares
+from satlab.model.part import build_plugin, gather_reports
+from satlab.model.reports import Reports, take
+from satlab.model.streams import STREAMS
+from satlab.model.streams.base import Stream
+from satlab.model.values import SharedAccess
 from satlab.spec.model import ModelSpec
-
-
-class Block(nn.Module):
-    """x = residual(x, mixer(N(x))), and the same with the feed-forward if there is one."""
-
-    def __init__(self, spec: ModelSpec, index: int) -> None:
-        super().__init__()
-        layer = spec.layers[index]
-
-        def sandwich() -> nn.Module:
-            return RMSNorm(spec, spec.d_model) if spec.sandwich_norm else nn.Identity()
-
-        self.mixer_norm = RMSNorm(spec, spec.d_model)
-        self.mixer = build(MIXERS, layer.mixer, spec, index, "mixer")
-        self.mixer_post_norm = sandwich()
-        self.mixer_residual = build(RESIDUALS, spec.residual, spec, index, "mixer_residual")
-        # Any other block would have a gradient of zeros made and added for values that none reads.
-        self.offers_values = index == 0 and any(one.values != "none" for one in spec.layers)
-        self.has_ffn = layer.ffn != "none"
-        if self.has_ffn:
-            self.ffn_norm = RMSNorm(spec, spec.d_model)
-            self.ffn = build(FEED_FORWARDS, layer.ffn, spec, index, "ffn")
-            self.ffn_post_norm = sandwich()
-            self.ffn_residual = build(RESIDUALS, spec.residual, spec, index, "ffn_residual")
-
-    def forward(
-        self, x: Tensor, context: Context, v_first: Tensor | None, cache: LayerCache | None
-    ) -> tuple[Tensor, Tensor | None]:
-        mixed, v = self.mixer(self.mixer_norm(x), context, v_first, cache)
-        x = self.mixer_residual(x, self.mixer_post_norm(mixed))
-        if self.has_ffn:
-            x = self.ffn_residual(x, self.ffn_post_norm(self.ffn(self.ffn_norm(x))))
-        return x, v if self.offers_values else None
+from satlab.spec.plugins import load_class
 
 
 class Transformer(Initialised):
-    """A decoder. Unless it was imported, its embedding matrix is also its output head."""
+    """A decoder. With `tied_head`, its embedding matrix is also its output head."""
 
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         super().__init__()
@@ -61,11 +33,47 @@ class Transformer(Initialised):
         self.embedding = self.declare("embedding", *shape, init=init)
         self.own_head = None if spec.tied_head else self.declare("own_head", *shape, init=init)
         with global_seed(seed):
-            self.blocks = nn.ModuleList(Block(spec, index) for index in range(len(spec.layers)))
+            blocks = [Block(spec, index) for index in range(len(spec.layers))]
+        self.blocks = nn.ModuleList(blocks)
         self.norm = RMSNorm(spec, spec.d_model)
-        static = sum(layer.values == "static" for layer in spec.layers)
-        self.first_value_shares = FirstValueShares(static, len(spec.layers)) if static else None
+        # For each layer that reads earlier values, the layer or layers that they come from.
+        self.value_sources: dict[int, int | Sequence[int]] = {}
+        for index, (layer, block) in enumerate(zip(spec.layers, blocks, strict=True)):
+            if layer.values != "none" and (access := block.value_access):
+                self.value_sources[index] = sources = access.source_layers()
+                for source in [sources] if isinstance(sources, int) else sources:
+                    if not 0 <= source < index:
+                        raise ValueError(f"Layer {index} cannot read the values of layer {source}.")
+                    blocks[source].offers_values = True
+        self.build_shared_parts(seed)
         initialise(self, seed)
+
+    def build_shared_parts(self, seed: int) -> None:
+        """The stream, and any part of the value access that spans layers."""
+        spec, self.shared_access_name = self.spec, ""
+        with global_seed(seed):
+            self.stream: Stream
+            if own := spec.plugin("stream", spec.stream):
+                self.stream = build_plugin(
+                    own, partial(load_class(own), spec, **own.options), "stream"
+                )
+            else:
+                self.stream = STREAMS[spec.stream](spec)
+            gather_reports(self.stream, "stream")
+            if not self.value_sources:
+                return
+            reader = min(self.value_sources)
+            if kind := cast(Any, self.blocks[reader]).value_access.shared_part:
+                own = spec.plugin("values", spec.layers[reader].values)
+                shared = (
+                    build_plugin(own, partial(kind, spec), kind.stored_as) if own else kind(spec)
+                )
+                self.shared_access_name = kind.stored_as
+                self.add_module(kind.stored_as, shared)
+
+    @property
+    def shared_access(self) -> SharedAccess | None:
+        return getattr(self, self.shared_access_name, None)
 
     @property
     def head(self) -> Tensor:
@@ -83,27 +91,46 @@ class Transformer(Initialised):
         return F.linear(self.hidden_states(tokens, documents=documents, cache=cache), self.head)
 
     def hidden_states(
-        self, tokens: Tensor, *, documents: Tensor | None = None, cache: Cache | None = None
+        self,
+        tokens: Tensor,
+        *,
+        documents: Tensor | None = None,
+        cache: Cache | None = None,
+        reports: Reports | None = None,
     ) -> Tensor:
         """The input of the output head, [batch, time, d_model]."""
         x = F.embedding(tokens, self.embedding)
         if self.spec.scale_embedding:
             x = x * math.sqrt(self.spec.d_model)
         context = make_context(self.spec, x, cache.length if cache else 0, documents)
-        shares = iter(self.first_value_shares() if self.first_value_shares else ())
         # Evaluation keeps to plain torch, so that no reported loss rests on a fast kernel.
         kernels = self.kernels if self.training and cache is None else {}
-        v_first = None
+        stream, reports = self.stream, reports or Reports()
+        state = stream.start(x)
+        reports.add(0, take(stream._pending_reports))
+        values: list[Tensor | None] = []
         for index, (layer, block) in enumerate(zip(self.spec.layers, self.blocks, strict=True)):
-            offered = None if layer.values == "none" else v_first
-            if layer.values == "static":
-                offered = next(shares) * v_first
             context = context._replace(kernels=kernels.get(layer.mixer, NO_KERNELS))
-            x, v = block(x, context, offered, cache.layers[index] if cache else None)
-            if index == 0:
-                v_first = v
-            if layer.values != "none" and v_first is None:
-                raise ValueError(f"{self.spec.layers[0].mixer} gave no values for layer {index}.")
+            offered, own_cache = self._offer(index, values), cache.layers[index] if cache else None
+            state, v, reported = block(state, context, offered, own_cache, stream)
+            values.append(v)
+            reports.add(index, reported)
+        x = stream.finish(state)
+        reports.add(len(self.blocks) - 1, take(stream._pending_reports))
         if cache:
             cache.length += tokens.shape[1]
         return self.norm(x)
+
+    def _offer(self, index: int, values: list[Tensor | None]) -> Any:
+        """What this layer's value access gets of the earlier layers' `values`."""
+
+        def of(source: int) -> Tensor:
+            if (found := values[source]) is None:
+                mixer = self.spec.layers[source].mixer
+                raise ValueError(f"{mixer} gave no values for layer {index}.")
+            return found
+
+        if (sources := self.value_sources.get(index)) is None:
+            return None
+        asked = of(sources) if isinstance(sources, int) else tuple(map(of, sources))
+        return self.shared_access.offer(index, asked) if self.shared_access else asked

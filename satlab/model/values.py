@@ -1,16 +1,20 @@
-"""Access to the first layer's values.
+"""Access to earlier layers' values.
 
 x is the layer's normalised input, [batch, time, d_model]. v and v_first are this layer's values
 and the first layer's, [batch, time, kv_heads, head_dim].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from satlab.model.init import Initialised
 from satlab.model.layers import Gate, Linear, ScalarGate
 from satlab.model.part import Part
+from satlab.model.roles import matrix_parameters
+from satlab.spec.costs import Cost
 from satlab.spec.model import ModelSpec
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,26 +28,77 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class SharedAccess(Initialised):
+    """The parameters of a kind of value access that span layers. A model has one instance."""
+
+    stored_as: ClassVar[str] = "shared_access"  # the start of its parameters' names
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+
+    def offer(self, index: int, values: Any) -> Any:
+        """What layer `index` gets as `v_first`, given the values that it asked for."""
+        return values
+
+    @classmethod
+    def count(cls, spec: ModelSpec) -> Cost:
+        """Its parameters alone. The FLOPs of `offer` are measured with each layer that reads."""
+        with torch.device("meta"):
+            shared = cls(spec)
+        matrices = sum(one.numel() for one in matrix_parameters(shared))
+        total = sum(one.numel() for one in shared.parameters())
+        return Cost(matrices=matrices, vectors=total - matrices, work=-6 * matrices)
+
+
 class ValueAccess(Part):
     """No access. A kind of access overrides what happens before the mixing, or after it."""
 
     axis = "values"
+    shared_part: ClassVar[type[SharedAccess] | None] = None
 
-    def before(self, x: Tensor, v: Tensor, v_first: Tensor) -> Tensor:
+    def source_layers(self) -> int | Sequence[int]:
+        """The earlier layer whose values are `v_first`. With a list, `v_first` is a tuple."""
+        return 0
+
+    def before(self, x: Tensor, v: Tensor, v_first: Any) -> Tensor:
         return v
 
-    def after(self, x: Tensor, heads: Tensor, v_first: Tensor) -> Tensor:
+    def after(self, x: Tensor, heads: Tensor, v_first: Any) -> Tensor:
         """`heads` is the result of the mixing, [batch, time, heads, head_dim]."""
         return heads
 
     def _sample_output(self, x: Tensor) -> Tensor:
         heads = x.unflatten(-1, (self.spec.heads, -1))
         v = heads[:, :, : self.spec.kv_heads]
-        return self.before(x, v, v.clone()).sum() + self.after(x, heads, v).sum()
+        layers = self.source_layers()
+        earlier = v.clone() if isinstance(layers, int) else tuple(v.clone() for _ in layers)
+        if self.shared_part:
+            earlier = self.shared_part(self.spec).offer(self.index, earlier)
+        return self.before(x, v, earlier).sum() + self.after(x, heads, earlier).sum()
+
+
+class FirstValueShares(SharedAccess, Gate):
+    """ResFormer's a = s * softmax(z). The softmax spans layers, so no block can own it."""
+
+    stored_as = "first_value_shares"
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.readers = [at for at, layer in enumerate(spec.layers) if layer.values != "none"]
+        self.logits = self.declare("logits", len(self.readers), init=0.0)
+        self.scale = self.declare("scale", 1, init=float(len(spec.layers)))
+
+    def forward(self) -> Tensor:
+        return self.scale * self.logits.softmax(0)
+
+    def offer(self, index: int, values: Tensor) -> Tensor:
+        return self()[self.readers.index(index)] * values
 
 
 class StaticValues(ValueAccess):
-    """ResFormer: a_n * v_first + b_n * v. `FirstValueShares` has already applied a_n."""
+    """ResFormer: a_n * v_first + b_n * v. Its shared part has already applied a_n."""
+
+    shared_part = FirstValueShares
 
     def __init__(self, spec: ModelSpec, index: int) -> None:
         super().__init__(spec, index)
@@ -51,18 +106,6 @@ class StaticValues(ValueAccess):
 
     def before(self, x: Tensor, v: Tensor, v_first: Tensor) -> Tensor:
         return v_first + self.gate() * v
-
-
-class FirstValueShares(Gate):
-    """ResFormer's a = s * softmax(z). The softmax spans layers, so no block can own it."""
-
-    def __init__(self, readers: int, layers: int) -> None:
-        super().__init__()
-        self.logits = self.declare("logits", readers, init=0.0)
-        self.scale = self.declare("scale", 1, init=float(layers))
-
-    def forward(self) -> Tensor:
-        return self.scale * self.logits.softmax(0)
 
 
 class SelectiveValues(ValueAccess):
@@ -81,6 +124,32 @@ class SelectiveValues(ValueAccess):
             return heads
         gated = self.gate(x).unsqueeze(-1) * v_first
         return heads + gated.repeat_interleave(heads.shape[2] // gated.shape[2], dim=2)
+
+
+class PooledValues(SelectiveValues):
+    """v + the sum of gate_j(x) * v_j, over the first `pool.layers` layers that precede this one."""
+
+    def __init__(self, spec: ModelSpec, index: int) -> None:
+        super().__init__(spec, index)  # so the first layer's gate starts as SATFormer's does
+        self.size = min(index, spec.pool.layers)
+        self.pool = nn.ModuleDict(
+            {str(j): SelectiveValues(spec, index) for j in range(1, self.size)}
+        )
+
+    def source_layers(self) -> Sequence[int]:
+        return range(self.size)
+
+    def before(self, x: Tensor, v: Tensor, v_first: Any) -> Tensor:
+        v, later = super().before(x, v, v_first[0]), self.pool.values()
+        for access, earlier in zip(later, v_first[1:], strict=True):
+            v = cast(ValueAccess, access).before(x, v, earlier)
+        return v
+
+    def after(self, x: Tensor, heads: Tensor, v_first: Any) -> Tensor:
+        heads, later = super().after(x, heads, v_first[0]), self.pool.values()
+        for access, earlier in zip(later, v_first[1:], strict=True):
+            heads = cast(ValueAccess, access).after(x, heads, earlier)
+        return heads
 
 
 class TokenGate(Gate):
@@ -117,4 +186,5 @@ VALUE_ACCESS: dict[str, type[ValueAccess]] = {
     "none": ValueAccess,
     "static": StaticValues,
     "selective": SelectiveValues,
+    "pool": PooledValues,
 }

@@ -13,9 +13,9 @@ from satlab.files import write_text
 
 Record = dict[str, Any]
 RESERVED = (
-    r"step|tokens|flops|lr|grad_norm|train_seconds|peak_memory_gb|status|(train|objective)_loss"
+    r"step|tokens|flops|lr|grad_norm|train_seconds|peak_memory_gb|status|(train|objective|parts)_loss"
     r"|(end_to_end_)?(tokens_per_second|mfu)|val_(loss|perplexity|bits_per_byte)(/.*)?"
-    r"|(by_tokens|by_flops|gates|splits|recall|facts|depth)/.*"
+    r"|(by_tokens|by_flops|gates|parts|splits|recall|facts|depth)/.*"
 )
 
 

@@ -34,6 +34,16 @@ class Parent(BaseModel):
     step: int
 
 
+class AuditRecord(BaseModel):
+    """The checks of an arm's parts, on a small copy of its model, before it was trained."""
+
+    outcome: Literal["passed", "failed", "skipped"]
+    checks: list[str] = []  # those that passed
+    layers: int | None = None  # of the copy
+    d_model: int | None = None
+    fault: str | None = None
+
+
 class BaseRecord(BaseModel):
     """What every run records, whatever it trains."""
 
@@ -100,6 +110,7 @@ class RunRecord(BaseRecord):
     """The record of a language model."""
 
     params_non_embedding: int
+    params_active: int | None = None  # those that one token uses; the first release lacks it
     flops_per_token: int
     flops_per_token_causal: int
     match: dict[str, Any]  # reference, measure and mismatch
@@ -108,6 +119,15 @@ class RunRecord(BaseRecord):
     val_text_fingerprint: str | None = None  # the same under any tokenizer
     data_sources: dict[str, DataSource]
     kernels: dict[str, list[str]] = {}  # by mixer, all that have trained it
+    audit: AuditRecord | None = None  # the first release did not record it
+
+    @property
+    def params_used(self) -> int:
+        return self.params_active or self.params
+
+    @property
+    def params_used_non_embedding(self) -> int:
+        return self.params_non_embedding - (self.params - self.params_used)
 
     def finish(self, last_metrics: dict[str, Any]) -> None:
         super().finish(last_metrics)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from satlab.errors import SatlabError
 from satlab.spec.config import Arch
-from satlab.spec.model import BUILT_IN, MIXER_OPTIONS, Axis
+from satlab.spec.model import BUILT_IN, MIXER_OPTIONS, YIELDING, Axis
 from satlab.spec.plugins import load_class
 from satlab.spec.shape import has_values, mixer_options, plugin_specs
 
@@ -14,6 +14,7 @@ AXES: dict[Axis, tuple[str, str]] = {  # each one's key, and its name in words
     "ffn": ("arch.ffn", "feed-forward"),
     "values": ("arch.values", "kind of value access"),
     "residual": ("arch.residual", "residual rule"),
+    "stream": ("arch.stream", "stream"),
 }
 
 
@@ -24,7 +25,7 @@ def name_faults(arch: Arch) -> Faults:
         for name in names:
             if name not in (known := (*BUILT_IN[axis], *arch.plugins)):
                 yield f"{key}: there is no {noun} called {name}. Known: {', '.join(known)}."
-            elif name in arch.plugins and name in BUILT_IN[axis]:
+            elif name in arch.plugins and name in BUILT_IN[axis] and name not in YIELDING:
                 yield f"arch.plugins.{name} has the name of a built-in {noun}. Rename it."
             elif name in arch.plugins:
                 yield from _plugin_faults(arch, axis, name)
@@ -59,6 +60,36 @@ def _set_faults(arch: Arch) -> Faults:
         )
 
 
+def combination_faults(arch: Arch) -> Faults:
+    moe = arch.moe
+    if arch.uses_built_in("ffn", "moe"):
+        if moe.top_k > moe.experts:
+            yield f"arch.moe.top_k={moe.top_k} is more than arch.moe.experts={moe.experts}."
+        elif moe.top_k == 1 and moe.normalise:
+            yield (
+                "With arch.moe.top_k=1, a normalised weight is always 1, so the router could not "
+                "learn. Set arch.moe.normalise=false, or choose two experts."
+            )
+    if arch.uses_built_in("stream", "attnres") and arch.residual != "plain":
+        yield (
+            f"arch.stream=attnres has no running sum for arch.residual={arch.residual} to act on. "
+            "Use arch.residual=plain."
+        )
+    if arch.uses_built_in("stream", "muddformer"):
+        for mixer in arch.parts["mixer"]:
+            if not _has_separate_inputs(arch, mixer):
+                yield (
+                    "arch.stream=muddformer gives queries, keys and values an input each, and "
+                    f"the mixer {mixer} takes only one. Use another mixer or another stream."
+                )
+
+
+def _has_separate_inputs(arch: Arch, mixer: str) -> bool:
+    if arch.uses_built_in("mixer", mixer):
+        return mixer not in ("mamba2", "gated_delta")
+    return bool(load_class(plugin_specs(arch, [mixer])[0]).has_separate_inputs)
+
+
 def depth_faults(arch: Arch, layers: int, key: str) -> Faults:
     """`key` is the one that set the depth."""
     if arch.placement == "explicit" and len(arch.mixers) != layers:
@@ -75,6 +106,13 @@ def depth_faults(arch: Arch, layers: int, key: str) -> Faults:
             yield (
                 f"arch.values={arch.values} reads the first layer's values, and its mixer {first} "
                 "has none. Put another mixer first, or use arch.values=none."
+            )
+        elif arch.uses_built_in("values", "pool") and not all(
+            has_values(arch, mixer) for mixer in later[: arch.pool.layers - 1]
+        ):
+            yield (
+                f"arch.pool.layers={arch.pool.layers} includes a layer whose mixer has no values. "
+                "Lower it, or put other mixers first."
             )
         elif not any(has_values(arch, mixer) for mixer in later):
             yield (
@@ -97,6 +135,7 @@ def retrofit_faults(arch: Arch) -> Faults:
         "ffn": arch.ffn != "swiglu",
         "values": arch.values not in ("none", "selective"),
         "residual": arch.residual != "plain",
+        "stream": arch.stream != "plain",
         "norm": arch.norm != "rms",
         "sandwich_norm": arch.sandwich_norm,
         "scale_embedding": arch.scale_embedding,

@@ -98,6 +98,14 @@ def _swiglu(spec: ModelSpec, layer: LayerSpec, _seq_len: int) -> Cost:
     return Cost(matrices=3 * spec.d_model * layer.d_ff)
 
 
+def _experts(spec: ModelSpec, layer: LayerSpec, seq_len: int) -> Cost:
+    moe, one = spec.moe, _swiglu(spec, layer, seq_len).matrices
+    return Cost(
+        matrices=one * (moe.experts + moe.shared) + moe.experts * spec.d_model,
+        inactive=one * (moe.experts - moe.top_k),
+    )
+
+
 def _selective(spec: ModelSpec, _layer: LayerSpec, _seq_len: int) -> Cost:
     if spec.gate.shared:
         return Cost(vectors=spec.kv_heads)
@@ -128,8 +136,13 @@ MIXERS = {
 }
 COSTS: dict[Axis, dict[str, CostFunction]] = {
     "mixer": {name: mixer.cost for name, mixer in MIXERS.items()},
-    "ffn": {"swiglu": _swiglu, "none": _nothing},
-    "values": {"none": _nothing, "static": _one_scalar, "selective": _selective},
+    "ffn": {"swiglu": _swiglu, "moe": _experts, "none": _nothing},
+    "values": {
+        "none": _nothing,
+        "static": _one_scalar,
+        "selective": _selective,
+        "pool": _selective,
+    },
     "residual": {"plain": _nothing, "gated": _one_scalar, "rezero": _one_scalar, "none": _nothing},
 }
 

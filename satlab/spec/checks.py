@@ -46,6 +46,7 @@ def validate(raw: Mapping[str, Any], schema: type[AnyConfig]) -> AnyConfig:
 def reference_faults(reference: Arch, config: RunConfig) -> list[str]:
     size = config.size
     faults = list(arch_checks.name_faults(reference)) or [
+        *arch_checks.combination_faults(reference),
         *arch_checks.depth_faults(reference, size.layers, "size.layers"),
         *arch_checks.head_faults(reference, size.d_model, size.heads),
         *arch_checks.context_faults(reference, config.seq_len),
@@ -145,6 +146,12 @@ def _sound(raw_arch: Mapping[str, Any]) -> Arch | None:
 @_rule("arch")
 def _parts_exist(raw_arch: Mapping[str, Any]) -> Faults:
     return arch_checks.name_faults(Arch.model_validate(raw_arch))
+
+
+@_rule("arch")
+def _parts_combine(raw_arch: Mapping[str, Any]) -> Faults:
+    if arch := _sound(raw_arch):
+        yield from arch_checks.combination_faults(arch)
 
 
 @_rule("arch", "size.layers", "match.pin.layers")

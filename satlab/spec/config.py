@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from satlab.spec.model import ArchOptions, Axis, GateSpec, Mamba2Spec, RopeStretch
+from satlab.spec.model import BUILT_IN, SECTIONS, YIELDING, ArchOptions, Axis, GateSpec, RopeStretch
 from satlab.spec.placement import Placement, place
 
 BYTE_TOKENS = 256
@@ -79,20 +79,21 @@ def _keys_of(spec: type) -> Any:
         int: Count,
         int | None: Count | None,
         float: Positive,
+        float | None: Positive | None,
         str: Text,
     }
-    keys: dict[str, Any] = {
-        one.name: (checked.get(one.type, one.type), one.default) for one in fields(spec)
-    }
+    keys: dict[str, Any] = {}
+    for one in fields(spec):
+        if one.type in SECTIONS.values():
+            section = _keys_of(type(one.default))
+            keys[one.name] = (section, section())
+        else:
+            keys[one.name] = (checked.get(one.type, one.type), one.default)
     return create_model(f"{spec.__name__}Keys", __base__=Section, **keys)
 
 
 class Gate(_keys_of(GateSpec)):  # type: ignore[misc]
     last_layers: Count | None = None
-
-
-class Mamba2(_keys_of(Mamba2Spec)):  # type: ignore[misc]
-    pass
 
 
 class Plugin(BaseModel):
@@ -140,7 +141,6 @@ class Arch(_keys_of(ArchOptions)):  # type: ignore[misc]
     ffn: Text
     values: Text
     gate: Gate = Gate()
-    mamba2: Mamba2 = Mamba2()
     plugins: Plugins = Field(default={})
 
     @property
@@ -160,7 +160,13 @@ class Arch(_keys_of(ArchOptions)):  # type: ignore[misc]
             "ffn": (self.ffn,),
             "values": (self.values,),
             "residual": (self.residual,),
+            "stream": () if self.stream == "plain" else (self.stream,),
         }
+
+    def uses_built_in(self, axis: Axis, name: str) -> bool:
+        """Whether it uses satlab's own part of that name, and no plug-in in its place."""
+        is_replaced = name in YIELDING and name in self.plugins
+        return name in self.parts[axis] and name in BUILT_IN[axis] and not is_replaced
 
     def stack(self, layers: int) -> list[str]:
         """The name of each layer's mixer."""
@@ -198,6 +204,7 @@ class Match(Section):
     vary: tuple[Knob, ...] | None
     pin: Pin
     tolerance: NonNegative
+    count: Literal["total", "active"] = "total"
     count_embedding: StrictBool = False
     causal_flops: StrictBool = False
 
@@ -397,6 +404,7 @@ class RunConfig(BaseConfig):
     pretrained: Text | None = None
     imported: Imported | None = None
     audit: StrictBool = True
+    plugin_rules: Literal[1, 2] = 1
     extend: Text | None = None  # the folder of the run whose first steps this one takes over
 
     @property

@@ -1,19 +1,21 @@
 """Exact parameter and FLOP counts of a model, from its spec."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from satlab.spec.built_in import COSTS, nearest_built_in
 from satlab.spec.costs import Cost
 from satlab.spec.model import Axis, ModelSpec, PluginSpec
 from satlab.spec.plugins import blamed_on, load_target
+from satlab.spec.stream_costs import STREAM_COSTS
 
 
 @dataclass(frozen=True)
 class Counts:
     embedding: int
     body: Cost
+    stream: Cost  # the stream's share of `body`
     untied_head: int
     objective: Cost  # its FLOPs count, and its parameters do not, since evaluation drops them
 
@@ -24,6 +26,11 @@ class Counts:
     @property
     def params_non_embedding(self) -> int:
         return self.body.params
+
+    @property
+    def params_active(self) -> int:
+        """The parameters that one token uses."""
+        return self.params - self.body.inactive
 
     @property
     def flops_per_token(self) -> int:
@@ -41,27 +48,47 @@ def count(
 ) -> Counts:
     """`assume_alike` counts equal layers once, which is quicker but misses a plug-in whose size
     depends on its depth."""
-    if assume_alike or not spec.plugins:
+    has_pool = any(layer.values == "pool" for layer in spec.layers)  # which grows with depth
+    if (assume_alike or not spec.plugins) and not has_pool:
         groups = [(spec.layers.index(layer), n) for layer, n in Counter(spec.layers).items()]
     else:
         groups = [(index, 1) for index in range(len(spec.layers))]
-    body = Cost(vectors=spec.d_model)  # the final norm
+    stream = _stream_cost(spec, seq_len)
+    body = Cost(vectors=spec.d_model) + stream + _shared_access_cost(spec)  # with the final norm
     for index, repeats in groups:
         body += _layer_cost(spec, index, seq_len) * repeats
-    if static_layers := sum(layer.values == "static" for layer in spec.layers):
-        body += Cost(vectors=static_layers + 1)  # ResFormer's logits and their scale
     embedding = spec.vocab_size * spec.d_model
     added = _plugin_cost(objective, spec, seq_len) if objective else Cost()
-    return Counts(embedding, body, 0 if spec.tied_head else embedding, added)
+    return Counts(embedding, body, stream, 0 if spec.tied_head else embedding, added)
+
+
+def _stream_cost(spec: ModelSpec, seq_len: int) -> Cost:
+    if plugin := spec.plugin("stream", spec.stream):
+        return _plugin_cost(plugin, spec, seq_len)
+    return STREAM_COSTS[spec.stream](spec)
+
+
+def _shared_access_cost(spec: ModelSpec) -> Cost:
+    readers = [layer.values for layer in spec.layers if layer.values != "none"]
+    if readers and (plugin := spec.plugin("values", readers[0])):
+        with blamed_on(plugin, "could not be counted"):
+            shared = load_target(plugin).shared_part
+            return shared.count(spec) if shared else Cost()
+    if "static" in readers:  # ResFormer has a logit for each reader, and their scale.
+        return Cost(vectors=len(readers) + 1)
+    return Cost()
 
 
 def _layer_cost(spec: ModelSpec, index: int, seq_len: int) -> Cost:
     layer = spec.layers[index]
 
     def cost(axis: Axis, name: str) -> Cost:
-        if plugin := spec.plugin(axis, name):
-            return _plugin_cost(plugin, spec, index, seq_len)
-        return COSTS[axis][name](spec, layer, seq_len)
+        if not (plugin := spec.plugin(axis, name)):
+            repeats = min(index, spec.pool.layers) if name == "pool" else 1
+            return COSTS[axis][name](spec, layer, seq_len) * repeats
+        if axis == "ffn":
+            return _feed_forward_cost(plugin, spec, index, seq_len)
+        return _plugin_cost(plugin, spec, index, seq_len)
 
     norms = Cost(vectors=spec.d_model * (2 if spec.sandwich_norm else 1))
     sublayers = 1 if layer.ffn == "none" else 2
@@ -71,6 +98,18 @@ def _layer_cost(spec: ModelSpec, index: int, seq_len: int) -> Cost:
         + cost("values", layer.values) * nearest_built_in(spec, layer.mixer).value_readers
         + (cost("residual", spec.residual) + norms) * sublayers
     )
+
+
+@lru_cache(maxsize=4096)
+def _feed_forward_cost(plugin: PluginSpec, spec: ModelSpec, index: int, seq_len: int) -> Cost:
+    """It may hold experts without saying so. A token is then charged only for those it uses."""
+    cost = _plugin_cost(plugin, spec, index, seq_len)
+    if cost.inactive or plugin.rules < 2:
+        return cost
+    inactive = load_target(plugin).count_unused(plugin, spec, index)
+    is_charged = cost.flops >= 6 * (cost.params - inactive / 2)
+    flops = cost.flops - 6 * inactive if is_charged else cost.flops
+    return replace(cost, inactive=inactive, work=flops - 6 * (cost.matrices - inactive))
 
 
 @lru_cache(maxsize=4096)

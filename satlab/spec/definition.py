@@ -26,7 +26,8 @@ RESOLVED_INTO = {
         *(f"arch.{one.name}" for one in fields(ArchOptions)),
         *within("arch", "mixers without placement placement_seed ffn values plugins"),
         *within("size", "d_model layers heads kv_heads d_ff preset"),
-        *within("match", "name reference vary pin tolerance count_embedding causal_flops"),
+        *within("match", "name reference vary pin tolerance count count_embedding causal_flops"),
+        "plugin_rules",
     },
     "data": {
         *within("data", "name sources path val_path subset split val_split revision column"),

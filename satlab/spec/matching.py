@@ -9,12 +9,13 @@ from satlab.errors import SatlabError
 from satlab.spec.config import Arch, Knob, RunConfig
 from satlab.spec.counts import count
 from satlab.spec.model import ModelSpec, PluginSpec
-from satlab.spec.shape import Shape, model_spec
+from satlab.spec.shape import Shape, model_spec, reallocates
 
 DEFAULT_KNOBS: tuple[Knob, ...] = ("layers", "ffn", "width")
-MIXER_STACK_KNOBS: tuple[Knob, ...] = ("ffn", "width")
+SAME_DEPTH_KNOBS: tuple[Knob, ...] = ("ffn", "width")
 MAX_LAYERS = 1024
 MAX_FFN_RATIO = 1024
+LEAST_EXPERT_WIDTH = 8
 FFN_MULTIPLES = (64, 32, 16, 8, 1)
 
 
@@ -55,7 +56,9 @@ class _Solver:
         self.assume_alike = assume_alike
         if config.match.name == "flops":
             self.objective = objective
-        default = MIXER_STACK_KNOBS if config.arch.is_mixer_stack else DEFAULT_KNOBS
+        self.has_experts = config.arch.uses_built_in("ffn", "moe")
+        keeps_depth = config.arch.is_mixer_stack or self.has_experts or config.arch.parts["stream"]
+        default = SAME_DEPTH_KNOBS if keeps_depth else DEFAULT_KNOBS
         self.vary = default if config.match.vary is None else config.match.vary
         self.pin = pin = config.match.pin
         self.start = self.at_width(
@@ -64,7 +67,14 @@ class _Solver:
 
     def model(self, arch: Arch, shape: Shape) -> ModelSpec:
         config = self.config
-        return model_spec(arch, shape, config.tokenizer.vocab_size, config.seq_len, config.imported)
+        return model_spec(
+            arch,
+            shape,
+            config.tokenizer.vocab_size,
+            config.seq_len,
+            config.imported,
+            config.plugin_rules,
+        )
 
     def measure(self, model: ModelSpec) -> tuple[str, int]:
         options = self.config.match
@@ -75,9 +85,12 @@ class _Solver:
             return "causal FLOPs per token", counts.flops_per_token_causal
         if options.name == "flops":
             return "FLOPs per token", counts.flops_per_token
+        name, params = "non-embedding parameters", counts.params_non_embedding
         if options.count_embedding:
-            return "parameters", counts.params
-        return "non-embedding parameters", counts.params_non_embedding
+            name, params = "parameters", counts.params
+        if options.count == "active":
+            return f"active {name}", params - counts.body.inactive
+        return name, params
 
     def mismatch(self, shape: Shape) -> float:
         return (self.measure(self.model(self.config.arch, shape))[1] - self.target) / self.target
@@ -138,18 +151,22 @@ class _Solver:
         """The depths on both sides of the target, also with the narrowest feed-forward."""
         allowed = range(1 if self.config.arch.values == "none" else 2, MAX_LAYERS + 1)
         depths = {shape.layers}
-        for d_ff in (shape.d_ff, shape.d_model) if ffn_is_free else (shape.d_ff,):
+        for d_ff in (shape.d_ff, self.least_ffn(shape)) if ffn_is_free else (shape.d_ff,):
             above = bisect_left(
                 allowed, 0.0, key=lambda n: self.mismatch(replace(shape, layers=n, d_ff=d_ff))
             )
             depths.update(allowed[max(0, above - 1) : above + 1])
         return [replace(shape, layers=layers) for layers in sorted(depths)]
 
+    def least_ffn(self, shape: Shape) -> int:
+        """A dense feed-forward is at least as wide as the model. An expert is often narrower."""
+        return LEAST_EXPERT_WIDTH if self.has_experts else shape.d_model
+
     def best_ffn(self, shape: Shape) -> Shape:
         """The roundest d_ff within tolerance, or else the nearest."""
         exact = self.exact_ffn(shape)
         for multiple in FFN_MULTIPLES:
-            units = max(round(exact / multiple), math.ceil(shape.d_model / multiple))
+            units = max(round(exact / multiple), math.ceil(self.least_ffn(shape) / multiple))
             shape = replace(shape, d_ff=units * multiple)
             if self.fits(shape):
                 break
@@ -161,10 +178,11 @@ class _Solver:
         def mismatch_at(d_ff: int) -> float:
             return self.mismatch(replace(shape, d_ff=d_ff))
 
-        if self.config.arch.ffn == "swiglu":  # linear in d_ff
+        arch = self.config.arch
+        if (arch.ffn == "swiglu" or self.has_experts) and not reallocates(arch):  # linear in d_ff
             gap = mismatch_at(shape.d_ff)
             return shape.d_ff - gap / (mismatch_at(shape.d_ff + 1) - gap)
-        allowed = range(shape.d_model, MAX_FFN_RATIO * shape.d_model)
+        allowed = range(self.least_ffn(shape), MAX_FFN_RATIO * shape.d_model)
         if mismatch_at(allowed[0]) == mismatch_at(allowed[-1]):
             return shape.d_ff
         return allowed[0] + bisect_left(allowed, 0.0, key=mismatch_at)
@@ -182,6 +200,6 @@ class _Solver:
             if self.has_ffn:
                 pins += f" match.pin.d_ff={shape.d_ff}"
             lines.append(f"    {self.mismatch(shape):+.3%}  {pins}")
-        if self.config.arch.is_mixer_stack and options.vary is None:
-            lines.append("A mixer stack keeps its depth, unless match.vary lists layers.")
+        if self.vary == SAME_DEPTH_KNOBS and options.vary is None:
+            lines.append("This architecture keeps its depth, unless match.vary lists layers.")
         return "\n".join(lines)

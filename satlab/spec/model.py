@@ -6,7 +6,7 @@ Defaults are left out of an arm's hash and of stored specs, so they must never c
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, Self
 
-Axis = Literal["mixer", "ffn", "values", "residual"]
+Axis = Literal["mixer", "ffn", "values", "residual", "stream"]
 Norm = Literal["rms", "zero_centred"]
 GateActivation = Literal["relu", "sigmoid", "tanh", "identity", "softmax", "softmax_sigmoid"]
 GateEntry = Literal["values", "output"]
@@ -25,10 +25,22 @@ MIXER_OPTIONS: dict[str, tuple[str, ...]] = {
 }
 BUILT_IN: dict[Axis, tuple[str, ...]] = {
     "mixer": tuple(MIXER_OPTIONS),
-    "ffn": ("swiglu", "none"),
-    "values": ("none", "static", "selective"),
+    "ffn": ("swiglu", "moe", "none"),
+    "values": ("none", "static", "selective", "pool"),
     "residual": ("plain", "gated", "rezero", "none"),
+    "stream": ("plain", "denseformer", "hyper", "mhc", "muddformer", "attnres"),
 }
+# The first release left these names to plug-ins, so a plug-in that has one still wins.
+YIELDING = {"gated_delta", "moe", "pool", "denseformer", "hyper", "mhc", "muddformer", "attnres"}
+# The fields of `ModelSpec` that other parts alone need.
+PART_OPTIONS: dict[tuple[Axis, str], tuple[str, ...]] = {
+    ("ffn", "moe"): ("moe",),
+    ("values", "selective"): ("gate",),
+    ("values", "pool"): ("gate", "pool"),
+    **{("stream", name): (name,) for name in BUILT_IN["stream"][1:]},
+}
+# Rules 1 overwrote a plug-in's own initial values, and charged it for experts that it masks.
+PLUGIN_RULES = 2
 
 UNSCORED = -100  # a target that the loss leaves out
 # The loss works in chunks. Small ones stay in a CPU's cache, and a GPU needs large ones.
@@ -55,6 +67,64 @@ class Mamba2Spec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    experts: int = 8
+    top_k: int = 2
+    shared: bool = False  # one more expert, which every token uses
+    router: Literal["softmax", "sigmoid"] = "softmax"
+    normalise: bool = True  # so that the chosen experts' weights add up to `scale`
+    scale: float = 1.0
+    balance: Literal["bias", "loss", "none"] = "bias"
+    bias_rate: float = 0.001
+    loss_weight: float = 0.01
+    z_loss: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolSpec:
+    layers: int = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseFormerSpec:
+    dilation: int = 1
+    period: int = 1
+
+    def sources(self, block: int) -> range:
+        """The outputs that are averaged after `block`, from 1. The embedding is number 0."""
+        if block % self.period:
+            return range(0)
+        return range(block % self.dilation, block + 1, self.dilation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HyperSpec:
+    streams: int = 4
+    dynamic: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManifoldSpec:
+    streams: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuddSpec:
+    extra_norms: bool = False
+    reallocate: bool = False  # d_ff grows with depth
+
+    @staticmethod
+    def ways_and_width(block: int, blocks: int) -> tuple[int, int]:
+        """The number of mixtures after `block`, from 1, and the width of their hidden layer."""
+        return 1 if block == blocks else 4, 64 * (4 * (block + 1) // 64 + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionResidualsSpec:
+    group: int = 1  # sublayers whose outputs are added up into one source
+
+
+@dataclass(frozen=True, kw_only=True)
 class RopeStretch:
     """Llama 3's: a pair that turns fewer than `slow_turns` times in `context` tokens is slowed by
     `factor`, one that turns more than `fast_turns` times is kept, and those between are blended."""
@@ -75,6 +145,8 @@ class PluginSpec:
     source: str = field(default="", metadata={"stored": False})
     source_sha256: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
+    sets_own_values: bool = False  # of parameters that satlab would otherwise initialise
+    rules: int = field(default=PLUGIN_RULES, metadata={"stored": False})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +162,8 @@ class ArchOptions:
     """Each field is both a key under `arch` in the config and a field of `ModelSpec`."""
 
     residual: str = "plain"
+    stream: str = "plain"
+    tied_head: bool = True
     norm: Norm = "rms"
     sandwich_norm: bool = False
     qk_norm: bool = True
@@ -97,11 +171,25 @@ class ArchOptions:
     scale_embedding: bool = False
     init_std: float = 0.02
     depth_scaled_init: bool = False
+    output_init_scale: float = 1.0
     gate: GateSpec = GateSpec()
     window: int | None = None
     block: int | None = None
     top_blocks: int | None = None
     mamba2: Mamba2Spec = Mamba2Spec()
+    moe: ExpertsSpec = ExpertsSpec()
+    pool: PoolSpec = PoolSpec()
+    denseformer: DenseFormerSpec = DenseFormerSpec()
+    hyper: HyperSpec = HyperSpec()
+    mhc: ManifoldSpec = ManifoldSpec()
+    muddformer: MuddSpec = MuddSpec()
+    attnres: AttentionResidualsSpec = AttentionResidualsSpec()
+
+
+# The options that have keys of their own, and the class of each.
+SECTIONS: dict[str, type] = {
+    one.name: type(one.default) for one in fields(ArchOptions) if is_dataclass(one.default)
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,10 +200,9 @@ class ModelSpec(ArchOptions):
     kv_heads: int
     layers: tuple[LayerSpec, ...]
     plugins: tuple[PluginSpec, ...] = ()
-    # Imported checkpoints set the last four.
+    # Imported checkpoints set the last three.
     norm_eps: float = 1e-6
     head_size: int | None = None  # where it is not d_model / heads
-    tied_head: bool = True
     rope_stretch: RopeStretch | None = None
 
     def __post_init__(self) -> None:
@@ -143,13 +230,23 @@ class ModelSpec(ArchOptions):
         """The names of the mixers, each once, in order of first use."""
         return tuple(dict.fromkeys(layer.mixer for layer in self.layers))
 
+    @property
+    def sublayers(self) -> int:
+        """The number of mixers and feed-forwards."""
+        return sum(1 if layer.ffn == "none" else 2 for layer in self.layers)
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether its feed-forward is the built-in mixture of experts."""
+        return any(layer.ffn == "moe" for layer in self.layers) and not self.plugin("ffn", "moe")
+
     def plugin(self, axis: Axis, name: str) -> PluginSpec | None:
         """The plug-in of that name, or None if the name is built in."""
+        for plugin in self.plugins:
+            if plugin.name == name and (name in YIELDING or name not in BUILT_IN[axis]):
+                return plugin
         if name in BUILT_IN[axis]:
             return None
-        for plugin in self.plugins:
-            if plugin.name == name:
-                return plugin
         raise ValueError(f"{axis}={name} is neither a plug-in nor in {', '.join(BUILT_IN[axis])}.")
 
     def to_dict(self) -> dict[str, Any]:
@@ -159,8 +256,7 @@ class ModelSpec(ArchOptions):
     def from_dict(cls, stored: dict[str, Any]) -> Self:
         nested: dict[str, Any] = {
             "layers": tuple(LayerSpec(**layer) for layer in stored["layers"]),
-            "gate": GateSpec(**stored.get("gate", {})),
-            "mamba2": Mamba2Spec(**stored.get("mamba2", {})),
+            **{key: section(**stored.get(key, {})) for key, section in SECTIONS.items()},
             "plugins": tuple(PluginSpec(**plugin) for plugin in stored.get("plugins", ())),
         }
         if stretch := stored.get("rope_stretch"):

@@ -1,7 +1,7 @@
 """A config with its model matched and its budget in steps, and the arm that this defines."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -9,14 +9,15 @@ from typing_extensions import TypeVar
 
 from satlab.errors import SatlabError
 from satlab.files import digest
-from satlab.spec.config import Arch, BaseConfig, Data, Facts, Gate, RunConfig
+from satlab.spec.config import Arch, BaseConfig, Data, Facts, RunConfig
 from satlab.spec.counts import Counts, count
 from satlab.spec.definition import NOT_DEFINING, RESOLVED_INTO, other_settings
 from satlab.spec.matching import Matched, match
-from satlab.spec.model import ModelSpec, PluginSpec
+from satlab.spec.model import PART_OPTIONS, YIELDING, ModelSpec, PluginSpec
+from satlab.spec.own_values import with_own_values
 from satlab.spec.placement import placement_note
 from satlab.spec.schedules import schedule_function
-from satlab.spec.shape import Shape, mixer_options
+from satlab.spec.shape import Shape, mixer_options, part_options
 from satlab.spec.training_plugins import training_plugins
 
 HASH_LENGTH = 10
@@ -109,7 +110,16 @@ class RunPlan(BasePlan):
         arch, layers = self.config.arch, len(self.model.layers)
         key = "size.layers" if layers == self.config.size.layers else "match.pin.layers"
         uneven = placement_note(arch.kept_mixers, arch.placement, layers, key)
-        return [uneven, *self._idle_options()] if uneven else self._idle_options()
+        notes = [uneven] if uneven else []
+        for plugin in self.model.plugins:
+            if plugin.name in YIELDING:
+                notes.append(f"{plugin.name} is your plug-in here, and not satlab's own part.")
+        if self.counts.body.inactive and not self.model.has_experts:
+            notes.append(
+                f"A token leaves {self.counts.body.inactive:,} parameters of {arch.ffn} unused. "
+                "They count as inactive, and cost no FLOPs."
+            )
+        return [*notes, *self._idle_options()]
 
     def _idle_options(self) -> list[str]:
         """Options that this arm has no use for. A sweep may set them for its others."""
@@ -120,8 +130,17 @@ class RunPlan(BasePlan):
                 notes.append(f"arch.{key} has no effect on {', '.join(self.model.mixers)}.")
         if arch.placement_seed and arch.placement != "shuffled":
             notes.append(f"arch.placement_seed has no effect with arch.placement={arch.placement}.")
-        if arch.values != "selective" and arch.gate != Gate():
-            notes.append(f"arch.gate has no effect with arch.values={arch.values}.")
+        sections = part_options(arch)
+        for key, axis in {
+            key: at for (at, _), keys in PART_OPTIONS.items() for key in keys
+        }.items():
+            if key not in sections and getattr(arch, key) != Arch.model_fields[key].default:
+                notes.append(f"arch.{key} has no effect with arch.{axis}={getattr(arch, axis)}.")
+        for key in ("bias_rate", "loss_weight") if "moe" in sections else ():
+            if getattr(arch.moe, key) != getattr(self.model.moe, key):
+                notes.append(
+                    f"arch.moe.{key} has no effect with arch.moe.balance={arch.moe.balance}."
+                )
         if arch.ffn == "none" and self.config.match.pin.d_ff:
             notes.append("match.pin.d_ff has no effect with arch.ffn=none.")
         if not self.config.facts.count and self.config.facts != Facts():
@@ -132,6 +151,7 @@ class RunPlan(BasePlan):
 def make_plan(config: RunConfig, reference_arch: Arch) -> RunPlan:
     plugins = training_plugins(config)
     matched = match(config, reference_arch, plugins.get("objective"))
+    matched = replace(matched, model=with_own_values(matched.model))
     counts = count(matched.model, config.seq_len, objective=plugins.get("objective"))
     steps = _steps(config, counts)
     if plugin := plugins.get("schedule"):  # so that a fault at its end shows before the run starts

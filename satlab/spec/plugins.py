@@ -55,12 +55,12 @@ def check_unchanged(plugin: PluginSpec) -> None:
 
 
 def load_class(plugin: PluginSpec) -> Any:
-    """A subclass of one of the four parts in `satlab.model`."""
+    """A subclass of one of the parts in `satlab.model`."""
     found = load_target(plugin)
     if not isinstance(found, type) or not hasattr(found, "axis"):
         raise SatlabError(
             f"{plugin.class_name} in {plugin.source} must be a subclass of Mixer, FeedForward, "
-            "ValueAccess or Residual, from satlab.model."
+            "ValueAccess, Residual or Stream, from satlab.model."
         )
     return found
 

@@ -3,19 +3,25 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Any, Self
 
 from satlab.spec.config import Arch, Imported, Size
 from satlab.spec.model import (
     MIXER_OPTIONS,
+    PART_OPTIONS,
+    PLUGIN_RULES,
+    SECTIONS,
     ArchOptions,
-    GateSpec,
     LayerSpec,
-    Mamba2Spec,
     ModelSpec,
     PluginSpec,
 )
 from satlab.spec.plugins import load_class, source_digest
+
+# MUDDFormer rounds each re-allocated d_ff to a multiple of this.
+REALLOCATION_MULTIPLE = 128
+OPTIONAL = set().union(*MIXER_OPTIONS.values(), *PART_OPTIONS.values())
 
 
 @dataclass(frozen=True)
@@ -50,38 +56,71 @@ class Shape:
 
 
 def model_spec(
-    arch: Arch, shape: Shape, vocab_size: int, seq_len: int, imported: Imported | None = None
+    arch: Arch,
+    shape: Shape,
+    vocab_size: int,
+    seq_len: int,
+    imported: Imported | None = None,
+    plugin_rules: int = PLUGIN_RULES,
 ) -> ModelSpec:
     stack, readers = arch.stack(shape.layers), range(1, shape.layers)
     options = {one.name: getattr(arch, one.name) for one in fields(ArchOptions)}
     # An option that no part of this model uses is left off, so that it is no part of the arm.
-    for key in {"gate"}.union(*MIXER_OPTIONS.values()):
+    for key in OPTIONAL:
         del options[key]
-    options |= mixer_options(arch, stack, seq_len)
-    if arch.values == "selective":
+    options |= mixer_options(arch, stack, seq_len) | part_options(arch)
+    if "gate" in options:
         readers = readers[-(arch.gate.last_layers or shape.layers) :]
-        options["gate"] = GateSpec(**arch.gate.model_dump(exclude={"last_layers"}))
     options["vocab_size"] = vocab_size
     options |= {key: value for key, value in imported or () if key != "sha256"}
     able = {mixer: has_values(arch, mixer) for mixer in set(stack)}
-    kinds = {
-        (mixer, reads): LayerSpec(
+    layer = cache(LayerSpec)  # the solver builds thousands of layers, and few of them differ
+    layers = tuple(
+        layer(
             mixer=mixer,
             ffn=arch.ffn,
-            d_ff=0 if arch.ffn == "none" else shape.d_ff,
-            values=arch.values if reads and able[mixer] else "none",
+            d_ff=d_ff,
+            values=arch.values if index in readers and able[mixer] else "none",
         )
-        for mixer in able
-        for reads in (False, True)
-    }
+        for index, (mixer, d_ff) in enumerate(zip(stack, _ffn_widths(arch, shape), strict=True))
+    )
+    used = [*stack, arch.ffn, arch.values, arch.residual, *arch.parts["stream"]]
     return ModelSpec(
         d_model=shape.d_model,
         heads=shape.heads,
         kv_heads=shape.kv_heads,
-        layers=tuple(kinds[mixer, index in readers] for index, mixer in enumerate(stack)),
-        plugins=plugin_specs(arch, [*stack, arch.ffn, arch.values, arch.residual]),
+        layers=layers,
+        plugins=tuple(replace(one, rules=plugin_rules) for one in plugin_specs(arch, used)),
         **options,
     )
+
+
+def reallocates(arch: Arch) -> bool:
+    return arch.uses_built_in("stream", "muddformer") and arch.muddformer.reallocate
+
+
+def _ffn_widths(arch: Arch, shape: Shape) -> list[int]:
+    if arch.ffn == "none":
+        return [0] * shape.layers
+    if not reallocates(arch) or shape.layers == 1:
+        return [shape.d_ff] * shape.layers
+    exact = (shape.d_ff * (0.5 + index / (shape.layers - 1)) for index in range(shape.layers))
+    return [REALLOCATION_MULTIPLE * max(1, round(one / REALLOCATION_MULTIPLE)) for one in exact]
+
+
+def part_options(arch: Arch) -> dict[str, Any]:
+    """The sections that its feed-forward, value access and stream use."""
+    used = (keys for part, keys in PART_OPTIONS.items() if arch.uses_built_in(*part))
+    options = {key: _section(arch, key) for keys in used for key in keys}
+    if moe := options.get("moe"):
+        for key, balance in (("bias_rate", "bias"), ("loss_weight", "loss")):
+            if moe.balance != balance:
+                options["moe"] = replace(options["moe"], **{key: getattr(ArchOptions.moe, key)})
+    return options
+
+
+def _section(arch: Arch, key: str) -> Any:
+    return SECTIONS[key](**getattr(arch, key).model_dump(exclude={"last_layers"}))
 
 
 def mixer_options(arch: Arch, mixers: Iterable[str], seq_len: int) -> dict[str, Any]:
@@ -92,7 +131,7 @@ def mixer_options(arch: Arch, mixers: Iterable[str], seq_len: int) -> dict[str, 
         "window": arch.window or max(2, seq_len // 8),
         "block": block,
         "top_blocks": arch.top_blocks or max(1, seq_len // 8 // block),
-        "mamba2": Mamba2Spec(**dict(arch.mamba2)),
+        "mamba2": _section(arch, "mamba2"),
     }
     return {key: filled_in.get(key, getattr(arch, key)) for key in used}
 
@@ -119,4 +158,6 @@ def plugin_specs(arch: Arch, used: Sequence[str]) -> tuple[PluginSpec, ...]:
 
 
 def has_values(arch: Arch, mixer: str) -> bool:
-    return mixer in MIXER_OPTIONS or bool(load_class(plugin_specs(arch, [mixer])[0]).has_values)
+    if arch.uses_built_in("mixer", mixer):
+        return True
+    return bool(load_class(plugin_specs(arch, [mixer])[0]).has_values)

@@ -46,6 +46,24 @@ class Arm:
         return dict(sorted((planned | {r.record.seed: r.record.status for r in self.runs}).items()))
 
     @property
+    def has_plugins(self) -> bool:
+        return bool(self.first.definition["model"].get("plugins"))
+
+    @property
+    def audit_gap(self) -> str | None:
+        """Why its parts cannot be relied on, if no run has passed the audit."""
+        audits = [run.record.audit for run in self.runs if run.record.audit]
+        if faults := [audit.fault for audit in audits if audit.fault]:
+            return f"{self.label} failed the audit. {faults[0]}"
+        if any(audit.outcome == "passed" for audit in audits):
+            return None
+        if audits or not self.config.audit:
+            return f"{self.label} was not audited, since it was trained with audit=false."
+        if self.has_plugins:
+            return f"{self.label} was not audited in full. An earlier satlab checked fewer layers."
+        return None
+
+    @property
     def tuning(self) -> Tuning | None:
         return next((role.tuning for role in self.roles if role.tuning), None)
 

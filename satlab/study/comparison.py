@@ -221,6 +221,8 @@ def _notes(group: Group) -> Iterator[str]:
 
 
 def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
+    if arm.audit_gap:
+        yield arm.audit_gap
     uniform = math.log(arm.first.definition["model"]["vocab_size"])
     if poor := [str(seed) for seed, loss in Metric().values(arm).items() if loss > uniform]:
         yield f"{arm.label} ended worse than a uniform guess on seed {', '.join(poor)}."

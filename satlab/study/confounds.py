@@ -31,7 +31,8 @@ def find_confounds(
         *_matching(arm, baseline, intended),
         *_circumstances(arm, baseline, metric),
     ]
-    return [one for one in found if not any(_covers(key, one.key) for key in intended)]
+    unintended = [one for one in found if not any(_covers(key, one.key) for key in intended)]
+    return [*unintended, *_unaudited(arm, baseline)]
 
 
 def check_tests(keys: Collection[str]) -> None:
@@ -70,6 +71,14 @@ def _settings(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound]:
             yield Confound(one.key, detail)
         elif not (arm.tuning and baseline.tuning):
             yield Confound(one.key, f"{detail}, not tuned")
+
+
+def _unaudited(arm: Arm, baseline: Arm) -> Iterator[Confound]:
+    """A part that sees the future wins any comparison, so no study can set out to test that."""
+    for side in (arm, baseline):
+        has_failed = any(run.record.audit and run.record.audit.fault for run in side.runs)
+        if side.audit_gap and (side.has_plugins or has_failed):
+            yield Confound("audit", f"{side.label} has parts that have not passed the audit")
 
 
 def _tuning(arm: Arm, baseline: Arm) -> Iterator[Confound]:

@@ -4,12 +4,15 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from satlab.spec.model import ModelSpec
+from satlab.spec.model import SECTIONS, ModelSpec
 from satlab.study.arms import Arm
 
 # Two arms that are each within the default 1% of a reference can be this far apart.
 MATCHED_WITHIN = 0.0205
-MEASURES = ("params_non_embedding", "flops_per_token", "params", "flops_per_token_causal")
+MEASURES = (
+    "params_non_embedding", "flops_per_token", "params", "flops_per_token_causal", "params_used",
+    "params_used_non_embedding",
+)  # fmt: skip
 KEYS = {"batch_tokens": "batch.tokens", "precision": "trainer.precision"}
 
 
@@ -73,11 +76,13 @@ def _model(arm: Arm) -> ModelSpec:
 
 def _in_effect(arm: Arm, key: str, value: Any) -> Any:
     model = _model(arm)
-    has_part = {
-        "mamba2": "mamba2" in model.mixers,
-        "gate": any(layer.values == "selective" for layer in model.layers),
-    }
-    return value if has_part.get(key.partition(".")[0], True) else "off"
+    parts = {*model.mixers, model.stream}
+    parts |= {name for layer in model.layers for name in (layer.ffn, layer.values)}
+    parts -= {plugin.name for plugin in model.plugins}
+    if parts & {"selective", "pool"}:
+        parts.add("gate")
+    section = key.partition(".")[0]
+    return value if section not in SECTIONS or section in parts else "off"
 
 
 def _model_settings(arm: Arm) -> dict[str, Any]:
@@ -93,6 +98,7 @@ def _model_settings(arm: Arm) -> dict[str, Any]:
         plugin["name"]: {
             "source_sha256": plugin["source_sha256"][:10],
             "class": plugin["class_name"],
+            "sets_own_values": plugin["sets_own_values"] or None,
             **plugin["options"],
         }
         for plugin in settings["plugins"]

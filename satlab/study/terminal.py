@@ -54,6 +54,11 @@ def _group(group: Group) -> str:
     rows += [
         [*_arm_cells(row.arm, list(shown.values())), *_verdict_cells(row)] for row in group.rows
     ]
+    arms = [group.baseline, *(row.arm for row in group.rows)]
+    if any(arm.first.params_used != arm.first.params for arm in arms):
+        headers.insert(2, "active")
+        for cells, arm in zip(rows, arms, strict=True):
+            cells.insert(2, f"{arm.first.params_used:,}")
     align = ("left", *["right"] * (len(headers) - 2), "left")
     table = tabulate(rows, headers, disable_numparse=True, colalign=align)
     baseline = f"{group.baseline.label}, of {group.baseline.tokens:,} tokens"

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from satlab.launch.rank import CODES
 from satlab.log import log
 from satlab.runs.folder import CONFIG_FILE, RunFolder, open_run
 from satlab.runs.task import Task
-from satlab.spec.plan import RunPlan
+from satlab.spec.plan import RunPlan, make_plan
 from satlab.spec.text import dump_config
 from satlab.sweep.arguments import repeating
 from satlab.sweep.dry_run import dry_run
@@ -52,7 +53,7 @@ def train(arguments: argparse.Namespace) -> Outcome:
             )
         corpora = prepare_all([plan.config for plan in plans])
         tasks = [
-            Task(plan, corpus.folder.absolute(), corpus.fingerprint)
+            _as_it_began(Task(plan, corpus.folder.absolute(), corpus.fingerprint), composer)
             for plan, corpus in zip(plans, corpora, strict=True)
         ]
         for task in tasks:
@@ -64,6 +65,28 @@ def train(arguments: argparse.Namespace) -> Outcome:
             return Outcome(*run_sweep(composer, planned, tasks, repeating("train", arguments)))
         code = run_task(tasks[0])
         return Outcome(FAILED if code == CODES["diverged"] else code, tasks)
+
+
+def _as_it_began(task: Task[RunPlan], composer: Composer) -> Task[RunPlan]:
+    """A plug-in's run from the first release goes on under the rules that it began with."""
+    config = task.plan.config
+    if not task.plan.model.plugins or config.plugin_rules == 1 or config.fresh or config.extend:
+        return task
+    if task.record() or not any(task.study.glob("*-seed*")):
+        return task
+    reference = composer.reference(config.match.reference)
+    try:
+        plan = make_plan(config.model_copy(update={"plugin_rules": 1}), reference)
+    except SatlabError:  # Then no such run can exist.
+        return task
+    if not (earlier := replace(task, plan=plan)).record():
+        return task
+    log.warning(
+        f"Warning: {earlier.folder().path} began with plugin_rules=1, which overwrites a part's "
+        "own initial values and charges it for idle experts. It goes on that way. Use another "
+        "study for the corrected arm."
+    )
+    return earlier
 
 
 def _as_yaml(composer: Composer, plans: list[RunPlan], part: str) -> str:

@@ -1,14 +1,10 @@
 """Build a run's transformer on its devices, with the weights that it starts or resumes from."""
 
-from functools import partial
-
-from torch.utils.checkpoint import checkpoint as recomputed
-
 from satlab.model import Transformer
 from satlab.runtime.checkpoints import Checkpoint
 from satlab.spec.plan import RunPlan
 from satlab.training.active_run import ActiveRun
-from satlab.training.compiling import compile_blocks
+from satlab.training.compiling import prepare_blocks
 from satlab.training.kernel_choice import kernels_by_mixer
 from satlab.training.sharding import sharded_transformer
 from satlab.training.weights import load_imported_weights, load_weights
@@ -25,9 +21,5 @@ def build_model(run: ActiveRun[RunPlan], checkpoint: Checkpoint | None) -> Trans
         load_weights(model, checkpoint)
     elif config.pretrained:
         load_imported_weights(model, config)
-    if settings.layout.recompute:
-        for block in model.blocks:
-            block.forward = partial(recomputed, block.forward, use_reentrant=False)
-    if settings.compile:
-        compile_blocks(model)
+    prepare_blocks(model, settings.layout.recompute, settings.compile)
     return model

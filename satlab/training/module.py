@@ -16,6 +16,8 @@ from torch.optim import Optimizer
 
 from satlab.model.init import named_seed
 from satlab.model.loss import summed_loss
+from satlab.model.reports import Reports
+from satlab.model.step_reports import StepReports
 from satlab.runs.metrics import Record
 from satlab.runtime import hardware
 from satlab.runtime.checkpoints import Checkpoint, Content
@@ -51,6 +53,7 @@ class TrainingModule(LightningModule):
         self.speed = SpeedMeter(run, progress.get("train_seconds", 0.0))
         self.step_log, self.saver = StepLog(run), Saver(run)
         self.objective: objectives.Objective | None = None
+        self.part_reports = StepReports(0)
 
     # The step
 
@@ -63,7 +66,8 @@ class TrainingModule(LightningModule):
         self.seed_plugins(f"{self.step}/update")
         self.optimizer.step()
         self.zero_grad()
-        self.record = self.measure(losses, grad_norm)
+        from_parts = self.part_reports.finish(self.model, self.run.world.size)
+        self.record = self.measure(losses, grad_norm) | from_parts
         return torch.tensor(self.record["train_loss"])
 
     def accumulate_gradients(self, batch: StepBatch) -> dict[str, Tensor]:
@@ -72,17 +76,21 @@ class TrainingModule(LightningModule):
         extra = objectives.for_step(self.objective, batch, self.step, self.plan, world)
         fused = settings.compile and world.device.type != "cpu"  # a CPU is quicker without
         reported = torch.zeros((), device=world.device)
+        self.part_reports = StepReports(batch.scored_tokens)
         for number, micro in enumerate(batch.micro_batches):
-            position = world.rank * len(batch.micro_batches) + number
+            reports, position = Reports(), world.rank * len(batch.micro_batches) + number
             self.seed_plugins(f"{self.step - 1}/{position}")
             with averaging_gradients(self, enabled=micro is batch.micro_batches[-1]):
                 with hardware.autocast(world.device, settings.precision):
-                    hidden = model.hidden_states(micro.inputs, documents=micro.documents)
+                    hidden = model.hidden_states(
+                        micro.inputs, documents=micro.documents, reports=reports
+                    )
                     sums = summed_loss(hidden, model.head, micro.targets, self.config.z_loss, fused)
                     # Every token of the step weighs the same, whatever its micro-batch or rank.
                     loss = sums.objective / batch.scored_tokens
                     if extra:
                         loss = extra.add_to(loss, model, hidden, micro, number)
+                    loss = self.part_reports.add(loss, reports, micro.targets)
                 self.manual_backward(loss * world.size)  # the ranks' gradients are averaged
             reported += sums.cross_entropy / batch.scored_tokens
         if extra:
@@ -90,7 +98,7 @@ class TrainingModule(LightningModule):
         return {"train_loss": reported}
 
     def measure(self, losses: dict[str, Tensor], grad_norm: Tensor) -> Record:
-        """The step's figures over all ranks. This is the one place that waits for the GPU."""
+        """The step's figures over all ranks. The host waits for the GPU here."""
         world = self.run.world
         norms, *shares, peaks, signals, is_due, is_busy = world.gather(
             *torch.stack((grad_norm, *losses.values())).tolist(),

@@ -35,7 +35,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def orthogonalise_each(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Matrices of one shape go in stacks, which takes fewer and larger kernels."""
+    """Matrices of one shape go in stacks, which takes fewer and larger kernels. An item may
+    itself be a stack, as experts are."""
     by_shape = defaultdict(list)
     for index, matrix in enumerate(matrices):
         by_shape[matrix.shape].append(index)
@@ -43,14 +44,15 @@ def orthogonalise_each(matrices: Sequence[Tensor]) -> list[Tensor]:
     for shape, indices in by_shape.items():
         size = max(1, STACK_ELEMENTS // shape.numel())
         for stack in (indices[at : at + size] for at in range(0, len(indices), size)):
-            done = orthogonalise(torch.stack([matrices[index] for index in stack]))
+            stacked = torch.stack([matrices[index] for index in stack])
+            done = orthogonalise(stacked.flatten(0, -3)).unflatten(0, stacked.shape[:-2])
             results.update(zip(stack, done, strict=True))
     return [results[index] for index in range(len(matrices))]
 
 
 def orthogonalising_flops(shape: torch.Size) -> int:
-    short, long = sorted(shape)
-    return NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
+    short, long = sorted(shape[-2:])
+    return shape[:-2].numel() * NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
 
 
 class MuonWithAdamW(torch.optim.AdamW):
@@ -86,7 +88,7 @@ class MuonWithAdamW(torch.optim.AdamW):
             shapes = [parameter.shape for parameter in bucket]
             updates = divided(orthogonalise_each, orthogonalising_flops, shapes, steps, team)
             for parameter, update in zip(bucket, updates, strict=True):
-                rows, columns = parameter.shape
+                rows, columns = parameter.shape[-2:]
                 own, weights = own_rows(parameter), local(parameter)
                 weights.mul_(1 - group["lr"] * group["weight_decay"])
                 weights.add_(

@@ -1,6 +1,7 @@
 """Train with a custom objective: build it, check it, and add its loss to each micro-batch's."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from satlab.errors import SatlabError
 from satlab.model import UNSCORED, ModelOutputs, ModelSpec, Transformer
 from satlab.model import Objective as Objective
 from satlab.model.context import make_context
-from satlab.model.init import global_seed, initialise, named_seed
+from satlab.model.init import global_seed, initialise
 from satlab.model.kernels import NO_KERNELS
+from satlab.model.part import build_plugin
 from satlab.runtime.checkpoints import Checkpoint
 from satlab.runtime.world import World
 from satlab.spec.model import PluginSpec
@@ -41,8 +43,9 @@ def build_objective(
 
 
 def _new_objective(plugin: PluginSpec, spec: ModelSpec, seed: int) -> Objective:
-    with blamed_on(plugin, "could not be built"), global_seed(named_seed(seed, "objective")):
-        objective: Objective = load_target(plugin)(spec, **plugin.options)
+    with global_seed(seed):
+        make = partial(load_target(plugin), spec, **plugin.options)
+        objective: Objective = build_plugin(plugin, make, "objective")
     initialise(objective, seed, prefix="objective.")
     return objective
 

@@ -9,9 +9,11 @@ from torch.optim import Optimizer
 
 from satlab.errors import SatlabError
 from satlab.model import Transformer
+from satlab.model.roles import roles_of
 from satlab.spec.config import Optim, Precision
 from satlab.spec.model import PluginSpec
 from satlab.spec.plugins import blamed_on, load_target
+from satlab.spec.roles import DECAYING_VECTOR, MATRIX, VECTOR, Role
 from satlab.training.muon import MuonWithAdamW
 from satlab.training.sharding import whole
 
@@ -27,35 +29,44 @@ def build_optimizer(
     objective: nn.Module | None = None,
 ) -> Optimizer:
     groups = _parameter_groups(model, objective, optim.weight_decay)
+    roles: list[Role] = [group.pop("role") for group in groups]
     if optim.name == "custom":
         assert plugin
+        for group, role in zip(groups, roles, strict=True):
+            if role.rate != 1:
+                group["lr"] = role.rate * optim.lr
         return _custom_optimizer(groups, optim, plugin)
     assert optim.betas
-    for group in groups:
-        group["peak_lr"] = optim.lr if group["name"] == "matrices" else optim.adam_lr or optim.lr
+    for group, role in zip(groups, roles, strict=True):
+        group["peak_lr"] = role.rate * (optim.lr if role.matrix else optim.adam_lr or optim.lr)
+        if role.matrix and optim.name == "muon":
+            group["muon_momentum"] = optim.momentum
     if optim.name == "adamw":
         return torch.optim.AdamW(groups, betas=optim.betas, fused=True)
     if optim.name == "muon":
-        groups[0]["muon_momentum"] = optim.momentum
         dtype = torch.bfloat16 if precision == "bf16-mixed" else torch.float32
         return MuonWithAdamW(groups, dtype, ranks, betas=optim.betas, fused=True)
     assert_never(optim.name)
 
 
 def _parameter_groups(model: Transformer, objective: nn.Module | None, decay: float) -> Groups:
-    """Only parameters of two dimensions decay. The first group's rate is the one that is logged."""
-    added = list(objective.parameters()) if objective else []
-    matrices = [one for one in (*model.blocks.parameters(), *added) if one.ndim == 2]
-    vectors = [one for one in (*model.parameters(), *added) if one.ndim != 2]
-    return [
-        {"name": "matrices", "params": matrices, "weight_decay": decay},
-        {
-            "name": "embeddings",
-            "params": list(model.parameters(recurse=False)),
-            "weight_decay": decay,
-        },
-        {"name": "vectors", "params": vectors, "weight_decay": 0.0},
-    ]
+    """One group for each role. The first three always exist, and the first one's rate is logged."""
+
+    def group(name: str, role: Role) -> dict[str, Any]:
+        own_decay = decay if role.decay else 0.0
+        return {"name": name, "params": [], "weight_decay": own_decay, "role": role}
+
+    groups = {
+        str(MATRIX): group(str(MATRIX), MATRIX),
+        "embeddings": group("embeddings", DECAYING_VECTOR),
+        str(VECTOR): group(str(VECTOR), VECTOR),
+    }
+    embeddings = set(model.parameters(recurse=False))
+    for owner in (model, objective) if objective else (model,):
+        for parameter, role in zip(owner.parameters(), roles_of(owner).values(), strict=True):
+            name = "embeddings" if parameter in embeddings else str(role)
+            groups.setdefault(name, group(name, role))["params"].append(parameter)
+    return list(groups.values())
 
 
 def _custom_optimizer(groups: Groups, optim: Optim, plugin: PluginSpec) -> Optimizer:

@@ -1,13 +1,20 @@
 """The checks before an arm is trained: its counts, and the quick audit."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from satlab.errors import SatlabError
 from satlab.evaluation.audit.contract import Breach, check_counts, check_documents
+from satlab.evaluation.audit.one_result import check_micro_batches, check_recomputation
 from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copy
+from satlab.files import digest, write_text
 from satlab.log import log
 from satlab.runs.provenance import current_code
+from satlab.runs.record import AuditRecord
+from satlab.spec.model import ModelSpec
 from satlab.spec.plan import RunPlan
 
 AUDITED = ".audited"
@@ -25,30 +32,68 @@ def check_declared_counts(plan: RunPlan) -> None:
             ) from None
 
 
-def audit_once(plan: RunPlan, study: Path, arm_hash: str) -> None:
-    """The audit runs once for each arm of a study, and again if satlab's code changes."""
+def audit_once(plan: RunPlan, study: Path, has_begun: bool) -> AuditRecord:
+    """The audit runs once for each model of a study, and again if satlab's code changes.
+
+    A run that has begun is not refused, since it was started under the checks of its day.
+    """
     config = plan.config
-    passed = study / AUDITED / f"{arm_hash}-{current_code().source_sha256[:16]}"
-    if not config.audit or passed.exists():
-        return
-    began, small = time.monotonic(), small_copy(config.arch, plan.model)
-    result = quick_audit(small, config.seq_len)
-    if not result.is_clean:
+    audited = [plan.model.to_dict(), config.seq_len, config.mask_documents]
+    passed = study / AUDITED / f"{digest(audited)[:16]}-{current_code().source_sha256[:16]}"
+    with suppress(OSError, ValueError):
+        return AuditRecord.model_validate_json(passed.read_bytes())
+    if not config.audit:
+        return AuditRecord(outcome="skipped")
+    began, record = time.monotonic(), _audit(plan)
+    if record.fault and not has_begun:
         raise SatlabError(
-            f"{config.label} was not trained: the audit of a small copy, with the layers "
-            f"{', '.join(layer.mixer for layer in small.layers)}, "
-            f"{'found a leak' if result.leak else 'was inconclusive'}. "
-            f"{result.leak or ' '.join(result.doubts)} audit=false trains it all the same."
+            f"{config.label} was not trained. {record.fault} audit=false trains it all the same, "
+            "and the report then flags it."
         )
-    if small.plugins and config.mask_documents:
+    if record.fault:
+        log.warning(f"WARNING: this run fails the audit, and the report flags it. {record.fault}")
+        return record
+    log.info(
+        f"Audit: a small copy with all {record.layers} layers passes the checks "
+        f"{', '.join(record.checks)} ({time.monotonic() - began:.1f} s)."
+    )
+    passed.parent.mkdir(exist_ok=True)
+    write_text(passed, record.model_dump_json())
+    return record
+
+
+def _audit(plan: RunPlan) -> AuditRecord:
+    small = small_copy(plan.model)
+    record = AuditRecord(outcome="passed", layers=len(small.layers), d_model=small.d_model)
+    checks: dict[str, Callable[[ModelSpec], object]] = {
+        "causal": partial(_check_causality, seq_len=plan.config.seq_len)
+    }
+    if small.plugins:  # The tests hold satlab's own parts to these.
+        checks |= {"recompute": check_recomputation, "batches": check_micro_batches}
+        if plan.config.mask_documents:
+            checks["documents"] = _check_masks
+    for name, check in checks.items():
         with failures_explained(small):
             try:
-                check_documents(small)
+                check(small)
             except Breach as breach:
-                raise SatlabError(
-                    f"{config.label} was not trained: with mask_documents=true, no part may read "
-                    f"before `context.first`. {breach} audit=false trains it all the same."
-                ) from None
-    log.info(f"Audit: a small copy sees no future token ({time.monotonic() - began:.1f} s).")
-    passed.parent.mkdir(exist_ok=True)
-    passed.touch()
+                record.outcome, record.fault = "failed", str(breach)
+                break
+        record.checks.append(name)
+    return record
+
+
+def _check_causality(small: ModelSpec, seq_len: int) -> None:
+    result = quick_audit(small, seq_len)
+    if result.leak:
+        raise Breach(f"The audit of a small copy found a leak. {result.leak}")
+    if result.doubts:
+        raise Breach(f"The audit of a small copy was inconclusive. {' '.join(result.doubts)}")
+
+
+def _check_masks(small: ModelSpec) -> None:
+    try:
+        check_documents(small)
+    except Breach as breach:
+        rule = "With mask_documents=true, no part may read before `context.first`."
+        raise Breach(f"{rule} {breach}") from None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from satlab.errors import SatlabError
 from satlab.model import ModelSpec, Transformer
+from satlab.model.block import Block
 from satlab.model.init import global_seed, initialise
-from satlab.model.transformer import Block
 from satlab.spec.layout import Layout
 
 
@@ -31,15 +31,20 @@ def sharded_transformer(
         raise SatlabError(
             f"FSDP cannot shard {scalars[0]}, which has no dimensions. Give it the shape (1,)."
         )
-    blocks, model.blocks = model.blocks, nn.ModuleList()
-    initialise(model.to_empty(device="cpu"), seed)
+    # Parts are built again and not merely filled, since a constructor may set values.
+    for name, child in model.named_children():
+        if name != "blocks":
+            child.to_empty(device="cpu")
+    model.to_empty(device="cpu", recurse=False).build_shared_parts(seed)
+    initialise(model, seed)
+    blocks = model.blocks
     for index in range(len(blocks)):
-        # Built again and not merely filled, since a plug-in may set values in its constructor.
         with global_seed(seed):
-            blocks[index] = block = Block(spec, index)
+            block = Block(spec, index)
+        block.offers_values = bool(blocks[index].offers_values)
+        blocks[index] = block
         initialise(block, seed, prefix=f"blocks.{index}.")
         fully_shard(block, mesh=mesh)
-    model.blocks = blocks
     # The embedding stays gathered after `hidden_states`, because the loss needs it as the head.
     fully_shard(model, mesh=mesh, reshard_after_forward=False)
     register_fsdp_forward_method(model, "hidden_states")

@@ -12,7 +12,7 @@ from satlab.log import log
 from satlab.runs.claims import Claim
 from satlab.runs.folder import RunFolder
 from satlab.runs.plugins import save_sources
-from satlab.runs.record import DataSource, RunRecord
+from satlab.runs.record import AuditRecord, DataSource, RunRecord
 from satlab.runs.task import Task
 from satlab.runtime.checkpoints import saved_steps
 from satlab.runtime.world import World
@@ -21,6 +21,7 @@ from satlab.training.active_run import ActiveRun, create_folder, new_record, not
 from satlab.training.callbacks import build_callbacks
 from satlab.training.extension import inherit
 from satlab.training.fit import fit
+from satlab.training.groups import ParameterGroups
 from satlab.training.kernel_choice import choose_kernels
 from satlab.training.module import TrainingModule
 from satlab.training.objectives import check_objective
@@ -31,6 +32,7 @@ from satlab.training.settings import Settings, choose_precision, choose_settings
 
 def train_language_model(task: Task[RunPlan], world: World, claim: Claim | None) -> RunRecord:
     plan, corpus = task.plan, _corpus(task)
+    audit = None
     if world.is_leader:
         _introduce(plan, corpus)
         if plan.config.pretrained and not task.record():
@@ -39,7 +41,7 @@ def train_language_model(task: Task[RunPlan], world: World, claim: Claim | None)
         if "objective" in plan.plugins:
             check_objective(plan)
         build_callbacks(plan)  # so that a faulty one leaves no run folder behind
-        audit_once(plan, task.study, task.arm_hash)
+        audit = audit_once(plan, task.study, has_begun=task.record() is not None)
     precision = world.from_leader(lambda: choose_precision(task, world.device))
     kernels = choose_kernels(plan, world, precision)
     settings = world.from_leader(
@@ -47,7 +49,7 @@ def train_language_model(task: Task[RunPlan], world: World, claim: Claim | None)
     )
     if plugin := plan.plugins.get("optim"):
         check_optimizer(plan.config.optim, plugin, settings.layout, world)
-    folder, record = world.from_leader(lambda: _open(task, corpus, world, settings))
+    folder, record = world.from_leader(lambda: _open(task, corpus, world, settings, audit))
     fit(ActiveRun(plan, corpus, world, claim, folder, record, settings), TrainingModule)
     return record
 
@@ -64,11 +66,16 @@ def _corpus(task: Task[RunPlan]) -> Corpus:
 
 
 def _introduce(plan: RunPlan, corpus: Corpus) -> None:
+    counts, groups = plan.counts, ParameterGroups.of(plan)
+    active = f", {counts.params_active:,} active" if counts.body.inactive else ""
     log.info(
-        f"{plan.counts.params:,} parameters ({plan.counts.params_non_embedding:,} non-embedding), "
+        f"{counts.params:,} parameters ({counts.params_non_embedding:,} non-embedding{active}), "
         f"{plan.steps:,} steps of {plan.config.batch.tokens:,} tokens.\n"
-        f"Match: {plan.match_report()}."
+        f"Match: {plan.match_report()}.\n"
+        f"Groups: {groups}."
     )
+    for warning in groups.warnings:
+        log.warning(f"Warning: {warning}")
     if "objective" in plan.plugins:
         log.info(f"Objective: {plan.objective_report()}.")
     if plan.config.pretrained:
@@ -80,11 +87,13 @@ def _introduce(plan: RunPlan, corpus: Corpus) -> None:
 
 
 def _open(
-    task: Task[RunPlan], corpus: Corpus, world: World, settings: Settings
+    task: Task[RunPlan], corpus: Corpus, world: World, settings: Settings, audit: AuditRecord | None
 ) -> tuple[RunFolder, RunRecord]:
     """The run's folder and record, which are created if the run is new."""
     plan, earlier = task.plan, task.folder().read_record() if task.record() else None
     record = earlier or _new_record(task, corpus, world, settings)
+    if audit and (audit.outcome != "skipped" or not earlier):
+        record.audit = audit
 
     def fill(draft: RunFolder) -> None:
         save_sources(draft, [*plan.model.plugins, *plan.plugins.values()])
@@ -115,6 +124,7 @@ def _new_record(task: Task[RunPlan], corpus: Corpus, world: World, settings: Set
         settings,
         params=plan.counts.params,
         params_non_embedding=plan.counts.params_non_embedding,
+        params_active=plan.counts.params_active,
         flops_per_token=plan.counts.flops_per_token,
         flops_per_token_causal=plan.counts.flops_per_token_causal,
         match={

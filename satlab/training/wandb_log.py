@@ -114,7 +114,15 @@ class WandbLog:
 
     def _init(self, mode: Literal["online", "offline", "disabled"]) -> wandb.Run:
         config, record = self._config, self._record
-        facts = {"arm", "arm_hash", "params", "params_non_embedding", "flops_per_token", "steps"}
+        facts = {
+            "arm",
+            "arm_hash",
+            "params",
+            "params_active",
+            "params_non_embedding",
+            "flops_per_token",
+            "steps",
+        }
         facts |= {"data_fingerprint", "data_sources", "stage"}
         facts |= {"precision", "code", "libraries", "hardware", "kernels", "definition"}
         full_config: dict[str, Any] = config.model_dump(mode="json") | record.model_dump(

@@ -238,7 +238,7 @@ def test_a_rank_that_exits_during_a_heartbeat_is_not_aborted():
     script = """
 import time
 from satlab.runtime import watchdog
-from satlab.runtime.rank_info import Place
+from satlab.runtime.rank_info import RankInfo
 
 class SlowStore:
     def check(self, keys):
@@ -249,7 +249,7 @@ class SlowStore:
     def add(self, key, amount):
         return 0
 
-watchdog.Watchdog(SlowStore(), Place())
+watchdog.Watchdog(SlowStore(), RankInfo())
 time.sleep(0.1)
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
@@ -275,7 +275,7 @@ def test_no_flipped_bit_in_a_checkpoints_index_blocks_the_one_before(satlab):
 SEEN_BY_BOTH_THREADS = """
 import os, threading, time
 import torch.distributed as dist
-from satlab.runtime.rank_info import Place
+from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.watchdog import FAULT, Watchdog
 
 def record_slowly(fault):
@@ -284,7 +284,7 @@ def record_slowly(fault):
     print("recorded:", fault, flush=True)
 
 store, recording = dist.HashStore(), threading.Event()
-watchdog = Watchdog(store, Place())
+watchdog = Watchdog(store, RankInfo())
 watchdog.on_fault = record_slowly
 store.set(FAULT, "Rank 1 failed")
 recording.wait()

@@ -7,9 +7,10 @@ from pydantic import create_model
 from satlab.distill.spec.config import DistillConfig
 from satlab.distill.spec.plan import BY_STAGE, ONLY_FOR_SCORING
 from satlab.evaluation import measures
-from satlab.model.feed_forward import FEED_FORWARDS
+from satlab.model.block import FEED_FORWARDS
 from satlab.model.mixers import MIXERS
 from satlab.model.residuals import RESIDUALS
+from satlab.model.streams import STREAMS
 from satlab.model.values import VALUE_ACCESS
 from satlab.runs.evaluations import MEASURES
 from satlab.spec import config as schema
@@ -18,6 +19,7 @@ from satlab.spec.counts import count
 from satlab.spec.definition import NOT_DEFINING, RESOLVED_INTO
 from satlab.spec.model import BUILT_IN, ArchOptions, LayerSpec
 from satlab.spec.schedules import schedule_function
+from satlab.spec.stream_costs import STREAM_COSTS
 from satlab.training.optimizers import build_optimizer
 from tests.helpers import SHAPE, plan_of, scrambled_model
 
@@ -45,6 +47,16 @@ OF_PLUGINS = {
 }
 ARCH_OPTIONS = {
     "residual": "rezero",
+    "stream": "hyper",
+    "tied_head": "false",
+    "output_init_scale": "0.5",
+    "moe": "{top_k:3} arch=moe",
+    "pool": "{layers:1} arch.values=pool",
+    "denseformer": "{period:2} arch=denseformer",
+    "hyper": "{streams:2} arch=hyper",
+    "mhc": "{streams:2} arch=mhc",
+    "muddformer": "{extra_norms:true} arch=muddformer",
+    "attnres": "{group:2} arch=attnres",
     "norm": "zero_centred",
     "sandwich_norm": "true",
     "qk_norm": "false",
@@ -116,6 +128,7 @@ def test_every_built_in_name_has_its_class_and_its_cost():
     classes = {"mixer": MIXERS, "ffn": [*FEED_FORWARDS, "none"], "values": VALUE_ACCESS}
     for axis, names in (classes | {"residual": RESIDUALS}).items():
         assert set(names) == set(BUILT_IN[axis]) == set(COSTS[axis])
+    assert set(STREAMS) == set(BUILT_IN["stream"]) == set(STREAM_COSTS)
     assert tuple(measures.BUILT_IN) == MEASURES
 
 

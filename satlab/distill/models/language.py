@@ -20,11 +20,12 @@ from satlab.model.mixers.base import Mixer
 class StudentMixer(Mixer):
     """Beyond its slots, the student starts afresh, as it does at the start of a document."""
 
-    def __init__(self, teacher: Any, student: nn.Module, slots: int) -> None:
+    has_separate_inputs = True
+
+    def __init__(self, teacher: Any, student: nn.Module, slots: int, is_read: bool) -> None:
         super().__init__(teacher.spec, teacher.index)
         self.student, self.slots, self.out = student, slots, teacher.out
-        is_read = any(layer.values != "none" for layer in self.spec.layers)
-        self.v = teacher.v if self.index == 0 and is_read else None
+        self.v = teacher.v if is_read else None
 
     def spans(self) -> tuple[int, ...]:
         return (self.slots,)
@@ -35,7 +36,8 @@ class StudentMixer(Mixer):
     def forward(
         self, x: Tensor, context: Context, v_first: Tensor | None, cache: LayerCache | None
     ) -> tuple[Tensor, Tensor | None]:
-        values = self.v(x).unflatten(-1, (-1, self.spec.head_dim)) if self.v else None
+        for_values = context.key_value_inputs[1] if context.key_value_inputs else x
+        values = self.v(for_values).unflatten(-1, (-1, self.spec.head_dim)) if self.v else None
         return super().forward(x, context, v_first, cache)[0], values
 
 
@@ -57,7 +59,8 @@ def spliced(
     originals = {layer: model.get_submodule(f"blocks.{layer}.mixer") for layer in layers}
     try:
         for layer, mixer in originals.items():
-            model.blocks[layer].mixer = StudentMixer(mixer, students[str(layer)], shape.slots)
+            block, student = model.blocks[layer], students[str(layer)]
+            block.mixer = StudentMixer(mixer, student, shape.slots, bool(block.offers_values))
         yield
     finally:
         for layer, mixer in originals.items():

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
-from satlab.model import Transformer
+from satlab.evaluation.hooks import on_outputs
+from satlab.model import Residual, Transformer
 from satlab.model.init import init_rule
 from satlab.model.part import Part
 
@@ -23,10 +24,13 @@ ROWS = 2  # a batch of one hides a reshape that confuses rows with time
 NEAR_ZERO = 1e-3
 FIRST_DOCUMENT = 3  # tokens; shifts the later blocks off the chunks' boundaries
 WATCHED = {  # a block's modules, in the order in which they run
+    "mixer_norm": "stream before the mixer",
     "mixer": "mixer",
     "mixer_residual": "residual rule after the mixer",
+    "ffn_norm": "stream before the feed-forward",
     "ffn": "feed-forward",
     "ffn_residual": "residual rule after the feed-forward",
+    "norm": "stream before the head",  # the model's final norm
 }
 FAULTS: dict[str, Callable[[Tensor], Tensor]] = {
     "a shift by one": lambda y: torch.cat((y[:, 1:], y[:, -1:]), dim=1),
@@ -49,7 +53,7 @@ class Cut(NamedTuple):
 @dataclass(frozen=True)
 class Leak:
     site: Site
-    name: str  # of the mixer, feed-forward or residual rule
+    name: str  # of the part
     cut: Cut
     position: int  # the earliest that moved
     moved: float
@@ -79,13 +83,13 @@ class Audit:
 
 
 @torch.no_grad()
-def audit(model: Transformer, min_length: int = 0) -> Audit:
+def audit(model: Transformer, min_length: int = 0, is_untrained: bool = False) -> Audit:
     """Changes `model`, so give it a copy."""
     randomise_zeros(model.float().eval())
-    result = _Auditor(model, min_length).run()
+    result = _Auditor(model, min_length, is_untrained).run()
     if result.leak and result.leak.moved < ROUNDING_LIMIT:
         with _Float64Throughout():
-            return _Auditor(model.double(), min_length).run()
+            return _Auditor(model.double(), min_length, is_untrained).run()
     return result
 
 
@@ -126,8 +130,23 @@ def spans_of(model: Transformer) -> list[int]:
     return sorted({MIN_SPAN, *(span for part in parts for span in part.spans())})
 
 
+def _watched_modules(model: Transformer) -> dict[Site, nn.Module]:
+    """A stream may call the residual rules as it likes, so there its readers are watched."""
+    ignored = "norm" if model.spec.stream == "plain" else "residual"
+    parts = [part for part in WATCHED if not part.endswith(ignored)]
+    modules = {
+        Site(layer, part): getattr(block, part)
+        for layer, block in enumerate(model.blocks)
+        for part in parts
+        if hasattr(block, part)
+    }
+    if "norm" in parts:
+        modules[Site(len(model.blocks) - 1, "norm")] = model.norm
+    return modules
+
+
 class _Auditor:
-    def __init__(self, model: Transformer, min_length: int) -> None:
+    def __init__(self, model: Transformer, min_length: int, is_untrained: bool) -> None:
         self.model, self.spans = model, spans_of(model)
         self.length = max(min_length, 3 * self.spans[-1] + FIRST_DOCUMENT + 1)
         self.last_document = self.length - self.length // 4
@@ -135,12 +154,11 @@ class _Auditor:
         self.tokens = torch.randint(vocab, (ROWS, self.length), generator=generator)
         shifts = torch.randint(1, vocab, (ROWS, self.length), generator=generator)
         self.other_tokens = (self.tokens + shifts) % vocab
-        self.modules: dict[Site, nn.Module] = {
-            Site(layer, part): getattr(block, part)
-            for layer, block in enumerate(model.blocks)
-            for part in WATCHED
-            if hasattr(block, part)
-        }
+        self.modules = _watched_modules(model)
+        # Deep in an untrained model all positions may look alike, which would hide a leak there.
+        self.reminders = None
+        if is_untrained:
+            self.reminders = torch.randn(vocab, model.spec.d_model, generator=generator)
 
     def cuts(self) -> list[Cut]:
         """The cuts lie on both sides of each kind of boundary, and inside each kind of block."""
@@ -173,6 +191,12 @@ class _Auditor:
             order = list(self.modules)
             return result(min(leaks, key=lambda one: (order.index(one.site), -one.moved)), [], {})
         doubts = [f"{self.title(site)} ignores its input." for site in sorted(unmoved)[:1]]
+        if not self.applies_residual_rule():
+            spec = self.model.spec
+            doubts.append(
+                f"The stream {spec.stream} never calls `sublayer.residual`, so "
+                f"arch.residual={spec.residual} would have no effect."
+            )
         traced, last = {}, len(self.model.blocks) - 1
         for fault, layer in zip(FAULTS, (last, last // 2, 0), strict=True):
             if self.trace(FAULTS[fault], Site(layer, "mixer")):
@@ -180,6 +204,15 @@ class _Auditor:
             else:
                 doubts.append(f"With {fault} injected into layer {layer}, no leak showed there.")
         return result(None, doubts, traced)
+
+    def applies_residual_rule(self) -> bool:
+        if "plain" in (self.model.spec.stream, self.model.spec.residual):
+            return True
+        calls: list[None] = []
+        rules = {one: one for one in self.model.modules() if isinstance(one, Residual)}
+        with on_outputs(rules, lambda *_: calls.append(None)):
+            self.activations(Cut(self.length, False))
+        return bool(calls)
 
     def instability(self, original: dict[Site, Tensor]) -> Iterator[str]:
         for site, again in self.activations(Cut(self.length, False)).items():
@@ -223,6 +256,11 @@ class _Auditor:
         with ExitStack() as hooks:
             for site, module in self.modules.items():
                 hooks.enter_context(module.register_forward_hook(partial(keep, site)))
+            if self.reminders is not None:
+                added = self.reminders[tokens].to(self.model.embedding)
+                for block in self.model.blocks:
+                    norm = block.get_submodule("mixer_norm")
+                    hooks.enter_context(norm.register_forward_pre_hook(lambda _, x: x[0] + added))
             if cut.training:
                 hooks.enter_context(_training_once(self.model))
             self.model.hidden_states(
@@ -235,7 +273,8 @@ class _Auditor:
         spec = self.model.spec
         layer = spec.layers[site.layer]
         mixer = layer.mixer if layer.values == "none" else f"{layer.mixer}, {layer.values} values"
-        return {"mixer": mixer, "ffn": layer.ffn}.get(site.part, spec.residual)
+        joining = spec.stream if site.part.endswith("norm") else spec.residual
+        return {"mixer": mixer, "ffn": layer.ffn}.get(site.part, joining)
 
     def title(self, site: Site) -> str:
         return f"The {WATCHED[site.part]} ({self.name(site)}) of layer {site.layer}"

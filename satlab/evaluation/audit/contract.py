@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from satlab.evaluation.audit.causality import PLUGIN_LENGTH, audit, randomise_zeros, spans_of
+from satlab.evaluation.audit.one_result import Breach as Breach
+from satlab.evaluation.audit.one_result import (
+    check_micro_batches,
+    check_recomputation,
+    training_gradients,
+)
 from satlab.model import Cache, Mixer, ModelSpec, Transformer
+from satlab.model.roles import matrix_parameters
 from satlab.spec.counts import count
 
 # Loose enough for a plug-in that takes one step in float32, as many do for a softmax.
@@ -17,12 +24,8 @@ TOLERANCE = 1e-5
 BF16_CONTEXT = 4096
 
 
-class Breach(Exception):
-    pass
-
-
 def check_causality(spec: ModelSpec) -> str:
-    result = audit(Transformer(spec), _least_length(spec))
+    result = audit(Transformer(spec), _least_length(spec), is_untrained=True)
     if not result.is_clean:
         raise Breach(result.leak or " ".join(result.doubts))
     return f"{result.cuts} cuts in {result.length} tokens"
@@ -31,11 +34,13 @@ def check_causality(spec: ModelSpec) -> str:
 def check_counts(spec: ModelSpec) -> str:
     model, counted = Transformer(spec), count(spec, BF16_CONTEXT)
     built = sum(parameter.numel() for parameter in model.parameters())
-    matrices = sum(p.numel() for p in model.blocks.parameters() if p.ndim == 2)
-    if (built, matrices) != (counted.params, counted.body.matrices):
+    owners = (model.blocks, model.shared_access) if model.shared_access else (model.blocks,)
+    matrices = sum(one.numel() for owner in owners for one in matrix_parameters(owner))
+    in_layers = counted.body.matrices - counted.stream.matrices
+    if (built, matrices) != (counted.params, in_layers):
         raise Breach(
             f"The model has {built:,} parameters, {matrices:,} of them in its layers' matrices. "
-            f"It is counted as {counted.params:,} and {counted.body.matrices:,}."
+            f"It is counted as {counted.params:,} and {in_layers:,}."
         )
     return f"{built:,} parameters"
 
@@ -79,8 +84,7 @@ def check_cache(spec: ModelSpec) -> str:
 
 
 def check_gradients(spec: ModelSpec) -> str:
-    model, tokens = _sample(spec)
-    gradients = _gradients(model, model(tokens))
+    gradients = training_gradients(spec)
     for name, gradient in gradients.items():
         if gradient is None or not gradient.isfinite().all():
             raise Breach(f"{name} gets {'no' if gradient is None else 'no finite'} gradient.")
@@ -131,7 +135,8 @@ def check_compile(spec: ModelSpec, backend: str = "aot_eager") -> str:
     documents = _documents(tokens)[1]
     eager = model(tokens, documents=documents)
     torch.compiler.reset()
-    with torch._dynamo.config.patch(recompile_limit=len(spec.layers)):
+    limits = {"recompile_limit": len(spec.layers), "accumulated_recompile_limit": 2**20}
+    with torch._dynamo.config.patch(limits):
         for block in model.blocks:
             block.compile(backend=backend, fullgraph=True, dynamic=False)
         _expect_same_training(model, model(tokens, documents=documents), eager, "Compiled")
@@ -145,6 +150,8 @@ def checks(backend: str) -> Iterator[tuple[str, Callable[[ModelSpec], str | None
     yield "documents", check_documents
     yield "cache", check_cache
     yield "gradients", check_gradients
+    yield "recompute", check_recomputation
+    yield "batches", check_micro_batches
     yield "reference", check_reference
     yield "bf16", check_bf16
     yield "compile", partial(check_compile, backend=backend)

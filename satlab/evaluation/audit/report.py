@@ -1,9 +1,11 @@
 """Run an audit and print its findings. Each function returns whether the model passed."""
 
+from collections.abc import Iterator
+
 from satlab.errors import SatlabError
 from satlab.evaluation.audit import contract
 from satlab.evaluation.audit.causality import TOLERANCE, Audit, audit
-from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copy
+from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copies
 from satlab.model import ModelSpec, Transformer
 from satlab.runs.evaluations import Verdict
 from satlab.runtime.hardware import pick_device
@@ -26,29 +28,36 @@ def report_model(title: str, model: Transformer, config: RunConfig) -> bool:
 
 
 def report_quick(plan: RunPlan) -> bool:
-    return _print(quick_audit(_introduce_copy(plan), plan.config.seq_len))
+    passed = [_print(quick_audit(small, plan.config.seq_len)) for small in _introduced(plan)]
+    return all(passed)
 
 
 def report_contract(plan: RunPlan) -> bool:
-    small, passed = _introduce_copy(plan), True
     backend = "inductor" if plan.config.trainer.compile is True else "aot_eager"
-    for name, check in contract.checks(backend):
-        try:
-            covered = check(small)
-            outcome = f"passed   {covered}" if covered else "skipped  no plug-in has this method"
-        except (contract.Breach, SatlabError) as breach:
-            outcome, passed = f"FAILED   {breach}", False
-        except Exception as error:
-            outcome, passed = f"FAILED   {explain_failure(error)}", False
-        print(f"  {name:<11}{outcome}", flush=True)
+    passed = True
+    for small in _introduced(plan):
+        for name, check in contract.checks(backend):
+            try:
+                covered = check(small)
+                outcome = (
+                    f"passed   {covered}" if covered else "skipped  no plug-in has this method"
+                )
+            except (contract.Breach, SatlabError) as breach:
+                outcome, passed = f"FAILED   {breach}", False
+            except Exception as error:
+                outcome, passed = f"FAILED   {explain_failure(error)}", False
+            print(f"  {name:<11}{outcome}", flush=True)
     return passed
 
 
-def _introduce_copy(plan: RunPlan) -> ModelSpec:
-    small = small_copy(plan.config.arch, plan.model)
-    layers = ", ".join(layer.mixer for layer in small.layers)
-    print(f"{plan.config.label}: a small copy, with the layers {layers}", flush=True)
-    return small
+def _introduced(plan: RunPlan) -> Iterator[ModelSpec]:
+    for small in small_copies(plan.config.arch, plan.model):
+        print(
+            f"{plan.config.label}: a small copy of width {small.d_model}, with "
+            f"{len(small.layers)} layers of {', '.join(small.mixers)}",
+            flush=True,
+        )
+        yield small
 
 
 def _print(result: Audit) -> bool:

@@ -1,36 +1,58 @@
-"""A small model with every part of an architecture, and the quick audit that runs on it."""
+"""Small copies of a model, with all of its layers, and the quick audit that runs on them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from satlab.errors import SatlabError
 from satlab.evaluation.audit.causality import PLUGIN_LENGTH, Audit, audit
 from satlab.model import ModelSpec, Transformer
 from satlab.spec.config import Arch
+from satlab.spec.narrowing import copies
+from satlab.spec.own_values import with_own_values
 from satlab.spec.plugins import explain_failure
 from satlab.spec.shape import Shape, model_spec
 
-VOCAB_SIZE = 64
 SPANS = {"window": 6, "block": 4, "top_blocks": 2}
 
 
-def small_copy(arch: Arch, model: ModelSpec) -> ModelSpec:
-    """The model's first mixer, then each of `arch`, so that each one reads the first's values."""
+def small_copy(model: ModelSpec) -> ModelSpec:
+    """It has every layer, since a part may act in only some. It is narrow if its parts allow."""
+    narrow, *wide = (_for_checks(copy) for copy in copies(model))
+    if not wide:
+        return narrow
+    with suppress(Exception), torch.no_grad():  # The real width shows whose fault an error is.
+        if Transformer(narrow).eval()(torch.zeros(2, 16, dtype=torch.long)).isfinite().all():
+            return narrow
+    return wide[0]
+
+
+def small_copies(arch: Arch, model: ModelSpec) -> list[ModelSpec]:
+    """A model that is too shallow for all of `arch`'s mixers gets a second copy, with each."""
+    if set(arch.parts["mixer"]) <= set(model.mixers):
+        return [small_copy(model)]
     stack = (model.layers[0].mixer, *arch.parts["mixer"])
-    shape = Shape(len(stack), 32, 4, 4 if model.heads == model.kv_heads else 2, 48)
-    if arch.plugins:  # whose options may suit this width alone
-        shape = Shape(len(stack), model.d_model, model.heads, model.kv_heads, model.d_ff)
+    shape = Shape(len(stack), model.d_model, model.heads, model.kv_heads, model.d_ff)
     placed = {"mixers": stack, "without": (), "placement": "explicit"}
     every_layer = {"gate": arch.gate.model_copy(update={"last_layers": None})}
-    small = model_spec(arch.model_copy(update=placed | every_layer | SPANS), shape, VOCAB_SIZE, 64)
-    # Outputs of order 1, so that the audit's tolerance is a small share of them.
-    return replace(small, init_std=shape.d_model**-0.5, depth_scaled_init=False)
+    complete = model_spec(arch.model_copy(update=placed | every_layer), shape, model.vocab_size, 64)
+    return [small_copy(model), small_copy(with_own_values(complete))]
+
+
+def _for_checks(spec: ModelSpec) -> ModelSpec:
+    """Its outputs are of order 1, so that the audit's tolerance is a small share of them."""
+    spans: dict[str, Any] = {key: span for key, span in SPANS.items() if getattr(spec, key)}
+    std = spec.d_model**-0.5
+    return replace(spec, init_std=std, depth_scaled_init=False, output_init_scale=1.0, **spans)
 
 
 def quick_audit(small: ModelSpec, seq_len: int) -> Audit:
     with failures_explained(small):
-        return audit(Transformer(small), min(seq_len, PLUGIN_LENGTH) if small.plugins else 0)
+        length = min(seq_len, PLUGIN_LENGTH) if small.plugins else 0
+        return audit(Transformer(small), length, is_untrained=True)
 
 
 @contextmanager

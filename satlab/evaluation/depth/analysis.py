@@ -3,18 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from satlab.data.batches import Batch
 from satlab.evaluation.depth.attention import AttentionWatch
 from satlab.evaluation.depth.spectra import effective_rank, singular_values, stable_rank
 from satlab.evaluation.finding import Finding, table
-from satlab.evaluation.hooks import on_outputs
 from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.loss import batch_hidden_states
 from satlab.log import log
@@ -109,11 +109,15 @@ def _activity(
 ) -> Iterator[dict[str, float]]:
     watch, states, attention = AttentionWatch(), defaultdict(list), defaultdict(list)
 
-    def record(layer: int, output: tuple[Tensor, Any]) -> None:
-        states[layer].append(output[0].flatten(0, 1).cpu())
+    def record(layer: int, _norm: nn.Module, inputs: tuple[Tensor]) -> None:
+        states[layer].append(inputs[0].flatten(0, 1).cpu())
         attention[layer].append(watch.take())
 
-    with loaded.running(), on_outputs(dict(enumerate(model.blocks)), record), watch:
+    # A layer's hidden states are what the next one reads, whatever the stream holds.
+    readers = [*(block.get_submodule("mixer_norm") for block in model.blocks[1:]), model.norm]
+    with loaded.running(), ExitStack() as hooks, watch:
+        for layer, norm in enumerate(readers):
+            hooks.enter_context(norm.register_forward_pre_hook(partial(record, layer)))
         for batch in batches:
             batch_hidden_states(model, batch)
     for layer in range(len(model.blocks)):

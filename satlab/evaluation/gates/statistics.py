@@ -12,7 +12,7 @@ from satlab.evaluation.hooks import on_outputs
 from satlab.evaluation.loss import batch_hidden_states
 from satlab.model import Transformer
 from satlab.model.layers import Gate
-from satlab.model.values import SharedGate, TokenGate
+from satlab.model.values import FirstValueShares, SharedGate, TokenGate
 
 SHUT_BELOW = 1e-3
 NEARLY_ALL = 0.99
@@ -44,13 +44,12 @@ def gate_statistics(model: Transformer, batch: Batch) -> dict[str, float]:
     the shares of heads that are dead or saturated."""
     statistics: dict[str, float] = {}
     gates: dict[GateSite | None, Gate] = dict(layer_gates(model).items())
-    if model.first_value_shares:
-        gates[None] = model.first_value_shares
+    if isinstance(model.shared_access, FirstValueShares):
+        gates[None] = model.shared_access
 
     def record(site: GateSite | None, output: Tensor) -> None:
         if site is None:
-            readers = [n for n, layer in enumerate(model.spec.layers) if layer.values == "static"]
-            for layer, share in zip(readers, output.tolist(), strict=True):
+            for layer, share in zip(model.value_sources, output.tolist(), strict=True):
                 statistics[f"gates/first_value_share/layer{layer:02d}"] = share
             return
         found = {"": output}

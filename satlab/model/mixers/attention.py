@@ -15,7 +15,7 @@ class Attention(Mixer):
     Its variants keep the projections, and replace `attend` or `output`.
     """
 
-    has_values = True
+    has_values = has_separate_inputs = True
     maps = 1  # queries and keys are split into this many parts for each head
 
     def __init__(self, spec: ModelSpec, index: int) -> None:
@@ -32,9 +32,12 @@ class Attention(Mixer):
     def forward(
         self, x: Tensor, context: Context, v_first: Tensor | None, cache: LayerCache | None
     ) -> tuple[Tensor, Tensor]:
+        for_keys, for_values = context.key_value_inputs or (x, x)
         q = self.encode(self.q_norm(self.q(x).unflatten(-1, (-1, self.key_dim))), context)
-        k = self.encode(self.k_norm(self.k(x).unflatten(-1, (-1, self.key_dim))), context)
-        v_own = self.v(x).unflatten(-1, (-1, self.head_dim))  # [batch, time, kv_heads, head_dim]
+        k = self.encode(self.k_norm(self.k(for_keys).unflatten(-1, (-1, self.key_dim))), context)
+        v_own = self.v(for_values).unflatten(
+            -1, (-1, self.head_dim)
+        )  # [batch, time, kv_heads, ...]
         v = v_own if v_first is None else self.values.before(x, v_own, v_first)
         heads = self.attend(x, q, k, v, context, cache)
         if v_first is not None:

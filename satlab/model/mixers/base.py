@@ -15,6 +15,7 @@ class Mixer(Part):
 
     axis = "mixer"
     has_values: ClassVar[bool] = False  # if so, `forward` applies `self.values` and returns its own
+    has_separate_inputs: ClassVar[bool] = False  # if so, it reads `context.key_value_inputs`
 
     def __init__(self, spec: ModelSpec, index: int) -> None:
         super().__init__(spec, index)

@@ -91,12 +91,17 @@ def matching_table(comparison: Comparison) -> Table:
     for arm in comparison.arms:
         record, model = arm.first, arm.first.definition["model"]
         d_ff = max(layer.get("d_ff", 0) for layer in model["layers"])
-        counts = record.params, record.params_non_embedding, record.flops_per_token
+        counts = (
+            record.params,
+            record.params_used,
+            record.params_non_embedding,
+            record.flops_per_token,
+        )
         match = (record.match[key] for key in ("measure", "reference", "mismatch"))
         rows.append([arm.label, len(model["layers"]), model["d_model"], d_ff, *counts, *match])
     columns = columns_from(
-        "arm", "layers:d", "d_model:d", "d_ff:d", "parameters:,", "non-embedding:,",
-        "FLOPs per token:,", "matched in", "against", "mismatch:+.2%",
+        "arm", "layers:d", "d_model:d", "d_ff:d", "parameters:,", "active:,",
+        "non-embedding:,", "FLOPs per token:,", "matched in", "against", "mismatch:+.2%",
     )  # fmt: skip
     return Table("matching", "Matching", columns, rows)
 

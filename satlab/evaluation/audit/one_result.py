@@ -1,0 +1,148 @@
+"""One hash must mean one result, whatever the micro-batch and activation checkpointing.
+
+Each check takes one small training step in two ways, and compares the gradients. It also compares
+the model's outputs afterwards, which shows what the step did to any buffer.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from satlab.evaluation.audit.causality import randomise_zeros, spans_of
+from satlab.model import UNSCORED, ModelSpec, Transformer
+from satlab.model.init import global_seed
+from satlab.model.recomputing import recompute_blocks
+from satlab.model.reports import Reports
+from satlab.model.step_reports import StepReports
+from satlab.spec.plugins import explain_failure
+
+ROWS, MAX_LENGTH = 4, 200
+# These are shares of a tensor's largest value. A part may take some of its steps in float32.
+TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-2}
+LEAST_SCALE = 1e-4  # of the largest gradient of all; a smaller one may be rounding alone
+AFTERWARDS = "the model's output after the step"
+# What stands in for each kind of random draw.
+FIXED_DRAWS = {
+    "bernoulli": 1.0,
+    **dict.fromkeys(("rand", "rand_like", "uniform", "randn", "randn_like"), 0.5),
+    **dict.fromkeys(("normal", "exponential"), 0.5),
+    **dict.fromkeys(("randint", "randint_like", "random", "multinomial"), 0),
+}
+
+Results = dict[str, Tensor | None]
+
+
+class Breach(Exception):
+    pass
+
+
+def check_recomputation(spec: ModelSpec) -> str:
+    plain, dtype = _first_step(spec)
+    cure = (
+        "A block is then run twice, so a part may keep nothing between calls. Hand what later "
+        "layers need to a Stream, and update buffers in `use_tallies`."
+    )
+    try:
+        recomputed = _step(spec, dtype, recompute=True)
+    except Exception as error:
+        reason = explain_failure(error)
+        raise Breach(f"With activation checkpointing, a step fails: {reason} {cure}") from None
+    if gap := _largest_gap(recomputed, plain, dtype):
+        raise Breach(
+            f"Activation checkpointing (trainer.activation_checkpointing) changes {gap}. {cure}"
+        )
+    return "the same step with activation checkpointing"
+
+
+def check_micro_batches(spec: ModelSpec) -> str:
+    _, dtype = _first_step(spec)
+    whole, split = (_step(spec, dtype, micro=micro, fixed_draws=True) for micro in (ROWS, 1))
+    if gap := _largest_gap(split, whole, dtype):
+        raise Breach(
+            f"The micro-batch (batch.micro) changes {gap}. A part may use no statistic of its "
+            "batch. Add a loss with `add_loss`, and count over a step with `add_tally`."
+        )
+    return f"the same step in micro-batches of 1 and {ROWS}"
+
+
+def training_gradients(spec: ModelSpec) -> Results:
+    """Each parameter's gradient in one step, with the parts' own losses."""
+    return {name: one for name, one in _first_step(spec)[0].items() if name != AFTERWARDS}
+
+
+def _first_step(spec: ModelSpec) -> tuple[Results, torch.dtype]:
+    """It is in float64 if the parts allow that, since rounding then hides nothing."""
+    with suppress(RuntimeError):
+        return _step(spec, torch.float64), torch.float64
+    return _step(spec, torch.float32), torch.float32
+
+
+def _step(
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    micro: int = ROWS,
+    recompute: bool = False,
+    fixed_draws: bool = False,
+) -> Results:
+    model = Transformer(spec).to(dtype).train()
+    randomise_zeros(model)
+    if recompute:
+        recompute_blocks(model)
+    length = min(MAX_LENGTH, 2 * spans_of(model)[-1] + 5)
+    with global_seed(0), FixedDraws() if fixed_draws else nullcontext():
+        ids = torch.randint(spec.vocab_size, (ROWS, length + 1), generator=torch.Generator())
+        targets = ids[:, 1:].clone()
+        targets[0, length // 2 :] = UNSCORED  # so that the rows do not weigh the same
+        scored = int((targets != UNSCORED).sum())
+        step = StepReports(scored)
+        for tokens, own in zip(ids[:, :-1].split(micro), targets.split(micro), strict=True):
+            logits = F.linear(
+                model.hidden_states(tokens, reports=(reports := Reports())), model.head
+            )
+            loss = F.cross_entropy(logits.flatten(0, 1), own.flatten(), reduction="sum") / scored
+            step.add(loss, reports, own).backward()
+        step.finish(model, ranks=1)
+        with torch.no_grad():
+            afterwards = model.eval()(ids)
+    trained = {name: one.grad for name, one in model.named_parameters() if one.requires_grad}
+    return trained | {AFTERWARDS: afterwards}
+
+
+def _largest_gap(found: Results, expected: Results, dtype: torch.dtype) -> str | None:
+    """The result that differs most, in words, if it differs by more than rounding would make it."""
+    zero = torch.zeros(1)
+    pairs = {
+        name: [zero if one is None or not one.numel() else one for one in (found[name], wanted)]
+        for name, wanted in expected.items()
+    }
+    sizes = {name: float(wanted.abs().max()) for name, (_, wanted) in pairs.items()}
+    least = LEAST_SCALE * max(size for name, size in sizes.items() if name != AFTERWARDS) + 1e-30
+    gaps = {
+        name: float((ours - wanted).abs().nan_to_num(torch.inf).max()) / max(sizes[name], least)
+        for name, (ours, wanted) in pairs.items()
+    }
+    worst = max(gaps, key=gaps.__getitem__)
+    if gaps[worst] <= TOLERANCE[dtype]:
+        return None
+    changed = worst if worst == AFTERWARDS else f"the gradient of {worst}"
+    return f"{changed} by {gaps[worst]:.2g} times its size"
+
+
+class FixedDraws(TorchDispatchMode):
+    """Make draws from the global generator constant. Dropout's mask depends on the shape of the
+    batch, which gives another draw from the same distribution and no other result."""
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        value = FIXED_DRAWS.get(func.__name__.partition(".")[0].rstrip("_"))
+        if value is None or kwargs.get("generator") is not None:
+            return result
+        return result.fill_(value)

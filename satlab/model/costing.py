@@ -1,0 +1,76 @@
+"""Measure what a part costs, where it does not say so itself."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from satlab.model.roles import matrix_parameters
+from satlab.spec.costs import Cost
+from satlab.spec.model import ModelSpec
+
+PROBE_TOKENS = 16
+
+
+def measure_cost(
+    forward: Callable[[Tensor], Tensor],
+    part: nn.Module,
+    parameters: list[Tensor],
+    spec: ModelSpec,
+    seq_len: int,
+) -> Cost:
+    """The cost of a function of hidden states. Call it on the meta device."""
+
+    def flops_per_token(length: int) -> int:
+        formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+        with (
+            torch.enable_grad(),
+            FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+        ):
+            forward(torch.empty(1, length, spec.d_model, requires_grad=True)).sum().backward()
+        return round(counter.get_total_flops() / length)
+
+    flops, at_half = flops_per_token(seq_len), flops_per_token(max(1, seq_len // 2))
+    matrices = sum(one.numel() for one in set(parameters) & set(matrix_parameters(part)))
+    return Cost(
+        matrices=matrices,
+        vectors=sum(parameter.numel() for parameter in parameters) - matrices,
+        work=flops - 6 * matrices,
+        masked_work=flops - at_half,  # the average token has half the context behind it
+    )
+
+
+def _convolution_backward_flops(
+    output: Sequence[int], x: Sequence[int], weight: Sequence[int], *options: Any, **_: Any
+) -> int:
+    """One forward pass for each gradient. torch's own formula forgets `groups` for the weight's."""
+    *_unused, is_transposed, _output_padding, _groups, wanted = options
+    batch, _channels, *positions = x if is_transposed else output
+    return 2 * batch * math.prod(positions) * math.prod(weight) * sum(wanted[:2])
+
+
+def unused_shares(part: nn.Module, d_model: int) -> dict[str, float]:
+    """For each parameter of a feed-forward, the share that the average token does not use.
+
+    A token uses a matrix if its output has a gradient there. The shares are all 0 unless tokens
+    differ in the matrices that they use. This gives the part random weights, so pass a copy.
+    """
+    generator = torch.Generator().manual_seed(0)
+    trained = {name: one for name, one in part.eval().named_parameters() if one.requires_grad}
+    for one in trained.values():
+        one.detach().copy_(torch.randn(one.shape, generator=generator) * d_model**-0.5)
+    uses: dict[str, list[Tensor]] = {name: [] for name in trained}
+    for x in torch.randn(PROBE_TOKENS, 1, 1, d_model, generator=generator):
+        with torch.enable_grad():
+            total = part(x.requires_grad_()).square().sum()
+        gradients = torch.autograd.grad(total, [x, *trained.values()], materialize_grads=True)
+        for name, gradient in zip(trained, gradients[1:], strict=True):
+            pieces = gradient.flatten(-2) if gradient.ndim > 2 else gradient.flatten()
+            uses[name].append(pieces.any(-1))
+    used = {name: torch.stack(tokens) for name, tokens in uses.items()}
+    if not any((one != one[0]).any() for name, one in used.items() if trained[name].ndim > 1):
+        return {}
+    return {name: 1 - one.double().mean().item() for name, one in used.items()}

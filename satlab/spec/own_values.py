@@ -1,0 +1,46 @@
+"""Mark the plug-ins that set their own initial values for satlab's `Linear` or `RMSNorm`.
+
+The first release overwrote those values. The mark is part of the hash, so a run that keeps them is
+a new arm, and every other plug-in keeps its hash.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+
+from satlab.spec.model import ModelSpec, PluginSpec
+from satlab.spec.narrowing import copies
+from satlab.spec.plugins import blamed_on, load_class
+
+
+@lru_cache(maxsize=256)
+def with_own_values(spec: ModelSpec) -> ModelSpec:
+    marked = (replace(one, sets_own_values=_sets_own_values(one, spec)) for one in spec.plugins)
+    return replace(spec, plugins=tuple(marked))
+
+
+def _sets_own_values(plugin: PluginSpec, spec: ModelSpec) -> bool:
+    def in_any_layer(copy: ModelSpec) -> bool:
+        part = load_class(plugin)
+        found = [part.sets_own_values(copy, at, **plugin.options) for at in _layers(plugin, copy)]
+        return any(found)
+
+    if plugin.rules < 2:
+        return False
+    narrow, wide = copies(spec)
+    with suppress(Exception):  # The real width decides whether the fault is the plug-in's.
+        return in_any_layer(narrow)
+    with blamed_on(plugin, "could not be built"):
+        return in_any_layer(wide)
+
+
+def _layers(plugin: PluginSpec, spec: ModelSpec) -> Iterator[int]:
+    """The layer of each instance. A plug-in that counts its instances sees a whole model's."""
+    if plugin.name == spec.stream:
+        yield 0
+    for index, layer in enumerate(spec.layers):
+        rules = [spec.residual] * (1 if layer.ffn == "none" else 2)
+        for name in (layer.mixer, layer.ffn, layer.values, *rules):
+            if name == plugin.name:
+                yield index
