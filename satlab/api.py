@@ -28,7 +28,7 @@ from satlab.sweep.train import train as train_runs
 KEYS = ("arm", "arm_hash", "seed")
 COLUMNS = (
     *KEYS, "status", "val_loss", "val_bits_per_byte", "step", "steps", "tokens",
-    "params", "params_non_embedding", "flops_per_token", "reason",
+    "params", "params_active", "params_non_embedding", "flops_per_token", "reason",
 )  # fmt: skip
 
 
@@ -41,7 +41,10 @@ def train(overrides: Sequence[str] | str = ()) -> pd.DataFrame:
     parser = _Parser(prog="satlab.train", add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     add_train_flags(parser)
-    words = shlex.split(overrides) if isinstance(overrides, str) else list(map(str, overrides))
+    try:
+        words = shlex.split(overrides) if isinstance(overrides, str) else list(map(str, overrides))
+    except ValueError as error:
+        raise SatlabError(f"The overrides cannot be split into words: {error}.") from None
     arguments, faults = parser.parse_intermixed_args(words), _Faults()
     tasks: list[Task] = []
 
@@ -179,6 +182,7 @@ def _rows(folders: list[RunFolder]) -> list[dict[str, Any]]:
     labels = unique_labels(records)
     return [
         {key: getattr(record, key, None) for key in COLUMNS}
+        | {"params_active": getattr(record, "params_used", record.params)}
         | {"arm": labels[record.arm_hash], "folder": folder.path}
         for record, folder in zip(records, folders, strict=True)
     ]

@@ -116,6 +116,11 @@ class Faulty(Mixer):
     def forward(self, x, context, v_first, cache):
         if self.fault == "cache" and cache is not None:
             x = 2 * x
+        if self.fault == "recompute" and self.training:
+            self.calls = getattr(self, "calls", 0) + 1
+            x = self.calls * x
+        if self.fault == "batches" and self.training:
+            x = len(x) * x
         return super().forward(x, context, v_first, cache)
 
     def reference(self, x):

@@ -139,6 +139,29 @@ class IgnoresTargets(Objective):
         return outputs.hidden.square().sum()
 
 
+class BatchNormed(Smoothed):
+    def __init__(self, spec):
+        super().__init__(spec, smoothing=0.1)
+        self.norm = torch.nn.BatchNorm1d(spec.d_model)
+
+    def forward(self, outputs, targets):
+        return super().forward(outputs._replace(hidden=self.norm(outputs.hidden.mT).mT), targets)
+
+
+class RandomTargets(Objective):
+    def targets(self, tokens, next_tokens):
+        return next_tokens.masked_fill(torch.rand(tokens.shape) < 0.3, UNSCORED)
+
+    def forward(self, outputs, targets):
+        return outputs.cross_entropy(outputs.hidden, targets)
+
+
+class ReadsLosses(Callback):
+    def on_validation_end(self, trainer, module):
+        figures = trainer.callback_metrics
+        module.log("gap", figures["val_loss"] - figures["train_loss"])
+
+
 class Miscounted(Objective):
     @classmethod
     def count(cls, spec, seq_len):
@@ -190,6 +213,10 @@ class Meddling(Callback):
             module.model.embedding.grad.zero_()
         if self.how == "decay":
             optimizer.param_groups[0]["weight_decay"] = 0.5
+        if self.how == "moments":
+            optimizer.state.clear()
+        if self.how == "option":
+            module.model.norm.eps = 0.1
         if self.how == "stop":
             trainer.should_stop = True
         if self.how == "name":

@@ -49,7 +49,7 @@ class Corpus:
         return sum(len(source.val) for source in self.sources)
 
     def val_text_fingerprint(self) -> str | None:
-        """It is None for a mixture, whose weights are shares of one tokenizer's tokens."""
+        """A mixture has none, since its weights are shares of one tokenizer's tokens."""
         if len(self.sources) > 1 or self.val_tokens > MAX_DECODED_TOKENS:
             return None
         tokens = self.sources[0].val.read(0, self.val_tokens)

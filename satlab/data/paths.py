@@ -61,7 +61,7 @@ def short_names(paths: Sequence[Path]) -> list[str]:
 
 
 def stamp(path: Path) -> Stamp:
-    """It has the time of the last change, which unlike that of modification cannot be set back."""
+    """A stamp has the time of the last change, since that of modification can be set back."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

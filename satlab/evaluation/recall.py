@@ -99,7 +99,7 @@ def probe_lookup(predict: Predict, pool: int, room: int, items: int) -> Iterator
 
 
 def _shuffled(pool: int, items: int, *seed: int) -> Ids:
-    """It uses the generator whose stream NumPy promises to keep, so every run gets the same."""
+    """NumPy promises to keep this generator's stream, so every run gets the same order."""
     return np.random.RandomState(seed).rand(items, pool).argsort()
 
 

@@ -16,7 +16,7 @@ from satlab.data.tokenizers.ranked import RankedTokenizer
 def for_transformers(
     tokenizer: Tokenizer, start_tokens: tuple[int, ...], context: int
 ) -> PreTrainedTokenizerFast:
-    """It begins a text with special tokens only for a model that has `start_tokens`."""
+    """The tokenizer for Transformers. It begins a text with special tokens only if given some."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
         definition = tokenizer.definition | ({} if start_tokens else {"post_processor": None})
         backend = tokenizers.Tokenizer.from_str(json.dumps(definition))

@@ -63,7 +63,7 @@ def _for_products(head: Tensor) -> Tensor:
 
 
 def _chunks(hidden: Tensor, head: Tensor, vocab_size: int, targets: Tensor) -> Iterator[_Chunk]:
-    """They share one buffer, since fresh memory of this size costs a CPU as much as the product."""
+    """The chunks share one buffer, since fresh memory costs a CPU as much as the product."""
     size = min(len(hidden), CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS)
     buffer = head.new_empty(size, len(head))
     for start in range(0, len(hidden), size):

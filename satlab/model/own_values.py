@@ -40,7 +40,7 @@ def keeping_own_values(make: Callable[[], Built], seed: int, prefix: str) -> Bui
 
 
 def _with_stand_ins(make: Callable[[], Built]) -> tuple[Built, list[Tensor]]:
-    """It also returns the declared parameters, in order. No two random ones get the same value."""
+    """The part, and its declared parameters in order. No two random ones get the same value."""
     declared: list[Tensor] = []
 
     def stand_in(parameter: Tensor, rule: Rule) -> Tensor:

@@ -104,7 +104,7 @@ def build(
 def build_plugin(
     plugin: PluginSpec, make: Callable[[], Built], place: str, keeps_own_values: bool = True
 ) -> Built:
-    """Its random values depend on the global seed and on `place`, its name in the model."""
+    """Build a plug-in. Its random values depend on the global seed and on its `place`."""
     seed = torch.initial_seed()
 
     def make_seeded() -> Built:

@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class SharedAccess(Initialised):
     """The parameters of a kind of value access that span layers. A model has one instance."""
 
-    stored_as: ClassVar[str] = "shared_access"  # the start of its parameters' names
+    stored_as: ClassVar[str] = "shared_values"  # the start of its parameters' names
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class SharedAccess(Initialised):
 
     @classmethod
     def count(cls, spec: ModelSpec) -> Cost:
-        """Its parameters alone. The FLOPs of `offer` are measured with each layer that reads."""
+        """Count the parameters. The FLOPs of `offer` are measured with each layer that reads."""
         with torch.device("meta"):
             shared = cls(spec)
         matrices = sum(one.numel() for one in matrix_parameters(shared))

@@ -13,7 +13,7 @@ from satlab.files import write_text
 
 Record = dict[str, Any]
 RESERVED = (
-    r"step|tokens|flops|lr|grad_norm|train_seconds|peak_memory_gb|status|(train|objective|parts)_loss"
+    r"arm(_hash)?|seed|step|tokens|flops|lr|grad_norm|train_seconds|peak_memory_gb|status|(train|objective|parts)_loss"
     r"|(end_to_end_)?(tokens_per_second|mfu)|val_(loss|perplexity|bits_per_byte)(/.*)?"
     r"|(by_tokens|by_flops|gates|parts|splits|recall|facts|depth)/.*"
 )
@@ -37,7 +37,7 @@ class MetricsFile:
         return list(map(self._parse, lines))
 
     def around(self, key: str, tokens: float) -> list[Record]:
-        """Of the records with `key`, the last before so many tokens and the first from there."""
+        """Find the two records with `key` that lie just before and just after `tokens`."""
         lines = self._lines(key)
         at = bisect_left(lines, tokens, key=lambda line: self._parse(line)["tokens"])
         return list(map(self._parse, lines[max(0, at - 1) : at + 1]))

@@ -64,7 +64,7 @@ def read_sweeps(study: Path) -> list[Sweep]:
 
 
 def save_sweep(study: Path, sweep: Sweep) -> None:
-    """It replaces earlier ones whose runs it has too, such as the same sweep with fewer seeds."""
+    """A sweep replaces earlier ones whose runs it has too, such as itself with fewer seeds."""
     (study / ".locks").mkdir(parents=True, exist_ok=True)
     with FileLock(study / ".locks" / "study.lock"):
         kept = [one for one in read_sweeps(study) if not _runs(one) <= _runs(sweep)]

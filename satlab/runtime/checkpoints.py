@@ -30,7 +30,7 @@ Content = dict[str, Any]
 
 
 class Checkpoint:
-    """Its files are mapped into memory, so a rank reads only the rows that it asks for."""
+    """A checkpoint's files are mapped into memory, so a rank reads only the rows it asks for."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

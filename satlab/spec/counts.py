@@ -102,7 +102,7 @@ def _layer_cost(spec: ModelSpec, index: int, seq_len: int) -> Cost:
 
 @lru_cache(maxsize=4096)
 def _feed_forward_cost(plugin: PluginSpec, spec: ModelSpec, index: int, seq_len: int) -> Cost:
-    """It may hold experts without saying so. A token is then charged only for those it uses."""
+    """A plug-in may hold experts without saying so. A token pays only for those it uses."""
     cost = _plugin_cost(plugin, spec, index, seq_len)
     if cost.inactive or plugin.rules < 2:
         return cost

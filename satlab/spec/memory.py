@@ -42,6 +42,8 @@ def estimate_memory(
     layers = [_layer_bytes(plan, layer, bf16, execution) for layer in model.layers]
     # With recomputation, each block's input is kept, and all else for one block at a time.
     per_token = max(layers) + 4 * model.d_model * len(layers) if recompute else sum(layers)
+    declared = counts.body.memory // (len(layers) if recompute else 1)
+    per_token += declared + counts.objective.memory + stream_bytes(model, recompute, execution)
     if counts.objective.matrices:  # its activations are taken to be those of one more layer
         per_token += layers[0]
     block = counts.params_non_embedding // len(layers)
@@ -60,6 +62,10 @@ def estimate_memory(
         logits_per_sequence=config.seq_len * logits,
         sequences_in_chunk=chunk_tokens / config.seq_len,
     )
+
+
+def stream_bytes(model, recompute, execution):
+    return 0
 
 
 def _logit_bytes(bf16: bool, execution: Execution) -> int:

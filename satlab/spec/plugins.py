@@ -40,7 +40,7 @@ def load_target(plugin: PluginSpec) -> Any:
             check_unchanged(plugin)
             module = _run_file(plugin.source)
         else:
-            module = importlib.import_module(plugin.source)
+            module = _import(plugin)
         found = getattr(module, plugin.class_name, None)
     if not callable(found):
         raise SatlabError(
@@ -63,6 +63,20 @@ def load_class(plugin: PluginSpec) -> Any:
             "ValueAccess, Residual or Stream, from satlab.model."
         )
     return found
+
+
+def _import(plugin: PluginSpec) -> ModuleType:
+    """Python keeps a module's old code after an edit, which would then train under the new hash."""
+    module = importlib.import_module(plugin.source)
+    if not (digest := plugin.source_sha256) or not module.__spec__:
+        return module
+    # It is noted on the spec, since reloading a module gives it a new one.
+    if vars(module.__spec__).setdefault("satlab_sha256", digest) != digest:
+        raise SatlabError(
+            f"{plugin.source} was edited after Python imported it. Reload it or restart "
+            "Python, or name it as file.py:Name, which is read afresh."
+        )
+    return module
 
 
 def _run_file(path: str) -> ModuleType:

@@ -12,7 +12,7 @@ from satlab.spec.plugins import blamed_on, load_target
 
 
 def schedule_function(schedule: Schedule, plugin: PluginSpec | None) -> Callable[[int, int], float]:
-    """It gives the share of the peak rate at `step`, which counts from 1 to `steps`."""
+    """The function gives the share of the peak rate at `step`, which counts from 1 to `steps`."""
     if schedule.name == "cosine" or schedule.name == "wsd":
         return partial(rate_factor, schedule)
     if schedule.name == "custom":

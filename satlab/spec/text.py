@@ -16,7 +16,7 @@ def _unescape_interpolation(text: str) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """It also quotes text such as 1e3, which is a number to Hydra though not to PyYAML."""
+    """Text such as 1e3 is quoted too, since it is a number to Hydra though not to PyYAML."""
 
 
 _Dumper.add_implicit_resolver(

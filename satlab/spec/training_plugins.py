@@ -8,7 +8,7 @@ from typing import Any
 from satlab.errors import SatlabError
 from satlab.spec.config import RunConfig
 from satlab.spec.model import PluginSpec
-from satlab.spec.plugins import load_target, source_digest
+from satlab.spec.plugins import blamed_on, load_target, source_digest
 
 # Like the built-in AdamW, their classes stay the same arm after an upgrade. run.json has versions.
 LIBRARIES = ("torch", "lightning")
@@ -50,7 +50,8 @@ def locate(name: str, target: str, options: dict[str, Any]) -> PluginSpec:
 
 
 def _check_options(plugin: PluginSpec, positional: tuple[str, ...], named: dict[str, Any]) -> None:
-    signature = inspect.signature(load_target(plugin))
+    with blamed_on(plugin, "has no signature that could be checked"):
+        signature = inspect.signature(load_target(plugin))
     try:
         signature.bind(*positional, **named, **plugin.options)
     except TypeError as error:

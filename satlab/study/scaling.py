@@ -111,7 +111,7 @@ def estimate(by_seed: dict[int, float]) -> Estimate:
 
 
 def compute_ratio(arm: dict[int, Law], baseline: dict[int, Law], flops: float) -> Estimate | None:
-    """It uses both fits, so that what the law misses cancels. It is None if the baseline's fit
+    """The ratio uses both fits, so what the law misses cancels. It is None if the baseline's fit
     never gets there."""
     seeds = sorted(arm.keys() & baseline.keys())
     ratios = [baseline[seed].flops(float(arm[seed].loss(flops))) / flops for seed in seeds]

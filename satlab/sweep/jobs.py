@@ -125,7 +125,7 @@ def _configure_hydra(composer: Composer, overrides: list[Override]) -> list[str]
 
 
 def _drop_duplicates(jobs: list[PlannedJob[AnyPlan]]) -> list[PlannedJob[AnyPlan]]:
-    """They are put in order of seed, so that a study that is cut short still has pairs."""
+    """The jobs come in order of seed, so that a study that is cut short still has pairs."""
     distinct: dict[tuple[str, str, str, int], PlannedJob[AnyPlan]] = {}
     for job in jobs:
         config = job.plan.config

@@ -31,7 +31,7 @@ class Tune(Section):
 
 @dataclass(frozen=True)
 class Search(Generic[AnyPlan]):
-    """It keeps no state: where it stands follows from the trials' run folders, so it resumes."""
+    """A search keeps no state but the trials' run folders, so it can resume from them."""
 
     plan: AnyPlan
     tune: Tune

@@ -1,6 +1,7 @@
 """Lightning callbacks from outside satlab. They are no part of an arm, so they may only watch."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint as SavesCheckpoints
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.utils._pytree import tree_leaves
 
 from satlab.errors import SatlabError
 from satlab.runtime.checkpoints import Checkpoint, Content
@@ -64,23 +66,37 @@ class Guarded(Callback):
                     one.reshard()  # after a forward pass of the callback's own
             if _fingerprint(module) != before:
                 raise SatlabError(
-                    f"{self.plugin.class_name}.{hook} changed the weights, the gradients or the "
-                    "optimiser. A callback is no part of an arm, so it may only watch. Make it a "
-                    "custom optimiser, schedule or objective."
+                    f"{self.plugin.class_name}.{hook} changed the weights, the gradients, a "
+                    "part's options or the optimiser. A callback is no part of an arm, so it may "
+                    "only watch. Make it a custom optimiser, schedule or objective."
                 )
 
         return call
 
 
 def _fingerprint(module: LightningModule) -> str:
-    """It is text, in which NaN equals itself."""
-    groups = [group for optimizer in module.trainer.optimizers for group in optimizer.param_groups]
+    """A summary of all that training depends on. It is text, since NaN then equals itself."""
+    optimizers = module.trainer.optimizers
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     weights = [parameter for group in groups for parameter in group["params"]]
-    tensors = [*weights, *(one.grad for one in weights if one.grad is not None)]
-    sums = [local(tensor).detach().sum() for tensor in tensors]
+    gradients = [one.grad for one in weights if one.grad is not None]
+    remembered = tree_leaves([list(optimizer.state.values()) for optimizer in optimizers])
+    tensors = [*weights, *gradients, *module.buffers(), *remembered]
+    sums = defaultdict(list)  # by device, so that each device is waited for once
+    for tensor in tensors:
+        if isinstance(tensor, Tensor):
+            sums[tensor.device].append(local(tensor).detach().sum(dtype=torch.float32))
     settings = [{k: value for k, value in group.items() if k != "params"} for group in groups]
+    options = [
+        value
+        for child in module.children()
+        for part in child.modules()
+        for value in vars(part).values()
+        if isinstance(value, int | float | str)
+    ]
     is_trained = [parameter.requires_grad for parameter in weights]
-    return repr([torch.stack(sums).tolist() if sums else [], settings, is_trained])
+    totals = [torch.stack(own).tolist() for own in sums.values()]
+    return repr([totals, settings, options, is_trained])
 
 
 def build_callbacks(plan: BasePlan, checkpoint: Checkpoint | None = None) -> list[Callback]:
@@ -97,6 +113,13 @@ def states(module: LightningModule) -> Content:
     found = {one.state_key: one.inner.state_dict() for one in _callbacks(module)}
     check_storable(found, "A callback's state")
     return {"callbacks": copy.deepcopy(found)} if found else {}
+
+
+def share_metrics(module: LightningModule, record: dict[str, Any]) -> None:
+    """Put the step's figures where Lightning's callbacks look for them."""
+    if _callbacks(module):
+        figures = {name: torch.tensor(value) for name, value in record.items() if value is not None}
+        module.trainer.callback_metrics.update(figures)
 
 
 def notify(module: LightningModule, hook: str, *arguments: Any) -> None:

@@ -48,10 +48,13 @@ def check_extension(task: Task[RunPlan]) -> Parent:
 
 def inherit(task: Task[RunPlan], folder: RunFolder, record: RunRecord) -> None:
     """Begin a new run with its parent's checkpoint and metrics."""
-    from satlab.runtime.checkpoints import load_step  # loads torch
+    from satlab.runtime.checkpoints import load_step  # these load torch
+    from satlab.training.objectives import check_shared_steps
 
     source, start = open_run(str(task.plan.config.extend)), check_extension(task)
     parent = source.read_record()
+    if "objective" in task.plan.plugins:
+        check_shared_steps(task.plan, parent.steps, start.step)
     if (checkpoint := load_step(source.checkpoints, start.step)) is None:
         raise SatlabError(
             f"{source.path} has no intact checkpoint of step {start.step}, where its decay began. "

@@ -79,7 +79,7 @@ def _share(sizes: Sizes, field: str) -> float:
 
 
 def _sizes(spec: ModelSpec) -> tuple[Sizes, list[str]]:
-    """It also returns the names of any plug-in's stacks that have no declared role."""
+    """The parameters in each role, and the names of plug-ins' stacks that declare none."""
     if spec.plugins:
         from satlab.model.census import census  # A plug-in has loaded torch already.
 

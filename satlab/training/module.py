@@ -68,11 +68,13 @@ class TrainingModule(LightningModule):
         self.zero_grad()
         from_parts = self.part_reports.finish(self.model, self.run.world.size)
         self.record = self.measure(losses, grad_norm) | from_parts
+        callbacks.share_metrics(self, self.record)
         return torch.tensor(self.record["train_loss"])
 
     def accumulate_gradients(self, batch: StepBatch) -> dict[str, Tensor]:
         """Run this rank's micro-batches forward and backward. Returns its share of each loss."""
         model, settings, world = self.model, self.run.settings, self.run.world
+        self.seed_plugins(f"{self.step}/targets/{world.rank}")
         extra = objectives.for_step(self.objective, batch, self.step, self.plan, world)
         fused = settings.compile and world.device.type != "cpu"  # a CPU is quicker without
         reported = torch.zeros((), device=world.device)
@@ -131,6 +133,7 @@ class TrainingModule(LightningModule):
         if is_logged:
             with callbacks.around_validation(self, enabled=validate):
                 record |= self.evaluate(validate)
+                callbacks.share_metrics(self, record)
         self.step_log.add(record, is_logged)
         if is_last and not diverged:
             diverged = self.divergence.check_final(record["val_loss"])

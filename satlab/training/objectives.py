@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from satlab.errors import SatlabError
+from satlab.evaluation.audit.one_result import FixedDraws
 from satlab.model import UNSCORED, ModelOutputs, ModelSpec, Transformer
 from satlab.model import Objective as Objective
 from satlab.model.context import make_context
@@ -30,7 +31,7 @@ CHECKED_ROWS, CHECKED_TOKENS = 3, 256
 def build_objective(
     run: ActiveRun[RunPlan], model: Transformer, checkpoint: Checkpoint | None
 ) -> Objective | None:
-    """It is spread over the devices as the model is. A run without a custom one gets None."""
+    """The run's custom objective, if it has one, spread over the devices as the model is."""
     if not (plugin := run.plan.plugins.get("objective")):
         return None
     objective = _new_objective(plugin, model.spec, run.plan.config.seed).to(run.world.device)
@@ -98,11 +99,25 @@ def _targets(objective: Objective, tokens: Tensor, next_tokens: Tensor) -> Tenso
     return objective.targets(tokens, next_tokens).masked_fill(is_filler, UNSCORED)
 
 
+def check_shared_steps(plan: RunPlan, parent_steps: int, shared: int) -> None:
+    """An extension takes over its parent's first steps, so their weights must not change."""
+    plugin = plan.plugins["objective"]
+    weight = _new_objective(plugin, plan.model, 0).loss_weight
+    with blamed_on(plugin, "failed"):
+        steps = range(1, shared + 1)
+        differing = [at for at in steps if weight(at, parent_steps) != weight(at, plan.steps)]
+    if differing:
+        raise SatlabError(
+            f"{plugin.class_name}'s loss weight at step {differing[0]} depends on the budget, so "
+            "an extension would not equal the longer run. Train that run from the start."
+        )
+
+
 @torch.no_grad()
 def check_objective(plan: RunPlan) -> None:
-    """Its loss must be a sum over scored targets, or the micro-batch would change the result."""
+    """The loss must be a sum over scored targets, or the micro-batch would change the result."""
     plugin, spec = plan.plugins["objective"], plan.model
-    objective = _new_objective(plugin, spec, 0).eval()
+    objective = _new_objective(plugin, spec, 0)
     built = sum(parameter.numel() for parameter in objective.parameters())
     if built != plan.counts.objective.params:
         raise SatlabError(
@@ -122,7 +137,7 @@ def check_objective(plan: RunPlan) -> None:
         outputs = ModelOutputs(tokens[rows], next_tokens[rows], hidden[rows], head, head, context)
         return objective(outputs, _targets(objective, tokens[rows], next_tokens[rows]))
 
-    with blamed_on(plugin, "failed on a small batch"):
+    with blamed_on(plugin, "failed on a small batch"), global_seed(0), FixedDraws():
         together, first, second, filler = (
             loss(rows).item() for rows in (slice(None), slice(1), slice(1, 2), slice(2, 3))
         )

@@ -67,7 +67,7 @@ def _is_sharded_like(leaf: Any, parameter: Tensor) -> bool:
 
 
 def _rest(optimizer: Optimizer) -> Content:
-    """Its `state_dict` without the parameters' own states, such as a step size that it adapts."""
+    """The optimiser's state beyond the parameters' own, such as a step size that it adapts."""
     stored = dict(optimizer.state_dict())
     saved = {id(state) for key, state in optimizer.state.items() if isinstance(key, Tensor)}
     if "state" in stored:

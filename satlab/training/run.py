@@ -62,7 +62,7 @@ def train_run(task: Task, world: "World") -> Status:
 
 
 def _say_why_on_cpu(world: "World") -> None:
-    """It speaks only where the user may well expect GPUs."""
+    """Say that the run is on CPUs, where the user may well expect GPUs."""
     from satlab.runtime import gpus  # loads torch
 
     if gpus.has_idle_gpus():

@@ -23,7 +23,7 @@ from satlab.spec.layout import Layout
 def sharded_transformer(
     spec: ModelSpec, seed: int, layout: Layout, device: torch.device
 ) -> Transformer:
-    """It gets the weights of `Transformer(spec, seed)`. Only one block at a time is ever whole."""
+    """Build `Transformer(spec, seed)` in shards. Only one block at a time is ever whole."""
     mesh = _mesh(layout, device)
     with torch.device("meta"):
         model = Transformer(spec, seed)

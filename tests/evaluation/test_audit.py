@@ -5,7 +5,7 @@ import torch
 
 from satlab.evaluation.audit import causality
 from satlab.evaluation.audit.causality import Site, audit
-from satlab.evaluation.audit.small_copy import small_copy
+from satlab.evaluation.audit.small_copy import small_copies
 from satlab.model import Transformer
 from satlab.model.mixers import attention, compress, scan
 from tests.helpers import ROOT, SHAPE, SMALL, plan_of, slow_but
@@ -163,7 +163,8 @@ def test_an_audit_that_misses_its_own_faults_is_not_clean(monkeypatch):
 
 def test_the_small_copy_holds_every_mixer_however_shallow_or_large_the_model():
     plan = plan_of("arch=aether arch.values=selective size=1.3b size.layers=2 match=depth")
-    small = small_copy(plan.config.arch, plan.model)
+    real, small = small_copies(plan.config.arch, plan.model)
+    assert [layer.mixer for layer in real.layers] == [layer.mixer for layer in plan.model.layers]
     readers = [layer.mixer for layer in small.layers if layer.values == "selective"]
     assert (tuple(readers), small.d_model) == (plan.config.arch.mixers, 32)
 

@@ -18,9 +18,11 @@ from satlab.interop.tokenizer import for_transformers
 from satlab.spec import config
 from tests.data.helpers import prose
 from tests.data.test_tokenizers import ODD_TEXTS, from_the_hub
-from tests.helpers import ARCHS, contents_of, random_tokens, scrambled_model
+from tests.helpers import ARCHS, contents_of, random_tokens, scrambled_model, slow_but
 from tests.interop.helpers import imported, save_checkpoint
 from tests.interop.test_import import CHECKPOINTS
+from tests.model.test_streams import SCHEMES
+from tests.test_parts import part
 from tests.test_plugins import ALL_KINDS
 
 TEXTS = [*ODD_TEXTS, "1234567 12 123456789012", "one  \n  two \r\n\n three  \n"]
@@ -34,6 +36,9 @@ MODELS = {
     "linear": ["arch.mixers=[linear,compress,hybrid]"],
     "sandwich": ["arch.sandwich_norm=true"],
     "plug-ins": ALL_KINDS,
+    **{name: [f"arch={name}"] for name in SCHEMES},
+    "experts": ["arch=moe arch.values=pool arch.tied_head=false"],
+    "a shared plug-in": part("Previous"),
 }
 
 
@@ -43,7 +48,7 @@ def private_modules(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(folder))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but([n for n in MODELS if n not in SCHEMES[:3]], MODELS))
 def test_every_architecture_reloads_with_equal_logits(tmp_path, name):
     ours, tokens = scrambled_model(*MODELS[name], dtype=torch.float32).eval(), random_tokens(2, 16)
     export(ours, BYTES, (), 16, tmp_path)

@@ -7,6 +7,23 @@ import torch
 from tests.model.reference_mixers import NaiveMixer, rms, sigmoid, silu, softmax
 
 
+def experts(weights, name, moe, u):
+    def swiglu(w_gate, w_up, w_down):
+        return w_down @ (silu(w_gate @ u) * (w_up @ u))
+
+    z = weights[f"{name}.router.weight"] @ u
+    scores = softmax(z) if moe.router == "softmax" else sigmoid(z)
+    shifted = (scores + weights.get(f"{name}.bias", 0)).tolist()
+    chosen = sorted(range(moe.experts), key=shifted.__getitem__)[-moe.top_k :]
+    total = sum(scores[e] for e in chosen) if moe.normalise else 1
+    kinds = ("gate", "up", "down")
+    y = sum(
+        moe.scale * scores[e] / total * swiglu(*(weights[f"{name}.{w}"][e] for w in kinds))
+        for e in chosen
+    )
+    return y + swiglu(*(weights[f"{name}.shared.{w}.weight"] for w in kinds)) if moe.shared else y
+
+
 def reference_logits(weights, config, tokens, stack=None, work=None):
     """`tokens` is one sequence. `work` collects each mixer's multiply-adds for each token."""
     arch, size = config.arch, config.size
@@ -34,6 +51,14 @@ def reference_logits(weights, config, tokens, stack=None, work=None):
     def access(name, t, u, v):
         """The values to mix, and what to add to each key-value group's outputs."""
         n = int(name.split(".")[1])
+        own_values.setdefault((n, t), v)
+        if n and arch.values == "pool":
+            gates = [f"{name}.values.pool.{j}.gate" for j in range(1, min(n, arch.pool.layers))]
+            gated = sum(
+                gate(u, one)[:, None] * own_values[j, t]
+                for j, one in enumerate([f"{name}.values.gate", *gates])
+            )
+            return (v + gated, 0 * v) if arch.gate.enters == "values" else (v, gated)
         if n == 0:
             first_values.setdefault(t, v)
         elif arch.values == "static":
@@ -57,7 +82,7 @@ def reference_logits(weights, config, tokens, stack=None, work=None):
 
     scale = math.sqrt(size.d_model) if arch.scale_embedding else 1
     xs = [scale * weights["embedding"][token] for token in tokens]
-    first_values = {}
+    first_values, own_values = {}, {}
     for n, mixer in enumerate(stack or ["full"] * size.layers):
         block, naive = f"blocks.{n}", NaiveMixer(weights, config, n, norm, access)
         mixed = getattr(naive, mixer)(
@@ -73,5 +98,9 @@ def reference_logits(weights, config, tokens, stack=None, work=None):
                     weights[f"{block}.ffn.{w}.weight"] for w in ("gate", "up", "down")
                 )
                 x = join(x, w_down @ (silu(w_gate @ u) * (w_up @ u)), f"{block}.ffn")
+            elif arch.ffn == "moe":
+                u = norm(x, f"{block}.ffn_norm")
+                x = join(x, experts(weights, f"{block}.ffn", arch.moe, u), f"{block}.ffn")
             xs[t] = x
-    return torch.stack([weights["embedding"] @ norm(x, "norm") for x in xs])
+    head = weights["embedding" if arch.tied_head else "own_head"]
+    return torch.stack([head @ norm(x, "norm") for x in xs])

@@ -9,6 +9,15 @@ from tests.helpers import ARCHS, SHAPE, VARIANTS, plan_of, random_tokens, scramb
 from tests.model.reference import reference_logits
 
 EXACT = {"rtol": 1e-9, "atol": 1e-10}
+VARIANTS = [
+    *VARIANTS,
+    "arch.tied_head=false",
+    "arch.values=pool size.layers=4",
+    "arch.values=pool size.layers=4 arch.pool.layers=3 arch.gate.enters=output",
+    "arch=moe",
+    "arch=moe arch.moe={top_k:1,normalise:false}",
+    "arch=moe arch.moe={router:sigmoid,shared:true,scale:2.5,experts:5,top_k:3}",
+]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -1,5 +1,7 @@
+import importlib
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -110,6 +112,8 @@ def exactly(content):
         (custom("schedule", "halving", warmup=0.1), "unexpected keyword argument 'warmup'"),
         (custom("objective", "Averaged"), "would depend on batch.micro"),
         (custom("objective", "IgnoresTargets"), "would depend on batch.micro"),
+        (custom("objective", "BatchNormed"), "would depend on batch.micro"),
+        (custom("optim", "add", "torch"), "has no signature"),
         (custom("objective", "Miscounted"), "its `count` gives 5"),
         (custom("objective", "only_matrices", lr=1), "subclass of satlab.model.Objective"),
         ([*custom("objective", "Smoothed", smoothing=0), "z_loss=0.1"], "Remove z_loss"),
@@ -161,6 +165,36 @@ def test_an_optimiser_from_a_package_is_hashed_by_the_file_that_defines_it(monke
     assert plugin.source == "lab_optimisers.inner"
 
 
+def test_a_module_that_was_edited_after_its_import_is_refused(satlab, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    options = custom("schedule", "factor", "edited_schedule")
+    Path("edited_schedule.py").write_text("def factor(step, steps):\n    return 1.0\n")
+    assert satlab("describe", *options).code == 0
+    Path("edited_schedule.py").write_text("def factor(step, steps):\n    return 0.001\n")
+    assert "was edited after Python imported it" in satlab("describe", *options).err
+    importlib.reload(sys.modules["edited_schedule"])
+    assert satlab("describe", *options).code == 0
+
+
+def test_random_targets_resume_exactly_and_a_callback_reads_the_losses(train, satlab, after_step):
+    options = [*custom("objective", "RandomTargets"), *callback("ReadsLosses")]
+    unbroken = train(*options, "study=unbroken")
+    after_step(3, press_ctrl_c)
+    broken = train(*options, code=130)
+    torch.rand(5)
+    assert satlab("train", f"run={broken}").code == 0
+    assert_same_run(broken, unbroken)
+    last = metrics_of(broken)[-1]
+    assert last["gap"] == pytest.approx(last["val_loss"] - last["train_loss"], abs=1e-5)
+
+
+def test_an_objective_whose_weight_follows_the_budget_is_not_extended(train, satlab):
+    mtp = ["--config-dir", ROOT / "examples", "objective=mtp"]
+    folder = train(*mtp, "schedule=wsd", "budget.steps=10")
+    assert "depends on the budget" in satlab("train", f"extend={folder}", "budget.steps=20").err
+    assert len(list(Path().glob("runs/*/*-seed*"))) == 1
+
+
 def test_a_sweep_over_optimisers_labels_each(satlab):
     targets = "optim.target=torch.optim:RAdam,torch.optim:NAdam"
     result = satlab("train", "-m", "--dry-run", "optim=custom", targets)
@@ -193,6 +227,8 @@ def test_a_callback_sees_whole_steps_resumes_and_changes_nothing(train, satlab, 
         ("weights", "may only watch"),
         ("gradients", "may only watch"),
         ("decay", "may only watch"),
+        ("moments", "may only watch"),
+        ("option", "may only watch"),
         ("stop", "stopped the run at step 3 of 6"),
         ("name", "satlab's own metric"),
     ],

@@ -29,7 +29,7 @@ class Batches:
 
 
 class StageModule(TrainingModule):
-    """It counts its tokens as they come, since its batches differ in size."""
+    """This module counts its tokens as they come, since its batches differ in size."""
 
     plan: DistillPlan
     config: DistillConfig

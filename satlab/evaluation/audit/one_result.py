@@ -76,7 +76,7 @@ def training_gradients(spec: ModelSpec) -> Results:
 
 
 def _first_step(spec: ModelSpec) -> tuple[Results, torch.dtype]:
-    """It is in float64 if the parts allow that, since rounding then hides nothing."""
+    """Take the step in float64 if the parts allow that, since rounding then hides nothing."""
     with suppress(RuntimeError):
         return _step(spec, torch.float64), torch.float64
     return _step(spec, torch.float32), torch.float32

@@ -20,7 +20,7 @@ SPANS = {"window": 6, "block": 4, "top_blocks": 2}
 
 
 def small_copy(model: ModelSpec) -> ModelSpec:
-    """It has every layer, since a part may act in only some. It is narrow if its parts allow."""
+    """The copy has every layer, since a part may act in only some. It is narrow if it can be."""
     narrow, *wide = (_for_checks(copy) for copy in copies(model))
     if not wide:
         return narrow
@@ -43,7 +43,7 @@ def small_copies(arch: Arch, model: ModelSpec) -> list[ModelSpec]:
 
 
 def _for_checks(spec: ModelSpec) -> ModelSpec:
-    """Its outputs are of order 1, so that the audit's tolerance is a small share of them."""
+    """Make the outputs of order 1, so that the audit's tolerance is a small share of them."""
     spans: dict[str, Any] = {key: span for key, span in SPANS.items() if getattr(spec, key)}
     std = spec.d_model**-0.5
     return replace(spec, init_std=std, depth_scaled_init=False, output_init_scale=1.0, **spans)

@@ -23,7 +23,7 @@ NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 
 
 class Adapter(TemplateLM):
-    """It tokenizes, cuts and stops as the harness's own back end for Transformers does."""
+    """This back end tokenizes, cuts and stops as the harness's own for Transformers does."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         super().__init__()

@@ -49,7 +49,7 @@ def chance(adapter: Adapter, task: Any, metric: str, samples: Sequence[Sample]) 
 
 
 def _aggregate(task: Any, metric: str) -> Callable[[list[Any]], float] | None:
-    """It gives None for a task's own aggregation, which may be slow or download something."""
+    """A task's own aggregation gives None, since it may be slow or download something."""
     found = task.aggregation().get(metric, metrics.mean)
     return found if found in MEANS or getattr(found, "__module__", "") == metrics.__name__ else None
 

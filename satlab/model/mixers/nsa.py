@@ -63,7 +63,7 @@ class NativeSparse(Attention):
 
 
 def _attend_to_summaries(q: Tensor, summaries: ExtraKeys) -> tuple[Tensor, Tensor]:
-    """It also returns each block's weight over a group, [batch, kv_heads, time, slots]."""
+    """The heads' outputs, and each block's weight in a group, [batch, kv_heads, time, slots]."""
     k, v, visible = summaries
     scores = torch.einsum("btghd,bsgd->bghts", q.unflatten(2, (k.shape[2], -1)), k)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32)) * q.shape[-1] ** -0.5
