@@ -94,6 +94,16 @@ def _mamba2(spec: ModelSpec, _layer: LayerSpec, _seq_len: int) -> Cost:
     )
 
 
+def _gated_delta(spec: ModelSpec, _layer: LayerSpec, _seq_len: int) -> Cost:
+    width, key_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    taps = 4 * (2 * key_width + width)
+    return Cost(
+        matrices=spec.d_model * (2 * key_width + 3 * width + 2 * spec.heads),
+        vectors=taps + 2 * spec.heads + spec.head_dim,
+        work=6 * taps + 18 * width * spec.head_dim,
+    )
+
+
 def _swiglu(spec: ModelSpec, layer: LayerSpec, _seq_len: int) -> Cost:
     return Cost(matrices=3 * spec.d_model * layer.d_ff)
 
@@ -125,6 +135,7 @@ MIXERS = {
     "compress": BuiltInMixer(_compress, (20, 28), (0, 0)),
     "nsa": BuiltInMixer(_nsa, (40, 41), (21, 13)),
     "hybrid": BuiltInMixer(_hybrid, (100, 97), (80, 50), has_dense_mask=True, value_readers=2),
+    "gated_delta": BuiltInMixer(_gated_delta, (160, 115), (50, 37)),
 }
 COSTS: dict[Axis, dict[str, CostFunction]] = {
     "mixer": {name: mixer.cost for name, mixer in MIXERS.items()},

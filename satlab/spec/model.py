@@ -22,6 +22,7 @@ MIXER_OPTIONS: dict[str, tuple[str, ...]] = {
     "compress": ("block",),
     "nsa": ("window", "block", "top_blocks"),
     "hybrid": ("window", "block", "top_blocks"),
+    "gated_delta": (),
 }
 BUILT_IN: dict[Axis, tuple[str, ...]] = {
     "mixer": tuple(MIXER_OPTIONS),
