@@ -34,11 +34,14 @@ class Visible(NamedTuple):
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, Visible, float | None], Tensor]
 # The arguments are q, k, v and log_decay as for `scan`, and which tokens begin a document.
 ScanKernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+# The same for `delta_rule`, whose beta comes after log_decay.
+DeltaRuleKernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Kernels(NamedTuple):
     attention: AttentionKernel | None = None
     scan: ScanKernel | None = None
+    delta_rule: DeltaRuleKernel | None = None
 
 
 NO_KERNELS = Kernels()

@@ -14,6 +14,13 @@ from satlab.model.mixers.scan import CHUNK, scan
 from satlab.spec.model import ModelSpec
 
 
+def _bias_for_log_delta(log_delta: Tensor) -> Tensor:
+    return log_delta.exp().expm1().log()  # softplus, inverted
+
+
+DT_BIAS_INIT = Uniform(math.log(0.001), math.log(0.1), _bias_for_log_delta)
+
+
 class Mamba2(Mixer):
     """For each head, with delta = softplus(dt + bias):
 
@@ -33,8 +40,7 @@ class Mamba2(Mixer):
         self.widths = [self.inner, convolved, heads]
         self.proj = Linear(spec.d_model, sum(self.widths), spec.init_std)
         self.conv = CausalConvolution(convolved, spec.mamba2.kernel)
-        log_uniform_delta = Uniform(math.log(0.001), math.log(0.1), _bias_for_log_delta)
-        self.dt_bias = self.declare("dt_bias", heads, init=log_uniform_delta)
+        self.dt_bias = self.declare("dt_bias", heads, init=DT_BIAS_INIT)
         self.A_log = self.declare("A_log", heads, init=Uniform(1, 16, torch.log))
         self.D = self.declare("D", heads, init=1.0)
         self.norm = RMSNorm(spec, self.inner)
@@ -63,25 +69,21 @@ class Mamba2(Mixer):
         return CHUNK, self.conv.kernel
 
 
-def _bias_for_log_delta(log_delta: Tensor) -> Tensor:
-    return log_delta.exp().expm1().log()  # softplus, inverted
-
-
 class CausalConvolution(Initialised):
     """Depthwise. One product for each tap, so that a tap can stop at a document's start."""
 
-    def __init__(self, channels: int, kernel: int) -> None:
+    def __init__(self, channels: int, kernel: int, bias: bool = True) -> None:
         super().__init__()
         self.kernel, as_in_torch = kernel, Uniform(-(kernel**-0.5), kernel**-0.5)
         self.weight = self.declare("weight", channels, 1, kernel, init=as_in_torch)
-        self.bias = self.declare("bias", channels, init=as_in_torch)
+        self.bias = self.declare("bias", channels, init=as_in_torch) if bias else None
 
     def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
         time, reach = x.shape[1], self.kernel - 1
         x = extend(cache, "convolved", x, reach).to(self.weight.dtype)
         x = pad_time(x, time + reach - x.shape[1], 0)
         earlier_in_document = (context.positions - context.first).unsqueeze(-1)
-        y: Tensor = self.bias
+        y: Tensor = x.new_zeros(()) if self.bias is None else self.bias
         for tap, weight in enumerate(self.weight[:, 0].T.contiguous()):
             term = x[:, tap : tap + time] * weight
             y = y + (term * (earlier_in_document >= reach - tap) if context.packed else term)

@@ -25,28 +25,13 @@ def scan(
     Groups and heads broadcast. Within a chunk this is masked attention; only states cross chunks.
     """
     if context.kernels.scan:
-        begins = context.first == context.positions if context.packed else None
-        return context.kernels.scan(q, k, v, log_decay, begins)
+        return context.kernels.scan(q, k, v, log_decay, document_begins(context))
     time = q.shape[1]
-    size = min(time, CHUNK)
-    padding = -time % size
-
-    def chunked(z: Tensor) -> Tensor:
-        """[batch, chunks, groups, heads, size, ...]"""
-        return pad_time(z, 0, padding).unflatten(1, (-1, size)).movedim(2, 4)
-
-    q, k, v, summed = chunked(q), chunked(k), chunked(v), chunked(log_decay).cumsum(-1)
-    # Padding stays in the last document and adds nothing, so the final state is the last token's.
-    first = torch.cat((context.first, context.first[:, -1:].expand(-1, padding)), dim=1)
-    first = first.unflatten(1, (-1, 1, 1, size))
-    positions = torch.arange(time + padding, device=q.device).view(-1, 1, 1, size) + context.start
-
-    gaps = summed.unsqueeze(-1) - summed.unsqueeze(-2)
-    within = gaps.masked_fill(~between(first, positions, positions), -torch.inf).exp()
-    from_earlier = (summed.exp() * (first < positions[..., :1])).unsqueeze(-1)
+    q, k, v = chunked(q), chunked(k), chunked(v)
+    within, from_earlier = decays_in_chunks(chunked(log_decay), context)
 
     added = k.mT @ (within[..., -1, :, None] * v)
-    state = torch.zeros_like(added[:, 0], dtype=summed.dtype)
+    state = torch.zeros_like(added[:, 0], dtype=within.dtype)
     states = [cache.get(cache_key, state) if cache is not None else state]
     for kept, new in zip(from_earlier[..., -1:, :].unbind(1), added.unbind(1), strict=True):
         states.append(kept * states[-1] + new)
@@ -54,4 +39,37 @@ def scan(
         cache[cache_key] = states[-1]
 
     y = (q @ k.mT * within) @ v + q @ torch.stack(states[:-1], dim=1) * from_earlier
-    return y.movedim(4, 2).flatten(1, 2)[:, :time]
+    return unchunked(y, time)
+
+
+def document_begins(context: Context) -> Tensor | None:
+    return context.first == context.positions if context.packed else None
+
+
+def chunked(z: Tensor) -> Tensor:
+    """From [batch, time, groups, heads, ...] to [batch, chunks, groups, heads, size, ...]."""
+    size = min(z.shape[1], CHUNK)
+    return pad_time(z, 0, -z.shape[1] % size).unflatten(1, (-1, size)).movedim(2, 4)
+
+
+def unchunked(z: Tensor, time: int) -> Tensor:
+    return z.movedim(4, 2).flatten(1, 2)[:, :time]
+
+
+def decays_in_chunks(log_decay: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    """What is left at each token of each token of its chunk, and of the state before the chunk.
+
+    `log_decay` is chunked. The results are [..., size, size] and [..., size, 1]. Nothing is left
+    of a later token, or of another document.
+    """
+    summed, time, size = log_decay.cumsum(-1), context.first.shape[1], log_decay.shape[-1]
+    padding = -time % size
+    # Padding stays in the last document and adds nothing, so the final state is the last token's.
+    first = torch.cat((context.first, context.first[:, -1:].expand(-1, padding)), dim=1)
+    first = first.unflatten(1, (-1, 1, 1, size))
+    positions = torch.arange(time + padding, device=summed.device).view(-1, 1, 1, size)
+    positions = positions + context.start
+
+    gaps = summed.unsqueeze(-1) - summed.unsqueeze(-2)
+    within = gaps.masked_fill(~between(first, positions, positions), -torch.inf).exp()
+    return within, (summed.exp() * (first < positions[..., :1])).unsqueeze(-1)
