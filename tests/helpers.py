@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 ARCHS = ["vanilla", "resformer", "satformer", "san", "san_ffn"]
 MIXERS = [
     "full", "sliding", "differential", "mamba2", "gated", "linear", "compress", "nsa", "hybrid",
+    "gated_delta",
 ]  # fmt: skip
 SHAPE = [
     "size.d_model=32", "size.heads=4", "size.kv_heads=2", "size.layers=3", "size.d_ff=48",

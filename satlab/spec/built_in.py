@@ -135,7 +135,7 @@ MIXERS = {
     "compress": BuiltInMixer(_compress, (20, 28), (0, 0)),
     "nsa": BuiltInMixer(_nsa, (40, 41), (21, 13)),
     "hybrid": BuiltInMixer(_hybrid, (100, 97), (80, 50), has_dense_mask=True, value_readers=2),
-    "gated_delta": BuiltInMixer(_gated_delta, (160, 115), (50, 37)),
+    "gated_delta": BuiltInMixer(_gated_delta, (146, 138), (38, 31)),
 }
 COSTS: dict[Axis, dict[str, CostFunction]] = {
     "mixer": {name: mixer.cost for name, mixer in MIXERS.items()},

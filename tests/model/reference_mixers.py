@@ -153,6 +153,34 @@ class NaiveMixer:
             outputs.append(self.linear_map(f"{name}.out", gated))
         return outputs
 
+    def gated_delta(self, name, us):
+        heads, kv, size = self.size.heads, self.size.kv_heads, self.d_head
+        taps = self.weights[f"{name}.conv.weight"][:, 0]
+        a_log, dt_bias = self.weights[f"{name}.A_log"], self.weights[f"{name}.dt_bias"]
+        states, history, outputs = [us[0].new_zeros(size, size)] * heads, [], []
+        for t, x in enumerate(us):
+            widths = [(2 * kv + heads) * size, heads * size, heads, heads]
+            raw, z, b, dt = self.linear_map(f"{name}.proj", x).split(widths)
+            history = [raw, *history][:4]
+            self.work[t] += len(history) * len(raw)
+            convolved = sum(taps[:, -1 - back] * one for back, one in enumerate(history))
+            queries, keys, v = silu(convolved).view(-1, size).split([kv, kv, heads])
+            mixed, added = self.access(name, t, x, v[:kv])
+            decays, ys = (1 + torch.exp(dt + dt_bias)) ** -torch.exp(a_log), []
+            for h, value in enumerate([*mixed, *v[kv:]]):
+                q, k = unit(queries[h // self.group]), unit(keys[h // self.group])
+                state = decays[h] * states[h]
+                states[h] = state + sigmoid(b[h]) * torch.outer(value - state @ k, k)
+                self.work[t] += 3 * state.numel()  # the key reads and writes, and the query reads
+                y = states[h] @ q / math.sqrt(size) + added[h // self.group]
+                ys.append(self.norm(y, f"{name}.norm"))
+            outputs.append(self.linear_map(f"{name}.out", torch.cat(ys) * silu(z)))
+        return outputs
+
+
+def unit(z):
+    return z / torch.sqrt(z @ z + 1e-6)
+
 
 def attention_map(q, keys):
     return softmax(keys @ q / math.sqrt(len(q)))

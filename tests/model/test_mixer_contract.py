@@ -20,6 +20,7 @@ from tests.model.reference import reference_logits
 EXACT = {"rtol": 1e-8, "atol": 1e-9}
 SPANS = "arch.window=5 arch.block=3 arch.top_blocks=2 arch.mamba2.state=6"
 CHECKS = {name: check for name, check in contract.checks("aot_eager") if name != "reference"}
+OF_FIXED_SIZE = ["sliding", "linear", "mamba2", "gated_delta"]
 each_mixer = pytest.mark.parametrize("mixer", MIXERS)
 
 
@@ -143,7 +144,7 @@ def test_no_two_mixers_compute_the_same():
 
 
 @pytest.mark.parametrize(
-    ("mixer", "linear"), [("sliding", True), ("linear", True), ("mamba2", True), ("full", False)]
+    ("mixer", "linear"), [*((mixer, True) for mixer in OF_FIXED_SIZE), ("full", False)]
 )
 def test_work_and_memory_grow_linearly_at_a_fixed_window_or_state(mixer, linear):
     spec = plan_of(*SHAPE, *alone(mixer)).model
@@ -163,7 +164,7 @@ def test_work_and_memory_grow_linearly_at_a_fixed_window_or_state(mixer, linear)
     assert (cost(2048) / cost(512) < 4.1).tolist() == [linear, linear]
 
 
-@pytest.mark.parametrize("mixer", ["sliding", "linear", "mamba2"])
+@pytest.mark.parametrize("mixer", OF_FIXED_SIZE)
 @torch.no_grad()
 def test_the_cache_stops_growing(mixer):
     model, cache, sizes = scrambled_model(*alone(mixer)), Cache(), []

@@ -96,6 +96,39 @@ def test_mamba2_equals_transformers_layer():
     assert_same_output_and_gradient(output, theirs(x), x)
 
 
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_gated_delta_equals_qwens_layer(kv_heads):
+    # This module loads fla-core if it is there, which would slow the collection of every test.
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
+
+    ours, x, output = one_layer("gated_delta", f"size.kv_heads={kv_heads}")
+    config = transformers.Qwen3_5TextConfig(
+        hidden_size=32, linear_num_value_heads=4, linear_num_key_heads=kv_heads,
+        linear_key_head_dim=8, linear_value_head_dim=8, linear_conv_kernel_dim=4,
+        rms_norm_eps=1e-6, num_hidden_layers=1,
+    )  # fmt: skip
+    theirs = Qwen3_5GatedDeltaNet(config, layer_idx=0)
+
+    def renamed(tensors):
+        rows = tensors.pop("proj.weight").split([16 * kv_heads + 32, 32, 4, 4])
+        parts = zip(("qkv", "z", "b", "a"), rows, strict=True)
+        names = {"conv.weight": "conv1d.weight", "out.weight": "out_proj.weight"}
+        others = {names.get(name, name): tensor for name, tensor in tensors.items()}
+        return others | {f"in_proj_{name}.weight": part for name, part in parts}
+
+    def gradients(layer, y):
+        names, weights = zip(*layer.named_parameters(), strict=True)
+        found = torch.autograd.grad(y.square().sum(), weights, retain_graph=True)
+        return dict(zip(names, found, strict=True))
+
+    theirs.load_state_dict(renamed(ours.state_dict()))
+    expected = theirs(x)
+    assert_close(
+        renamed(gradients(ours, output)), gradients(theirs, expected), rtol=1e-3, atol=1e-4
+    )
+    assert_same_output_and_gradient(output, expected, x)
+
+
 def test_sliding_gives_the_logits_of_mistral():
     ours = scrambled_model(
         "arch.mixers=sliding arch.window=7 arch.qk_norm=false", dtype=torch.float32

@@ -25,15 +25,15 @@ def delta_rule(
     """
     if context.kernels.delta_rule:
         return context.kernels.delta_rule(q, k, v, log_decay, beta, document_begins(context))
-    operands = [
-        chunked(z.to(log_decay.dtype).unflatten(2, (k.shape[2], -1)))
-        for z in (q, k, v, log_decay, beta)
-    ]
+    time, groups = k.shape[1:3]
     # Each token's write depends on all earlier ones, so errors of bf16 would build on each other.
-    device = q.device.type
-    with nullcontext() if q.is_meta else torch.autocast(device, enabled=False):
-        y = _over_chunks(*operands, context=context, cache=cache)
-    return unchunked(y, q.shape[1]).flatten(2, 3)
+    dtype = torch.promote_types(v.dtype, torch.float32)
+    q, k, v, log_decay, beta = (
+        chunked(z.to(dtype).unflatten(2, (groups, -1))) for z in (q, k, v, log_decay, beta)
+    )
+    with nullcontext() if q.is_meta else torch.autocast(q.device.type, enabled=False):
+        y = _over_chunks(q, k, v, log_decay, beta, context, cache)
+    return unchunked(y, time).flatten(2, 3)
 
 
 def _over_chunks(
