@@ -9,23 +9,26 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from satlab.errors import summarise
 from satlab.evaluation.audit.causality import randomise_zeros
-from satlab.kernels.fla import fla_scan
+from satlab.kernels.fla import fla_delta_rule, fla_scan
 from satlab.kernels.flex import flex
 from satlab.model import Context, ModelSpec
 from satlab.model.context import make_context
 from satlab.model.init import global_seed, initialise
 from satlab.model.kernels import NO_KERNELS, Kernels
 from satlab.model.mixers import MIXERS
+from satlab.model.mixers.delta_rule import delta_rule
 from satlab.model.mixers.scan import scan
 from satlab.model.part import build
 from satlab.runtime import hardware
 from satlab.spec.config import Precision
 
-GPU_KERNELS = Kernels(attention=flex, scan=fla_scan)
+GPU_KERNELS = Kernels(attention=flex, scan=fla_scan, delta_rule=fla_delta_rule)
+KERNEL_NAMES = {"attention": "flex", "scan": "fla", "delta_rule": "fla"}  # by slot
 PLAIN = "torch"  # the name under which the plain form is recorded
 ROWS, MAX_TOKENS = 2, 4096
 # The relative error allowed in a whole tensor. A single token may be `TOKEN_FACTOR` times as far.
@@ -90,9 +93,10 @@ def check_kernel(
     documents = _documents(length).to(device) if packed else None
     context = make_context(spec, torch.zeros(ROWS, length, 1, device=device), 0, documents)
     expected = results(NO_KERNELS)
+    watched = {slot: noted(KERNEL_NAMES[slot], one) for slot, one in kernels._asdict().items()}
     try:
         with _quiet_compiler():
-            found = results(Kernels(noted("flex", kernels.attention), noted("fla", kernels.scan)))
+            found = results(Kernels(**watched))
     except Exception as error:
         if not called:
             raise
@@ -111,6 +115,8 @@ def check_kernel(
 def _trial(spec: ModelSpec, name: str, length: int, device: torch.device) -> Trial:
     if name == "mamba2":
         return _scan_trial(spec, length, device)
+    if name == "gated_delta" and not spec.plugin("mixer", name):
+        return _delta_rule_trial(spec, length, device)
     # With weights of this size, the scores are of order 1 and every key matters.
     spec = replace(spec, init_std=spec.d_model**-0.5)
     # Late layers of `differential` subtract nearly equal maps, which magnifies rounding.
@@ -130,10 +136,26 @@ def _scan_trial(spec: ModelSpec, length: int, device: torch.device) -> Trial:
     heads = spec.mamba2.expand * spec.heads
     q, k = (_drawn((ROWS, length, 1, 1, spec.mamba2.state), device, seed) for seed in (2, 3))
     v = _drawn((ROWS, length, 1, heads, spec.head_dim), device)
-    rates = torch.logspace(-3, 0, heads, device=device)  # from a long memory to a short one
-    decay = (-rates * _drawn(v.shape[:-1], device, 4).abs()).detach().requires_grad_()
+    decay = _drawn_log_decay(v.shape[:-1], device)
     inputs = {"q": q, "k": k, "v": v, "the decay": decay}
     return Trial(lambda context: scan(q, k, v, decay, context, None), inputs)
+
+
+def _delta_rule_trial(spec: ModelSpec, length: int, device: torch.device) -> Trial:
+    """The rule alone, since the decay and beta are a small part of the whole mixer's gradients."""
+    shape = (ROWS, length, spec.kv_heads, spec.head_dim)
+    # After SiLU the keys overlap, as the mixer's do. Otherwise there would be little to correct.
+    q, k = (F.normalize(F.silu(_drawn(shape, device, seed)), dim=-1) for seed in (2, 3))
+    v = _drawn((ROWS, length, spec.heads, spec.head_dim), device)
+    decay, beta = _drawn_log_decay(v.shape[:-1], device), _drawn(v.shape[:-1], device, 5).sigmoid()
+    inputs = {"q": q, "k": k, "v": v, "the decay": decay, "beta": beta}
+    return Trial(lambda context: delta_rule(q, k, v, decay, beta, context, None), inputs)
+
+
+def _drawn_log_decay(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The heads, which are the last dimension, go from a long memory to a short one."""
+    rates = torch.logspace(-3, 0, shape[-1], device=device)
+    return (-rates * _drawn(shape, device, 4).abs()).detach().requires_grad_()
 
 
 def _drawn(shape: tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor:

@@ -9,6 +9,7 @@ from threading import Thread
 import pytest
 
 from satlab.doctor import finding, kernels, storage
+from satlab.kernels.check import GPU_KERNELS
 from satlab.launch import partitions
 from satlab.model.kernels import Kernels
 from satlab.runtime.rank_info import RankInfo
@@ -82,6 +83,17 @@ def test_a_wrong_kernel_is_a_failed_line(monkeypatch):
         "kernel: loss": "ok",
         "kernel: full": "fail",
     }
+
+
+def test_the_delta_rules_kernel_has_a_line_of_its_own(monkeypatch):
+    def status(offered):
+        monkeypatch.setattr(kernels, "kernels_for", lambda device: offered)
+        with kernels_on_cpu():
+            found = kernels._check_all(plan_of(*SHAPE, "arch.mixers=gated_delta"), RankInfo())
+        return {one.check: one.status for one in found}["kernel: gated_delta"]
+
+    assert status(GPU_KERNELS) == "ok"
+    assert status(Kernels(delta_rule=lambda q, k, v, *_: v)) == "fail"
 
 
 def crash_on_a_rank(rank_info):

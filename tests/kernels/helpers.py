@@ -45,34 +45,53 @@ def by_recurrence(q, k, v, log_decay):
     return torch.stack(outputs, dim=1).to(v.dtype)
 
 
+def by_delta_rule(q, k, v, log_decay, beta):
+    """What fla's chunk_gated_delta_rule documents. Neighbouring heads share queries and keys."""
+    q, k = (z.repeat_interleave(v.shape[2] // z.shape[2], dim=2)[..., None] for z in (q, k))
+    state, outputs = 0, []
+    by_token = (z.unbind(1) for z in (q, k, v, log_decay[..., None, None], beta[..., None]))
+    for query, key, value, decay, rate in zip(*by_token, strict=True):
+        state = decay.exp() * state
+        state = state + key * (rate * (value - (key * state).sum(2)))[:, :, None]
+        outputs.append((query * state).sum(2))
+    return torch.stack(outputs, dim=1).to(v.dtype)
+
+
 class Recurrence(torch.autograd.Function):
     """With its own backward pass, as fla's has. Autograd records nothing else in an operator."""
 
     @staticmethod
-    def forward(ctx, q, k, v, log_decay):
-        ctx.save_for_backward(q, k, v, log_decay)
-        return by_recurrence(q, k, v, log_decay)
+    def forward(ctx, rule, *operands):
+        ctx.rule = rule
+        ctx.save_for_backward(*operands)
+        return rule(*operands)
 
     @staticmethod
     def backward(ctx, grad):
         inputs = [one.detach().requires_grad_() for one in ctx.saved_tensors]
         with ThreadPoolExecutor(1) as outside_the_operator:
-            differentiate = lambda: torch.autograd.grad(by_recurrence(*inputs), inputs, grad)  # noqa: E731
-            return outside_the_operator.submit(differentiate).result()
+            differentiate = lambda: torch.autograd.grad(ctx.rule(*inputs), inputs, grad)  # noqa: E731
+            return None, *outside_the_operator.submit(differentiate).result()
 
 
-def chunk_simple_gla(q, k, v, log_decay, scale):
-    assert scale == 1
-    return Recurrence.apply(q, k, v, log_decay), None
+def as_in_fla(rule):
+    def function(*operands, scale):
+        assert scale == 1
+        return Recurrence.apply(rule, *operands), None
+
+    return function
+
+
+FLA = {"scan": as_in_fla(by_recurrence), "delta_rule": as_in_fla(by_delta_rule)}
 
 
 @contextmanager
 def kernels_on_cpu(kernels=check.GPU_KERNELS):
-    """satlab's own code runs as on a GPU, down to the two library calls."""
+    """satlab's own code runs as on a GPU, down to the libraries' calls."""
     with (
         patch.object(flex, "flex_attention", by_tiles),
         patch.object(flex, "_compiled", lambda: flex._attend),
-        patch.object(fla, "load_fla", lambda: chunk_simple_gla),
+        patch.object(fla, "load_fla", lambda: FLA),
         patch.object(check, "kernels_for", lambda device: kernels),
     ):
         check.check_kernel.cache_clear()

@@ -5,7 +5,7 @@ import torch
 
 from satlab.kernels import fla
 from satlab.kernels.check import GPU_KERNELS, TOLERANCE, check_kernel
-from satlab.kernels.fla import fla_scan
+from satlab.kernels.fla import fla_delta_rule, fla_scan
 from satlab.kernels.flex import flex
 from satlab.model.kernels import Kernels, KeyRange
 from tests.helpers import (
@@ -43,6 +43,22 @@ def without_gradient(tensor):
     return tensor.detach() + 0 * tensor
 
 
+def delta_rule_with(**changes):
+    """A kernel that changes some of its arguments first."""
+
+    def kernel(*arguments):
+        named = zip(("q", "k", "v", "log_decay", "beta", "begins"), arguments, strict=True)
+        return fla_delta_rule(*(changes.get(name, lambda z: z)(z) for name, z in named))
+
+    return "gated_delta", Kernels(delta_rule=kernel)
+
+
+def without_correction(q, k, v, log_decay, beta, begins):
+    """It writes each value whole, as the scan does."""
+    operands = (q, k, beta[..., None] * v, log_decay)
+    return fla_scan(*(z.unflatten(2, (k.shape[2], -1)) for z in operands), begins).flatten(2, 3)
+
+
 def failing(*_):
     raise RuntimeError("ptxas fatal: out of registers")
 
@@ -51,7 +67,7 @@ def failing(*_):
 @pytest.mark.parametrize("precision", TOLERANCE)
 def test_a_sound_kernel_passes_with_room_to_spare(mixer, precision):
     result = checked(mixer, GPU_KERNELS, precision)
-    assert result.used == ("fla" if mixer in ("mamba2", "linear") else "flex")
+    assert result.used == ("fla" if mixer in ("mamba2", "linear", "gated_delta") else "flex")
     assert result.error < TOLERANCE[precision] / 2
 
 
@@ -80,6 +96,13 @@ PLANTED = {
         "mamba2",
         Kernels(scan=lambda q, k, v, g, begins: fla_scan(q, k, v, without_gradient(g), begins)),
     ),
+    "a delta rule that corrects nothing": ("gated_delta", Kernels(delta_rule=without_correction)),
+    "a delta rule that crosses documents": delta_rule_with(begins=lambda _: None),
+    "a delta rule that forgets between chunks": delta_rule_with(
+        begins=lambda begins: begins | (torch.arange(160) % 64 == 0)
+    ),
+    "a delta rule with no gradient for the decay": delta_rule_with(log_decay=without_gradient),
+    "a delta rule with no gradient for beta": delta_rule_with(beta=without_gradient),
 }
 
 
@@ -137,14 +160,15 @@ def test_a_faulty_kernel_is_named_loudly_and_changes_no_loss(satlab, train, tmp_
     assert_similar_run(folder, plain)
 
 
-def test_without_fla_the_extra_is_named(monkeypatch):
+@pytest.mark.parametrize("mixer", ["mamba2", "gated_delta"])
+def test_without_fla_the_extra_is_named(monkeypatch, mixer):
     def missing():
         raise ModuleNotFoundError("No module named 'fla'")
 
     monkeypatch.setattr(fla, "load_fla", missing)
     monkeypatch.setattr("satlab.kernels.check.find_spec", lambda name: None)
-    spec = plan_of(*SHAPE, "arch.mixers=mamba2").model
-    result = check_kernel.__wrapped__(GPU_KERNELS, spec, "mamba2", 16, False, CPU, "32-true")
+    spec = plan_of(*SHAPE, f"arch.mixers={mixer}").model
+    result = check_kernel.__wrapped__(GPU_KERNELS, spec, mixer, 16, False, CPU, "32-true")
     assert (result.used, "'.[cuda]'" in result.cure) == ("torch", True)
 
 
