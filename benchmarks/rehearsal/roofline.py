@@ -23,7 +23,9 @@ PEAK = 989e12  # FLOP/s
 PRODUCTS, CAUSAL_ATTENTION, MASKED_ATTENTION = 680e12, 400e12, 300e12
 BANDWIDTH = 2.7e12  # bytes a second
 LAUNCH_SECONDS = 3e-6
-SCAN_TRAFFIC = 3  # fla's kernels are taken to move their operands this many times
+# fla's kernels are taken to move their operands this many times. Those of the delta rule also
+# store each chunk's solved system and its writes, and read them again.
+FLA_TRAFFIC = {"scan": 3, "delta_rule": 6}
 ATTENTION_FLOPS = 14  # forward and backward, for each pair of tokens and unit of width
 
 
@@ -46,11 +48,11 @@ class Roofline:
         if not outputs or op.is_view or "empty" in name or "_unsafe_view" in name:
             return
         moving = sum(one.nbytes for one in (*tensors_in(args), *outputs)) / BANDWIDTH
+        if name.startswith("satlab.fla"):
+            self.add("scan", moving * FLA_TRAFFIC[args[0]])
+            return
         if op.overloadpacket not in flop_registry:
-            is_scan = op.namespace == "satlab"
-            self.add(
-                "scan" if is_scan else "elementwise", moving * (SCAN_TRAFFIC if is_scan else 1)
-            )
+            self.add("elementwise", moving)
             return
         options = {key: value for key, value in kwargs.items() if key != "out"}
         flops = flop_registry[op.overloadpacket](*args, **options, out_val=result)

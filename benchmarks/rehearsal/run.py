@@ -31,6 +31,7 @@ STAGES = {
     "compiled": ("compiled", "rehearse_compiled"),
 }
 QUICK = ("passes", "collectives")  # these need no Triton
+FLA_MIXERS = ("mamba2", "linear", "gated_delta")
 MASKS = ("mask_documents=false", "mask_documents=true")
 SMALL = "size=130m size.layers=7 size.kv_heads=4 match=depth seq_len=256 optim=muon z_loss=1e-4"
 TOY = "size.d_model=32 size.heads=2 size.kv_heads=1 match=depth seq_len=160 batch.tokens=160"
@@ -57,10 +58,10 @@ def cases(stage: str, models: list[str]) -> Iterator[tuple[str, str]]:
                 own = f"trainer={strategy} trainer.devices=8 trainer.num_nodes={nodes}"
                 yield "size=1.3b optim=muon", own
     elif stage == "scan-values":
-        for mixer in ("mamba2", "linear"):
+        for mixer in FLA_MIXERS:
             yield from ((TOY, f"arch.mixers={mixer} {masks}") for masks in MASKS)
     elif stage == "scan-binaries":
-        yield from (("size=1.3b", f"arch.mixers={mixer}") for mixer in ("mamba2", "linear"))
+        yield from (("size=1.3b", f"arch.mixers={mixer}") for mixer in FLA_MIXERS)
     else:
         shared = SMALL if stage == "passes" else "size=1.3b"
         yield from ((shared, f"{model} {masks}") for model in models for masks in MASKS)

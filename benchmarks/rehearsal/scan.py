@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.rehearsal.fake_gpu import H100
 from benchmarks.rehearsal.fake_inductor import check_binary
 from satlab.kernels.check import GPU_KERNELS, check_kernel
 from satlab.kernels.fla import load_fla
@@ -58,13 +59,23 @@ def rehearse_scan_binaries(plan: RunPlan) -> str:
         check_binary(binary)
         binaries[binary.hash] = binary
 
+    limits = {
+        "max_shared_mem": H100.shared_memory_per_block_optin,
+        "multiprocessor_count": H100.multi_processor_count,
+    }
     h100 = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
+        utils=SimpleNamespace(get_device_properties=lambda _: limits),
     )
-    with _first_configuration(), patch.object(JITFunction, "run", compile_only):
-        driver.set_active(h100)
+    # fla looks at the GPU when it is imported, and picks its tiles and its triangular solver.
+    driver.set_active(h100)
+    with (
+        patch.multiple(torch.cuda, get_device_properties=lambda *_: H100, device_count=lambda: 1),
+        _first_configuration(),
+        patch.object(JITFunction, "run", compile_only),
+    ):
         mixer = MIXERS[spec.mixers[0]](spec, 0)
         x = torch.zeros(2, 128, spec.d_model)  # the kernels do not depend on the length
         context = make_context(spec, x, 0, None)._replace(kernels=GPU_KERNELS)
