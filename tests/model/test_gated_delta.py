@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, dynamic_module_utils
 
+from satlab.evaluation import load_model
 from satlab.model import Cache
 from satlab.model.context import make_context
 from satlab.model.init import initialise
@@ -77,3 +79,15 @@ def test_the_cache_follows_the_rows_that_are_selected():
     model(tokens[:, :70], cache=cache)
     cache.select(rows)
     assert_close(model(tokens[rows, 70:], cache=cache), model(tokens[rows])[:, 70:])
+
+
+@pytest.mark.slow
+def test_a_trained_hybrid_generates_and_exports(satlab, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    hybrid = ["arch=satformer", "arch.mixers=[gated_delta,full]", "mask_documents=true"]
+    folder = train(*hybrid, "optim=muon", "trainer.activation_checkpointing=true")
+    assert satlab("generate", f"run={folder}", "max_tokens=8").code == 0
+    assert satlab("export", f"run={folder}", "out=exported").code == 0
+    exported = AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
+    tokens = random_tokens(2, 70)
+    assert_close(exported(tokens).logits, load_model(folder)(tokens), rtol=0, atol=0)
