@@ -30,7 +30,7 @@ pretrained: null # a Llama or Qwen3 checkpoint to start from; docs/huggingface.m
 
 callbacks: {} # Lightning callbacks that log metrics; docs/extending.md
 audit: true
-plugin_rules: 2 # 1 repeats the plug-in runs of the first release; docs/extending.md
+plugin_rules: 2 # 1 repeats the plug-in runs of the first release; docs/parts.md
 log_every: 1
 val_every: null
 checkpoint:

@@ -84,7 +84,8 @@ def test_it_trains_on_a_thread_inside_a_program_that_uses_hydra(satlab):
 
 
 @pytest.mark.slow
-def test_workers_report_through_the_log(satlab, capfd, caplog):
+def test_workers_report_through_the_log(tmp_path, monkeypatch, capfd, caplog):
+    monkeypatch.chdir(tmp_path)
     write_text_file()
     options = [*OWN_DATA, "trainer.devices=2", "audit=false"]
     with caplog.at_level(logging.INFO, "satlab"):

@@ -49,9 +49,9 @@ def verdicts(study="default"):
 
 
 def test_the_docs_quote_the_examples_as_they_are():
-    text = (ROOT / "docs/extending.md").read_text()
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("extending", "parts"))
     quoted = re.findall(r"`(examples/\S+)`:\n\n```\w+\n(.*?)```", text, re.DOTALL)
-    assert len(quoted) >= 5
+    assert len(quoted) >= 7
     for path, content in quoted:
         assert content in (ROOT / path).read_text(), path
 

@@ -4,6 +4,7 @@ import torch
 
 from benchmarks.rehearsal.fake_gpu import GPU
 from satlab.kernels.check import GPU_KERNELS
+from satlab.kernels.experts import use_grouped_products
 from satlab.model import Transformer
 from satlab.model.loss import summed_loss
 from satlab.runtime import hardware
@@ -24,6 +25,8 @@ class FakeTraining:
         self.precision: Precision = "bf16-mixed" if asked == "auto" else asked
         self.model = Transformer(plan.model).to(GPU)
         self.model.kernels = dict.fromkeys(execution.fast_mixers, GPU_KERNELS)
+        if execution.fast_mixers and self.precision == "bf16-mixed":
+            use_grouped_products(self.model)
         prepare_blocks(
             self.model, config.trainer.activation_checkpointing is True, execution.compiled
         )

@@ -1,5 +1,6 @@
 """Forward, backward, the optimiser and the cache, with every tensor on the right device."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -46,10 +47,23 @@ def rehearse_passes(plan: RunPlan) -> str:
     if breaks := list(counters["graph_break"]):
         raise RuntimeError(f"A block is cut into several graphs: {breaks[0]}")
     graphs = counters["stats"]["unique_graphs"] - 2  # the final norm and the loss have one each
-    kinds = len({(layer, index == 0) for index, layer in enumerate(plan.model.layers)})
+    kinds = _kinds_of_block(training.model)
     if not 0 < graphs <= kinds:
         raise RuntimeError(f"{kinds} kinds of block were compiled into {graphs} graphs.")
     return f"{counted(graphs, 'graph')} for {len(plan.model.layers)} blocks"
+
+
+def _kinds_of_block(model: Transformer) -> int:
+    spec = model.spec
+    sources = (model.value_sources.get(index) for index in range(len(spec.layers)))
+    counts = [len(one) if isinstance(one, Sequence) else None for one in sources]
+    offers = [block.offers_values for block in model.blocks]
+    is_first = [index == 0 for index in range(len(spec.layers))]
+    kinds = len(set(zip(spec.layers, counts, offers, is_first, strict=True)))
+    if spec.stream == "plain":
+        return kinds
+    # A block then has two graphs, and the stream has two for each sublayer and one for the end.
+    return 2 * kinds + 2 * spec.sublayers + 1
 
 
 @torch.no_grad()

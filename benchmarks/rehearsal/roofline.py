@@ -51,6 +51,10 @@ class Roofline:
         if name.startswith("satlab.fla"):
             self.add("scan", moving * FLA_TRAFFIC[args[0]])
             return
+        if "grouped_mm" in name:  # Each row meets one matrix, also for the matrices' gradient.
+            flops = 2 * args[0].numel() * args[1].shape[-1]
+            self.add("products", max(flops / PRODUCTS, moving))
+            return
         if op.overloadpacket not in flop_registry:
             self.add("elementwise", moving)
             return

@@ -57,4 +57,4 @@ muddformer:
   reallocate: false
 attnres:
   group: 1
-plugins: {} # docs/extending.md
+plugins: {} # docs/parts.md

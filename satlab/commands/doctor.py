@@ -106,7 +106,7 @@ def _examine(
     if "kernels" in checks:
         mixers = BUILT_IN["mixer"]
         every = [f"arch.mixers=[{','.join(mixers)}]", f"size.layers={len(mixers)}", "match=depth"]
-        yield from kernels.check_kernels(_plan([size, *every], None))
+        yield from kernels.check_kernels(_plan([size, "arch.ffn=moe", *every], None))
     if "collectives" in checks:
         (links,) = devices.check_collectives(gpus)
         yield links

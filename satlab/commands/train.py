@@ -9,11 +9,13 @@ from satlab.sweep.train import train
 HELP = """\
 keys (defaults first; docs/configuration.md has them all):
   arch=vanilla|resformer|satformer|san|san_ffn|latin|aether     ablations are arch.* keys
+  arch=denseformer|hyper|muddformer|mhc|attnres  or arch.stream=NAME with any arch
+  arch=moe                                       or arch.ffn=moe; arch.moe.experts, .top_k
   arch.mixers=[full,mamba2]  arch.without=NAME   also sliding, differential, gated, linear,
-                                                 compress, nsa and hybrid
+                                                 compress, nsa, hybrid and gated_delta
   arch.placement=periodic|latin|blocks|shuffled|explicit
   size=tiny|24m|130m|340m|760m|1.3b              size.d_model, .layers, .heads, .kv_heads, .d_ff
-  match=params|flops|depth                       match.reference, .vary, .pin, .tolerance
+  match=params|flops|depth                       match.reference, .count, .vary, .pin, .tolerance
   data=stdlib|fineweb_edu|hf|files|tokens|mix    `satlab prepare --help` has their keys
   tokenizer=bpe|gpt2|cl100k|o200k|hf|bytes
   optim=adamw|muon  schedule=cosine|wsd          optim.lr, optim.adam_lr

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from satlab.doctor.finding import Finding, apart
 from satlab.kernels.check import INSTALL_FLA, PLAIN, TOLERANCE, check_kernel, kernels_for
+from satlab.kernels.experts import check_experts
 from satlab.model import ModelSpec
 from satlab.model.kernels import NO_KERNELS
 from satlab.model.loss import summed_loss
@@ -36,11 +37,15 @@ def _check_all(plan: RunPlan, _rank_info: RankInfo) -> list[Finding]:
     if (kernels := kernels_for(device)) == NO_KERNELS:
         detail = "FlexAttention and fla-core need a GPU. Mixers run in plain torch here."
         return [*findings, Finding("kernel: mixers", "skip", detail)]
-    for mixer in plan.model.mixers:
-        found = check_kernel(
-            kernels, plan.model, mixer, plan.config.seq_len, True, device, precision
-        )
-        name = f"kernel: {mixer}"
+    spec, seq_len = plan.model, plan.config.seq_len
+    checked = [
+        check_kernel(kernels, spec, mixer, seq_len, True, device, precision)
+        for mixer in spec.mixers
+    ]
+    if spec.has_experts:
+        checked.append(check_experts(spec, device, precision))
+    for found in checked:
+        name = f"kernel: {found.mixer}"
         if found.fault:
             detail = f"The {found.kernel} kernel is not used: {found.fault}."
             findings.append(

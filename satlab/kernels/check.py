@@ -104,12 +104,22 @@ def check_kernel(
         return KernelCheck(mixer, called[0], fault=fault, cure=_cure(called[0], error))
     if not called:
         return KernelCheck(mixer, PLAIN)
+    return judged(mixer, called[0], found, expected, precision)
+
+
+def judged(
+    part: str,
+    kernel: str,
+    found: dict[str, Tensor],
+    expected: dict[str, Tensor],
+    precision: Precision,
+) -> KernelCheck:
     errors = {name: _relative_error(found[name], expected[name]) for name in expected}
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] <= TOLERANCE[precision]:
-        return KernelCheck(mixer, called[0], errors[worst])
+        return KernelCheck(part, kernel, errors[worst])
     fault = f"{worst} is off by {errors[worst]:.1%}, where {TOLERANCE[precision]:.1%} is allowed"
-    return KernelCheck(mixer, called[0], errors[worst], fault, _cure(called[0], None))
+    return KernelCheck(part, kernel, errors[worst], fault, _cure(kernel, None))
 
 
 def _trial(spec: ModelSpec, name: str, length: int, device: torch.device) -> Trial:

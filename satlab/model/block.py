@@ -40,9 +40,11 @@ class Block(nn.Module):
             self.ffn = build(FEED_FORWARDS, layer.ffn, spec, index, "ffn")
             self.ffn_post_norm = sandwich()
             self.ffn_residual = build(RESIDUALS, spec.residual, spec, index, "ffn_residual")
-        self.index = index
-        self.mixer_number = sum(1 if one.ffn == "none" else 2 for one in spec.layers[:index])
-        self.ffn_number = self.mixer_number + 1
+        # They are made here, since compiled code that read their numbers would fit one layer only.
+        number = sum(1 if one.ffn == "none" else 2 for one in spec.layers[:index])
+        self.mixer_sublayer = Sublayer(number, index, not self.has_ffn, self.mixer_residual)
+        if self.has_ffn:
+            self.ffn_sublayer = Sublayer(number + 1, index, True, self.ffn_residual)
         # Values that no layer reads would have a gradient of zeros made and added for them.
         self.offers_values = False
         self.pending_reports = gather_reports(self)
@@ -56,16 +58,12 @@ class Block(nn.Module):
     ) -> tuple[State, Tensor | None, Sequence[Report]]:
         """Returns the stream's state, this layer's values, and what its parts have reported."""
         try:
-            sublayer = Sublayer(
-                self.mixer_number, self.index, not self.has_ffn, self.mixer_residual
-            )
-            x, kept = stream.read(state, sublayer)
+            x, kept = stream.read(state, self.mixer_sublayer)
             branch, v = self.run_mixer(x, context, v_first, cache)
-            state = stream.write(kept, branch, sublayer)
+            state = stream.write(kept, branch, self.mixer_sublayer)
             if self.has_ffn:
-                sublayer = Sublayer(self.ffn_number, self.index, True, self.ffn_residual)
-                x, kept = stream.read(state, sublayer)
-                state = stream.write(kept, self.run_ffn(x), sublayer)
+                x, kept = stream.read(state, self.ffn_sublayer)
+                state = stream.write(kept, self.run_ffn(x), self.ffn_sublayer)
         finally:  # Activation checkpointing cuts its second pass short with an exception.
             reports = take(self.pending_reports) + take(stream._pending_reports)
         return state, v, reports

@@ -7,6 +7,7 @@ in for a key that an older config.yaml lacks, so it must never change.
 import math
 from dataclasses import fields
 from fractions import Fraction as Ratio
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
@@ -72,6 +73,7 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+@cache
 def _keys_of(spec: type) -> Any:
     """A section with a key for each field of a spec. Its numbers must be positive."""
     checked: dict[Any, Any] = {
@@ -84,12 +86,15 @@ def _keys_of(spec: type) -> Any:
     }
     keys: dict[str, Any] = {}
     for one in fields(spec):
-        if one.type in SECTIONS.values():
-            section = _keys_of(type(one.default))
+        if spec is ArchOptions and one.name in SECTIONS:
+            section = _keys_of(SECTIONS[one.name])
             keys[one.name] = (section, section())
         else:
             keys[one.name] = (checked.get(one.type, one.type), one.default)
-    return create_model(f"{spec.__name__}Keys", __base__=Section, **keys)
+    name = f"{spec.__name__}Keys"
+    # A config is pickled for its workers, and pickle finds a class by its name in the module.
+    globals()[name] = create_model(name, __base__=Section, **keys)
+    return globals()[name]
 
 
 class Gate(_keys_of(GateSpec)):  # type: ignore[misc]

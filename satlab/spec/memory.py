@@ -43,7 +43,9 @@ def estimate_memory(
     # With recomputation, each block's input is kept, and all else for one block at a time.
     per_token = max(layers) + 4 * model.d_model * len(layers) if recompute else sum(layers)
     declared = counts.body.memory // (len(layers) if recompute else 1)
-    per_token += declared + counts.objective.memory + stream_bytes(model, recompute, execution)
+    per_token += (
+        declared + counts.objective.memory + _stream_bytes(model, recompute, execution.compiled)
+    )
     if counts.objective.matrices:  # its activations are taken to be those of one more layer
         per_token += layers[0]
     block = counts.params_non_embedding // len(layers)
@@ -64,8 +66,22 @@ def estimate_memory(
     )
 
 
-def stream_bytes(model, recompute, execution):
-    return 0
+def _stream_bytes(model: ModelSpec, recompute: bool, compiled: bool) -> int:
+    """What a built-in stream keeps of each token beyond the plain one. The factors are fitted to
+    the tensors of a rehearsal in bf16."""
+    if model.stream == "plain" or model.plugin("stream", model.stream):
+        return 0
+    blocks, sublayers = len(model.layers), model.sublayers
+    if model.stream in ("hyper", "mhc"):
+        streams = getattr(model, model.stream).streams
+        kept = 4 * (streams - 1) * blocks if recompute else 6 * streams * sublayers
+        if model.stream == "mhc" and not recompute:  # It forms no normed copy of the streams.
+            kept = 4 * streams * sublayers
+    elif model.stream == "attnres":
+        kept = (8 if compiled or recompute else 4) * sublayers
+    else:
+        kept = (20 if model.stream == "muddformer" and not recompute else 5) * blocks
+    return kept * model.d_model
 
 
 def _logit_bytes(bf16: bool, execution: Execution) -> int:
@@ -82,6 +98,9 @@ def _layer_bytes(plan: RunPlan, layer: LayerSpec, bf16: bool, execution: Executi
     model, size = plan.model, 2 if bf16 else 4
     common = _compiled_bytes if execution.compiled else _eager_bytes
     total = common(model, layer, size)
+    if model.has_experts:  # Each of a token's experts keeps its input, output and hidden layer.
+        further, hidden = model.moe.top_k + model.moe.shared - 1, 3 if execution.compiled else 4
+        total += size * (further * hidden * layer.d_ff + 2 * model.moe.top_k * model.d_model)
     mixer = nearest_built_in(model, layer.mixer)
     if layer.mixer in execution.fast_mixers:
         return total + model.d_model * mixer.fast_bytes[execution.compiled] * size // 2

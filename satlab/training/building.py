@@ -5,7 +5,7 @@ from satlab.runtime.checkpoints import Checkpoint
 from satlab.spec.plan import RunPlan
 from satlab.training.active_run import ActiveRun
 from satlab.training.compiling import prepare_blocks
-from satlab.training.kernel_choice import kernels_by_mixer
+from satlab.training.kernel_choice import use_kernels
 from satlab.training.sharding import sharded_transformer
 from satlab.training.weights import load_imported_weights, load_weights
 
@@ -16,7 +16,7 @@ def build_model(run: ActiveRun[RunPlan], checkpoint: Checkpoint | None) -> Trans
         model = sharded_transformer(spec, config.seed, settings.layout, run.world.device)
     else:
         model = Transformer(spec, config.seed).to(run.world.device)
-    model.kernels = kernels_by_mixer(settings.kernels, run.world)
+    use_kernels(model, settings.kernels, run.world)
     if checkpoint:
         load_weights(model, checkpoint)
     elif config.pretrained:

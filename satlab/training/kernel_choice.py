@@ -1,45 +1,48 @@
 """Decide which fast kernels a run may rely on."""
 
 import time
+from functools import partial
 
-from satlab.kernels import check
+from satlab.kernels import check, experts
 from satlab.kernels.check import PLAIN, KernelCheck, check_kernel
 from satlab.log import log
-from satlab.model.kernels import NO_KERNELS, Kernels
+from satlab.model import Transformer
+from satlab.model.kernels import NO_KERNELS
 from satlab.runtime.world import World
 from satlab.spec.config import Precision
 from satlab.spec.plan import RunPlan
 
 
 def choose_kernels(plan: RunPlan, world: World, precision: Precision) -> dict[str, str]:
-    """Each mixer's kernel. Every rank checks its own device, and all take the same decision."""
-    config, offered = plan.config, check.kernels_for(world.device)
+    """The kernel of each mixer, and of any experts.
+
+    Every rank checks its own device, and all take the same decision.
+    """
+    config, spec, offered = plan.config, plan.model, check.kernels_for(world.device)
+    sizes = (config.seq_len, config.mask_documents)
+    checks = {name: partial(check_kernel, offered, spec, name, *sizes) for name in spec.mixers}
+    if spec.has_experts:
+        checks[experts.PART] = partial(experts.check_experts, spec)
     if offered == NO_KERNELS or config.trainer.kernels == "torch":
-        return dict.fromkeys(plan.model.mixers, PLAIN)
+        return dict.fromkeys(checks, PLAIN)
     log.info("Checking the fast kernels against plain torch.")
     began, chosen = time.monotonic(), {}
-    for mixer in plan.model.mixers:
-        own = check_kernel(
-            offered,
-            plan.model,
-            mixer,
-            config.seq_len,
-            config.mask_documents,
-            world.device,
-            precision,
-        )
+    for name, run_check in checks.items():
+        own = run_check(world.device, precision)
         result = next((one for one in world.gather_objects(own) if one.fault), own)
         if result.fault:
             log.warning(_warning(result))
-        chosen[mixer] = result.used
-    listed = ", ".join(f"{kernel} for {mixer}" for mixer, kernel in chosen.items())
+        chosen[name] = result.used
+    listed = ", ".join(f"{kernel} for {name}" for name, kernel in chosen.items())
     log.info(f"Kernels: {listed} ({time.monotonic() - began:.0f} s).")
     return chosen
 
 
-def kernels_by_mixer(chosen: dict[str, str], world: World) -> dict[str, Kernels]:
+def use_kernels(model: Transformer, chosen: dict[str, str], world: World) -> None:
     offered = check.kernels_for(world.device)
-    return {mixer: offered for mixer, kernel in chosen.items() if kernel != PLAIN}
+    model.kernels = {mixer: offered for mixer, kernel in chosen.items() if kernel != PLAIN}
+    if experts.GROUPED in chosen.values():
+        experts.use_grouped_products(model)
 
 
 def _warning(failed: KernelCheck) -> str:

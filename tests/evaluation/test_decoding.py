@@ -14,7 +14,7 @@ from tests.evaluation.helpers import BYTES, loaded_model_of
 from tests.helpers import MIXERS, random_tokens
 from tests.test_plugins import plugged
 
-EVERY_MIXER = f"arch.mixers=[{','.join(MIXERS)}] size.layers=9 arch.values=selective"
+EVERY_MIXER = f"arch.mixers=[{','.join(MIXERS)}] size.layers=10 arch.values=selective"
 TOKENS = random_tokens(60).tolist()
 
 

@@ -195,10 +195,10 @@ def test_the_padding_of_a_window_counts_for_nothing():
 
 @pytest.mark.slow
 def test_every_measure_runs_on_every_mixer_and_across_checkpoints(satlab, train):
-    stack = [f"arch.mixers=[{','.join(MIXERS)}]", "size.layers=9", "arch.values=selective"]
+    stack = [f"arch.mixers=[{','.join(MIXERS)}]", "size.layers=10", "arch.values=selective"]
     options = [
         "arch=san",
-        "arch.gate.last_layers=2",
+        "arch.gate.last_layers=3",
         "data.val_tokens=300",
         "checkpoint.every_steps=3",
     ]
@@ -209,11 +209,11 @@ def test_every_measure_runs_on_every_mixer_and_across_checkpoints(satlab, train)
     assert result.code == 0, result
     figures = {path.stem for path in Path(folder, "eval").glob("*.png")}
     assert figures == {"splits", "recall", "facts", "gates", "depth"}
-    assert saved(folder, "gates")["layers"] == ["7", "8 nsa", "8 differential"]
+    assert saved(folder, "gates")["layers"] == ["7", "8 nsa", "8 differential", "9"]
     first, _, last = checkpoints = saved(folder, "depth")["checkpoints"]
     assert [one["step"] for one in checkpoints] == [0, 3, 6]
-    assert first["layers"]["mixer_gate"] == [0.5] * 9 != last["layers"]["mixer_gate"]
+    assert first["layers"]["mixer_gate"] == [0.5] * 10 != last["layers"]["mixer_gate"]
     without = [
         m for m, value in zip(MIXERS, last["layers"]["largest_logit"], strict=True) if value is None
     ]
-    assert without == ["mamba2", "linear"]
+    assert without == ["mamba2", "linear", "gated_delta"]

@@ -5,6 +5,7 @@ import torch
 
 from satlab.kernels import fla
 from satlab.kernels.check import GPU_KERNELS, TOLERANCE, check_kernel
+from satlab.kernels.experts import check_experts
 from satlab.kernels.fla import fla_delta_rule, fla_scan
 from satlab.kernels.flex import flex
 from satlab.model.kernels import Kernels, KeyRange
@@ -178,3 +179,24 @@ def test_a_run_that_changes_kernels_records_both(satlab, train, after_step):
         folder = train("mask_documents=true", code=130)
         assert satlab("train", f"run={folder}", "trainer.kernels=torch").code == 0
     assert record_of(folder)["kernels"] == {"full": ["flex", "torch"]}
+
+
+def test_the_grouped_product_is_checked_used_and_recorded(train, monkeypatch):
+    calls, grouped_mm = [], torch.nn.functional.grouped_mm
+
+    def kernels_of(product, *overrides):
+        monkeypatch.setattr(torch.nn.functional, "grouped_mm", product)
+        check_experts.cache_clear()
+        with kernels_on_cpu():
+            folder = train("arch=moe", "trainer.precision=bf16-mixed", "budget.steps=1", *overrides)
+        return record_of(folder)["kernels"]["moe"]
+
+    def sound(x, weights, offs):
+        calls.append(len(offs))
+        return grouped_mm(x, weights, offs=offs)
+
+    assert kernels_of(sound) == ["grouped_mm"]
+    assert calls.count(8) == 3 * 3
+    assert kernels_of(lambda x, w, offs: grouped_mm(x, w.flip(0), offs=offs), "seed=1") == ["torch"]
+    assert kernels_of(sound, "size.d_ff=44") == ["torch"]
+    check_experts.cache_clear()
