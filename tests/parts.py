@@ -59,6 +59,10 @@ class OwnValues(FeedForward):
             self.down.weight.data.mul_(0.5)
         if how == "some_rows" and index == 2:
             self.down.weight.data[:3] = 0
+        if how == "wide_only":
+            self.up.weight.data[:, 16:] = 0
+        if how == "absolute":
+            self.down.weight.data.abs_()
         if how == "replaced":
             self.down.weight = nn.Parameter(torch.ones_like(self.down.weight))
         if how == "copied":
@@ -120,6 +124,8 @@ class Routed(FeedForward):
             self.add_loss("sharpness", sharpness.mean())
         if self.loss == "trick" and self.training:
             y = PassesALoss.apply(y, 0.01 * sharpness.mean())
+        if self.loss == "summed_trick" and self.training:
+            y = PassesALoss.apply(y, 0.01 * sharpness.sum())
         if self.loss == "buffer" and self.training:
             self.bias -= 0.1 * (mask.float().mean((0, 1)) - 0.25).sign()
         return y
@@ -151,3 +157,69 @@ class Hungry(Residual):
     @classmethod
     def count(cls, spec, index, seq_len):
         return Cost(memory=1000)
+
+
+class OpensLater(Residual):
+    """It begins to read the next token after some steps, which it counts as the docs advise."""
+
+    def __init__(self, spec, index, dtype):
+        super().__init__(spec, index)
+        self.register_buffer("steps", torch.zeros(1, dtype=getattr(torch, dtype)))
+
+    def forward(self, x, branch):
+        self.add_tally("tokens", torch.ones_like(x[..., 0]))
+        return x + branch + self.steps * branch.roll(-1, 1)
+
+    def use_tallies(self, totals):
+        self.steps += 1
+
+
+class LaidOut(FeedForward):
+    """Masked experts in several layouts, and dense layers that only look like them."""
+
+    def __init__(self, spec, index, how):
+        super().__init__(spec, index)
+        self.how, self.router = how, nn.Linear(spec.d_model, 4, bias=False)
+        wide = 4 * self.d_ff
+        if how == "convolution":
+            self.up = nn.Conv1d(spec.d_model, wide, 1, bias=False)
+        elif how == "listed":
+            self.up = nn.ModuleList(
+                nn.Linear(spec.d_model, self.d_ff, bias=False) for _ in range(4)
+            )
+        elif how == "middle":
+            self.up = nn.Parameter(torch.randn(spec.d_model, 4, self.d_ff))
+        else:
+            self.up = nn.Linear(spec.d_model, wide, bias=False)
+        self.down = nn.Linear(wide, spec.d_model, bias=False)
+
+    def forward(self, x):
+        if self.how == "convolution":
+            return self.down(self.up(x.mT).mT.relu())
+        if self.how == "listed":
+            hidden = torch.cat([expert(x) for expert in self.up], dim=-1)
+        else:
+            hidden = x @ self.up.flatten(1) if self.how == "middle" else self.up(x)
+        if self.how == "largest_units":
+            return self.down(hidden * (hidden >= hidden.topk(8).values[..., -1:]))
+        best = self.router(x).topk(2)
+        weights = torch.zeros_like(x[..., :4]).scatter(-1, best.indices, best.values.softmax(-1))
+        return self.down((F.silu(hidden).unflatten(-1, (4, -1)) * weights[..., None]).flatten(2))
+
+
+class Shuffling(Residual):
+    def forward(self, x, branch):
+        if self.training:
+            branch = branch[..., torch.randperm(x.shape[-1])]
+            branch = branch * torch.poisson(torch.ones_like(branch))
+        return x + branch
+
+
+class MixesRows(Residual):
+    def forward(self, x, branch):
+        return x + (branch if self.training else branch + branch.mean(0))
+
+
+class LooksAhead(ValueAccess):
+    def source_layers(self):
+        return self.index

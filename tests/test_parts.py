@@ -34,9 +34,9 @@ from tests.model.test_streams import SCHEMES
 
 KEYS = {
     "stream": "LeakyFinish OwnSum",
-    "residual": "LateLeak NeedsItsWidth Remembering Hungry",
-    "ffn": "OwnValues Routed",
-    "values": "Previous",
+    "residual": "LateLeak NeedsItsWidth Remembering Hungry OpensLater Shuffling MixesRows",
+    "ffn": "OwnValues Routed LaidOut",
+    "values": "Previous LooksAhead",
 }
 NEW = [
     *(f"arch={name}" for name in (*SCHEMES, "moe")),
@@ -62,6 +62,10 @@ def part(name, **options):
         ([*part("OwnSum"), "arch.residual=gated"], "never calls `sublayer.residual`"),
         (part("Remembering"), "Activation checkpointing"),
         (part("Routed", loss="trick"), "batch.micro) changes the gradient of"),
+        (part("Routed", loss="summed_trick"), "number of devices changes the gradient of"),
+        (part("OpensLater", dtype="float32"), "Layer 0 sees the future"),
+        (part("MixesRows"), "changes the model's output after the step"),
+        (part("LooksAhead"), "Name only earlier layers"),
         (part("Routed", loss="buffer"), "update buffers in `use_tallies`"),
         (part("Routed", loss="scalar"), "Give one for each token"),
     ],
@@ -71,6 +75,42 @@ def test_a_faulty_part_is_refused_before_a_run_exists(satlab, overrides, message
     result = satlab("train", *SMALL, *overrides)
     assert (result.code, message in result.err) == (2, True), result
     assert not list(Path().glob("runs/*/*-seed*"))
+
+
+def test_a_leak_that_opens_in_training_is_found_at_its_end(train):
+    audit = record_of(train(*part("OpensLater", dtype="int64")))["audit"]
+    assert (audit["outcome"], "causal" in audit["checks"]) == ("failed", True)
+    assert "The trained model sees the future" in audit["fault"]
+
+
+def test_a_random_part_passes_every_check(train):
+    audit = record_of(train(*part("Shuffling")))["audit"]
+    assert (audit["outcome"], audit["checks"][-2:]) == ("passed", ["batches", "trained"])
+
+
+def test_a_part_that_would_decode_wrongly_trains_with_a_warning(satlab):
+    result = satlab("train", *SMALL, *test_plugins.plugged("Faulty", fault="cache"))
+    assert (result.code, "`generate`" in result.out) == (0, True)
+
+
+@pytest.mark.parametrize("how", ["fused", "middle", "listed", "convolution", "largest_units"])
+def test_experts_are_found_in_any_layout_and_only_where_there_are_some(how):
+    counts = plan_of(*SHAPE, *part("LaidOut", how=how)).counts
+    half_of_both_matrices = 3 * 32 * 4 * 48
+    is_dense = how in ("convolution", "largest_units")
+    assert counts.body.inactive == (0 if is_dense else half_of_both_matrices)
+
+
+def test_own_values_are_found_at_the_real_width():
+    shape = [*SHAPE, "size.d_model=64 size.heads=2"]
+    model = Transformer(plan_of(*shape, *part("OwnValues", how="wide_only")).model)
+    assert model.blocks[1].ffn.up.weight.any(0).sum() == 16
+
+
+def test_denseformer_from_outside_gives_the_built_in_ones_losses(train):
+    assert len((ROOT / "examples/dense.py").read_text().splitlines()) <= 30
+    own = train("--config-dir", ROOT / "examples", "arch=dense")
+    assert_similar_run(own, train("arch=denseformer"), 1e-6)
 
 
 def test_a_deep_model_whose_positions_collapse_is_still_audited():
@@ -102,7 +142,18 @@ def test_a_run_that_has_begun_goes_on_with_its_fault_on_record(satlab, train, af
 
 
 @pytest.mark.parametrize(
-    "how", ["nothing", "zeros", "eye", "constant", "scaled", "some_rows", "replaced", "copied"]
+    "how",
+    [
+        "nothing",
+        "zeros",
+        "eye",
+        "constant",
+        "scaled",
+        "some_rows",
+        "absolute",
+        "replaced",
+        "copied",
+    ],
 )
 def test_a_parts_own_values_stand_and_only_then_change_its_hash(how):
     overrides = [*SHAPE, *part("OwnValues", how=how)]
@@ -115,6 +166,7 @@ def test_a_parts_own_values_stand_and_only_then_change_its_hash(how):
         "constant": {"norm.weight": torch.full((32,), 0.1)},
         "scaled": {"down.weight": down / 2},
         "some_rows": {"down.weight": torch.cat((0 * down[:3], down[3:]))},
+        "absolute": {"down.weight": down.abs()},
         "replaced": {"down.weight": torch.ones_like(down)},
         "copied": {"down.weight": usual["up.weight"].T},
     }.get(how, {})

@@ -29,6 +29,7 @@ from satlab.config.overrides import Override, parse_overrides, quoted
 from satlab.config.pretrained import adopt_pretrained
 from satlab.errors import SatlabError, suggest
 from satlab.files import bundled
+from satlab.log import ON_STDERR, log
 from satlab.spec.checks import field_faults, reference_faults, validate
 from satlab.spec.config import Arch, RunConfig
 from satlab.spec.plan import AnyPlan, RunPlan, make_plan
@@ -80,6 +81,7 @@ class Composer:
     config_dir: Path | None = None
     may_download: bool = False  # a tokenizer or a pretrained model, to learn its size
     command: Command = TRAIN
+    replaced: list[Path] = field(default_factory=list)  # by the user's files, and not yet noted
     _composed: dict[tuple[str, ...], DictConfig] = field(default_factory=dict)
     _references: dict[str, Arch] = field(default_factory=dict)
 
@@ -116,7 +118,15 @@ class Composer:
             adopt_pretrained(composed, overrides, self.may_download)
             return self.plan_composed(composed)
 
+        for one in overrides:
+            self._note_replaced("arch" if one.key == "match.reference" else one.key, one.value)
         return self._plan(build, self._with_open_keys(overrides))
+
+    def _note_replaced(self, group: str, name: str) -> None:
+        if self.config_dir and (path := Path(group, f"{name}.yaml")) in self.replaced:
+            self.replaced.remove(path)
+            note = f"Note: {group}={name} is your {self.config_dir / path}, and not satlab's own."
+            log.info(note, extra=ON_STDERR)
 
     def plan_with(
         self, build: Callable[[dict[str, Any]], AnyPlan], overrides: Sequence[Override]
@@ -259,7 +269,9 @@ def composer_for(
         search_path = [f"hydra.searchpath=[{quoted(f'file://{config_dir}')}]"]
     with own_configs(without=replaced) as folder, _own_hydra(folder):
         if config_file is None:
-            yield Composer(command.primary_config, search_path, config_dir, may_download, command)
+            yield Composer(
+                command.primary_config, search_path, config_dir, may_download, command, replaced
+            )
             return
         if not config_file.expanduser().is_file():
             raise SatlabError(

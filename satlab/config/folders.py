@@ -8,7 +8,6 @@ from pathlib import Path
 
 from satlab.errors import SatlabError
 from satlab.files import bundled
-from satlab.log import ON_STDERR, log
 
 # The first release had these. A user may have taken any other name before satlab did.
 RESERVED = {
@@ -35,7 +34,6 @@ def replaced_configs(folder: Path) -> list[Path]:
             group, name = path.parent.name, path.stem
             if name in RESERVED.get(group, "").split():
                 raise SatlabError(f"{path} has the name of one of satlab's own configs. Rename it.")
-            log.info(f"Note: {group}={name} is your {path}, and not satlab's own.", extra=ON_STDERR)
             replaced.append(path.relative_to(folder))
     return replaced
 

@@ -53,10 +53,10 @@ def _convolution_backward_flops(
 
 
 def unused_shares(part: nn.Module, d_model: int) -> dict[str, float]:
-    """For each parameter of a feed-forward, the share that the average token does not use.
+    """For each parameter of a feed-forward, the share that the average token leaves to others.
 
-    A token uses a matrix if its output has a gradient there. The shares are all 0 unless tokens
-    differ in the matrices that they use. This gives the part random weights, so pass a copy.
+    A token uses what its output has a gradient for. This gives the part random weights, so pass
+    a copy.
     """
     generator = torch.Generator().manual_seed(0)
     trained = {name: one for name, one in part.eval().named_parameters() if one.requires_grad}
@@ -68,9 +68,26 @@ def unused_shares(part: nn.Module, d_model: int) -> dict[str, float]:
             total = part(x.requires_grad_()).square().sum()
         gradients = torch.autograd.grad(total, [x, *trained.values()], materialize_grads=True)
         for name, gradient in zip(trained, gradients[1:], strict=True):
-            pieces = gradient.flatten(-2) if gradient.ndim > 2 else gradient.flatten()
-            uses[name].append(pieces.any(-1))
-    used = {name: torch.stack(tokens) for name, tokens in uses.items()}
-    if not any((one != one[0]).any() for name, one in used.items() if trained[name].ndim > 1):
-        return {}
-    return {name: 1 - one.double().mean().item() for name, one in used.items()}
+            uses[name].append(torch.atleast_1d(gradient != 0))
+    used = {name: torch.stack(tokens) for name, tokens in uses.items()}  # [tokens, ...]
+    shares = {name: _share_of_other_experts(one, d_model) for name, one in used.items()}
+    # Each expert may also have parameters of its own, which a token uses wholly or not at all.
+    wholly = {name: one.flatten(1).any(1) for name, one in used.items()}
+    if any(one.any() and not one.all() for name, one in wholly.items() if used[name].ndim > 2):
+        for name, by_token in wholly.items():
+            shares[name] = shares[name] or 1 - by_token.double().mean().item()
+    return {name: share for name, share in shares.items() if share}
+
+
+def _share_of_other_experts(used: Tensor, d_model: int) -> float:
+    """Experts lie along some axis of a parameter. Every token takes as many of them as any other,
+    unlike with a ReLU's units, and each has more than one row, unlike with a router's."""
+    for axis in range(1, used.ndim):
+        along = used.movedim(axis, 1).reshape(len(used), used.shape[axis], -1)
+        slices = along.any(-1)  # [tokens, slices]
+        if (slices == slices[0]).all() or slices.sum(1).unique().numel() > 1:
+            continue
+        _, sizes = slices[:, slices.any(0)].unique(dim=1, return_counts=True)
+        if sizes.min() * along.shape[-1] > d_model:
+            return 1 - slices.double().mean().item()
+    return 0.0

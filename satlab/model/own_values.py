@@ -40,12 +40,13 @@ def keeping_own_values(make: Callable[[], Built], seed: int, prefix: str) -> Bui
 
 
 def _with_stand_ins(make: Callable[[], Built]) -> tuple[Built, list[Tensor]]:
-    """The part, and its declared parameters in order. No two random ones get the same value."""
+    """The part, and its declared parameters in order. No two random ones start alike."""
     declared: list[Tensor] = []
 
     def stand_in(parameter: Tensor, rule: Rule) -> Tensor:
         declared.append(parameter)
-        return torch.tensor(rule if isinstance(rule, float | int) else 0.3 + len(declared) / 1e4)
+        # One row stands in for all, which spares a large model most of the random draws.
+        return initial_values(rule, parameter.shape[-1:], 0, str(len(declared)))
 
     return _built(make, stand_in), declared
 
@@ -75,5 +76,5 @@ def _changed(part: nn.Module) -> list[tuple[Initialised, str]]:
 
 
 def _holds(parameter: Tensor, values: Tensor) -> bool:
-    is_alike = not values.ndim or values.shape == parameter.shape
+    is_alike = not values.ndim or values.shape == parameter.shape[-values.ndim :]
     return is_alike and bool((parameter == values.to(parameter)).all())

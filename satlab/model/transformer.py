@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from satlab.errors import SatlabError
 from satlab.model.block import Block
 from satlab.model.context import Cache, make_context
 from satlab.model.init import Initialised, Normal, global_seed, initialise
@@ -43,7 +44,10 @@ class Transformer(Initialised):
                 self.value_sources[index] = sources = access.source_layers()
                 for source in [sources] if isinstance(sources, int) else sources:
                     if not 0 <= source < index:
-                        raise ValueError(f"Layer {index} cannot read the values of layer {source}.")
+                        raise SatlabError(
+                            f"{layer.values}.source_layers names layer {source} for layer {index}. "
+                            "Name only earlier layers, from 0."
+                        )
                     blocks[source].offers_values = True
         self.build_shared_parts(seed)
         initialise(self, seed)

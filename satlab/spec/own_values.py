@@ -21,18 +21,20 @@ def with_own_values(spec: ModelSpec) -> ModelSpec:
 
 
 def _sets_own_values(plugin: PluginSpec, spec: ModelSpec) -> bool:
-    def in_any_layer(copy: ModelSpec) -> bool:
+    def in_any(copy: ModelSpec, layers: list[int]) -> bool:
         part = load_class(plugin)
-        found = [part.sets_own_values(copy, at, **plugin.options) for at in _layers(plugin, copy)]
+        found = [part.sets_own_values(copy, index, **plugin.options) for index in layers]
         return any(found)
 
-    if plugin.rules < 2:
+    if plugin.rules < 2 or not (layers := list(_layers(plugin, spec))):
         return False
     narrow, wide = copies(spec)
     with suppress(Exception):  # The real width decides whether the fault is the plug-in's.
-        return in_any_layer(narrow)
+        if in_any(narrow, layers):
+            return True
+        layers = [layers[0], layers[-1]]  # since every layer at the real width would take long
     with blamed_on(plugin, "could not be built"):
-        return in_any_layer(wide)
+        return in_any(wide, layers)
 
 
 def _layers(plugin: PluginSpec, spec: ModelSpec) -> Iterator[int]:

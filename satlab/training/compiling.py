@@ -40,7 +40,8 @@ def compile_blocks(model: Transformer) -> None:
         for block in model.blocks:
             _compile(block, "forward")
     else:  # A stream's state may grow with depth, which would make each block a kind of its own.
-        _compile(model.stream, "read", "write", "finish")
+        for module, method in model.stream.compiled_methods():
+            _compile(module, method)
         for block in model.blocks:
             _compile(block, "run_mixer", "run_ffn")
     if not model.embedding.is_cpu:

@@ -5,11 +5,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import sdpa_kernel
 
 from satlab.data.batches import validation_batches
+from satlab.evaluation.audit.trained import find_late_leak
 from satlab.evaluation.gates.statistics import gate_statistics
 from satlab.evaluation.loss import validation_loss
+from satlab.log import log
 from satlab.model import Transformer
 from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.metrics import Record
+from satlab.runs.record import AuditRecord, RunRecord
 from satlab.runtime import hardware
 from satlab.spec.plan import RunPlan
 from satlab.spec.schedules import warmup_steps
@@ -44,8 +47,22 @@ class Validation:
             main = max(corpus.sources, key=lambda source: source.weight)
             batches = validation_batches(main.val, seq_len, max(1, GATE_TOKENS // seq_len), mask_at)
             found |= gate_statistics(model, next(batches))
+        if step == run.plan.steps and model.spec.plugins and config.audit:
+            self._audit(model)
         if isinstance(model, FSDPModule):
             model.reshard()  # which a backward pass does otherwise
         model.train()
         self._gate_watch.check({"step": step} | found)
         return found
+
+    def _audit(self, model: Transformer) -> None:
+        run = self._run
+        with torch.compiler.set_stance("force_eager"), sdpa_kernel(WITHOUT_CUDNN):
+            fault = find_late_leak(model, run.plan.config.seq_len)
+        assert isinstance(run.record, RunRecord)
+        earlier = run.record.audit or AuditRecord(outcome="skipped")
+        if fault:
+            log.warning(f"WARNING: this run fails the audit, and the report flags it. {fault}")
+            run.record.audit = earlier.model_copy(update={"outcome": "failed", "fault": fault})
+        else:
+            run.record.audit = earlier.model_copy(update={"checks": [*earlier.checks, "trained"]})

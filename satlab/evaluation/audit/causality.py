@@ -123,6 +123,9 @@ def randomise_zeros(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if init_rule(model, name) == 0.0 or (parameter.abs() < NEAR_ZERO).all():
             parameter.add_(0.3 * torch.randn(parameter.shape, generator=generator).to(parameter))
+    for buffer in model.buffers():  # such as a share that training ramps up
+        if buffer.is_floating_point() and not buffer.any():
+            buffer.add_(0.3 * torch.rand(buffer.shape, generator=generator).to(buffer))
 
 
 def spans_of(model: Transformer) -> list[int]:

@@ -69,12 +69,12 @@ def check_documents(spec: ModelSpec) -> str:
 
 
 @torch.no_grad()
-def check_cache(spec: ModelSpec) -> str:
+def check_cache(spec: ModelSpec, with_documents: bool = True) -> str:
     model, tokens = _sample(spec)
     length = tokens.shape[1]
     singly = [1] * min(20, length // 4)
     sizes = [*singly, length // 3, *singly]
-    for documents in (None, _documents(tokens)[1]):
+    for documents in (None, _documents(tokens)[1]) if with_documents else (None,):
         cache, pieces = Cache(), []
         for piece in tokens.split([*sizes, length - sum(sizes)], dim=1):
             seen = None if documents is None else documents[:, : cache.length + piece.shape[1]]

@@ -6,6 +6,7 @@ the model's outputs afterwards, which shows what the step did to any buffer.
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,13 +62,21 @@ def check_recomputation(spec: ModelSpec) -> str:
 
 def check_micro_batches(spec: ModelSpec) -> str:
     _, dtype = _first_step(spec)
-    whole, split = (_step(spec, dtype, micro=micro, fixed_draws=True) for micro in (ROWS, 1))
-    if gap := _largest_gap(split, whole, dtype):
-        raise Breach(
-            f"The micro-batch (batch.micro) changes {gap}. A part may use no statistic of its "
-            "batch. Add a loss with `add_loss`, and count over a step with `add_tally`."
-        )
-    return f"the same step in micro-batches of 1 and {ROWS}"
+    step = partial(_step, spec, dtype, fixed_draws=True)
+    whole = step()
+    # Several ranks multiply the loss by their number, since their gradients are then averaged.
+    changes = {"The number of devices": step(loss_factor=2)}
+    if not _largest_gap(step(seed=1), whole, dtype):  # Otherwise some draw could not be fixed.
+        changes = {"The micro-batch (batch.micro)": step(micro=1)} | changes
+    for cause, results in changes.items():
+        if gap := _largest_gap(results, whole, dtype):
+            raise Breach(
+                f"{cause} changes {gap}. A part may use no statistic of its batch, and make up "
+                "no gradient. Add a loss with `add_loss`, and count over a step with `add_tally`."
+            )
+    if len(changes) == 1:
+        return "the same step as on two devices; its random draws hide the micro-batch's effect"
+    return f"the same step in micro-batches of 1 and {ROWS}, and as on two devices"
 
 
 def training_gradients(spec: ModelSpec) -> Results:
@@ -88,13 +97,15 @@ def _step(
     micro: int = ROWS,
     recompute: bool = False,
     fixed_draws: bool = False,
+    loss_factor: int = 1,
+    seed: int = 0,
 ) -> Results:
     model = Transformer(spec).to(dtype).train()
     randomise_zeros(model)
     if recompute:
         recompute_blocks(model)
     length = min(MAX_LENGTH, 2 * spans_of(model)[-1] + 5)
-    with global_seed(0), FixedDraws() if fixed_draws else nullcontext():
+    with global_seed(seed), FixedDraws() if fixed_draws else nullcontext():
         ids = torch.randint(spec.vocab_size, (ROWS, length + 1), generator=torch.Generator())
         targets = ids[:, 1:].clone()
         targets[0, length // 2 :] = UNSCORED  # so that the rows do not weigh the same
@@ -105,11 +116,14 @@ def _step(
                 model.hidden_states(tokens, reports=(reports := Reports())), model.head
             )
             loss = F.cross_entropy(logits.flatten(0, 1), own.flatten(), reduction="sum") / scored
-            step.add(loss, reports, own).backward()
+            (loss_factor * step.add(loss, reports, own)).backward()
         step.finish(model, ranks=1)
         with torch.no_grad():
-            afterwards = model.eval()(ids)
+            afterwards = torch.cat([model.eval()(rows) for rows in ids.split(micro)])
     trained = {name: one.grad for name, one in model.named_parameters() if one.requires_grad}
+    for gradient in trained.values():
+        if gradient is not None:
+            gradient /= loss_factor
     return trained | {AFTERWARDS: afterwards}
 
 
@@ -142,7 +156,9 @@ class FixedDraws(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        value = FIXED_DRAWS.get(func.__name__.partition(".")[0].rstrip("_"))
-        if value is None or kwargs.get("generator") is not None:
+        name = func.__name__.partition(".")[0].rstrip("_")
+        if kwargs.get("generator") is not None:
             return result
-        return result.fill_(value)
+        if name == "randperm":
+            return result.sort().values
+        return result.fill_(FIXED_DRAWS[name]) if name in FIXED_DRAWS else result

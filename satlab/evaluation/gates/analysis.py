@@ -15,7 +15,7 @@ from satlab.evaluation.finding import Finding, mean_and_error, table
 from satlab.evaluation.gates.categories import CATEGORIES, categorise, spellings
 from satlab.evaluation.gates.figure import draw_gates
 from satlab.evaluation.gates.page import gate_page
-from satlab.evaluation.gates.statistics import SHUT_BELOW, selective_gates
+from satlab.evaluation.gates.statistics import SHUT_BELOW, GateSite, selective_gates
 from satlab.evaluation.hooks import on_outputs
 from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.loss import batch_hidden_states, batch_losses
@@ -28,10 +28,7 @@ Values = NDArray[np.float32]
 
 
 def measure_gates(loaded: LoadedModel, tokens: int, text: str | None) -> Finding | None:
-    gates = {
-        f"{site.layer} {site.kind.removesuffix('values').strip('_')}".strip(): gate
-        for site, gate in selective_gates(loaded.model).items()
-    }
+    gates = {_row_label(site): gate for site, gate in selective_gates(loaded.model).items()}
     if not gates:
         return None
     batches = loaded.sample(tokens)
@@ -130,3 +127,9 @@ def _table(details: dict[str, Any]) -> str:
         f"{table(rows, headers)}\n"
         f"Losses are rises from {details['loss']:.4f}, on {details['tokens']:,} tokens."
     )
+
+
+def _row_label(site: GateSite) -> str:
+    """The layer, with the branch of `hybrid` or the pooled layer that the gate belongs to."""
+    branch = site.kind.replace("values_pool_", "from ").removesuffix("values").replace("_", " ")
+    return f"{site.layer} {branch}".strip()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from satlab.model.part import Part
 from satlab.model.residuals import Residual
@@ -59,6 +59,10 @@ class Stream(Part):
 
     def finish(self, state: State) -> Tensor:
         return state
+
+    def compiled_methods(self) -> list[tuple[nn.Module, str]]:
+        """What training compiles, as modules and the names of their methods."""
+        return [(self, "read"), (self, "write"), (self, "finish")]
 
     @classmethod
     def count(cls, spec: ModelSpec, seq_len: int, **options: Any) -> Cost:  # type: ignore[override]

@@ -13,7 +13,7 @@ from satlab.spec.model import ModelSpec
 class ParallelStreams(Stream):
     """y = f(sum of a_i h_i), and then h'_j = (sum of M_ij h_i) + b_j y. The state is the h_i.
 
-    Each sublayer's connection gives a and b as [n, ...], and M as [n, n, ...].
+    Each sublayer has a `Connection`, which gives it a, b and M.
     """
 
     def __init__(self, spec: ModelSpec, streams: int, connections: list[nn.Module]) -> None:
@@ -24,8 +24,7 @@ class ParallelStreams(Stream):
         return (x,) * self.streams
 
     def read(self, state: State, sublayer: Sublayer) -> tuple[Tensor, Any]:
-        a, b, mixing = self.connections[sublayer.number](state)
-        return weighted_sum(a.unbind(), state), (state, b, mixing)
+        return self.connections[sublayer.number](state)
 
     def write(self, kept: Any, branch: Tensor, sublayer: Sublayer) -> State:
         state, b, mixing = kept
@@ -37,17 +36,31 @@ class ParallelStreams(Stream):
     def finish(self, state: State) -> Tensor:
         return sum(state[1:], start=state[0])
 
+    def compiled_methods(self) -> list[tuple[nn.Module, str]]:
+        """The connections share one graph, where `read` would have one for each sublayer."""
+        return [(self, "write"), *((connection, "forward") for connection in self.connections)]
+
+
+class Connection(nn.Module):
+    def coefficients(self, state: State) -> tuple[Tensor, Tensor, Tensor]:
+        """a and b as [n, batch, time, 1], and M as [n, n, batch, time, 1]. They may broadcast."""
+        raise NotImplementedError
+
+    def forward(self, state: State) -> tuple[Tensor, Any]:
+        a, b, mixing = self.coefficients(state)
+        return weighted_sum(a.unbind(), state), (state, b, mixing)
+
 
 class HyperConnections(ParallelStreams):
     def __init__(self, spec: ModelSpec) -> None:
-        connections: list[nn.Module] = [Connection(spec, k) for k in range(spec.sublayers)]
+        connections: list[nn.Module] = [HyperConnection(spec, k) for k in range(spec.sublayers)]
         super().__init__(spec, spec.hyper.streams, connections)
         if spec.hyper.dynamic:
             for number in range(spec.sublayers):
                 self.set_role(f"connections.{number}.dynamic", decay=True)
 
 
-class Connection(nn.Module):
+class HyperConnection(Connection):
     """Row i of [a | M | b] is static, plus a scale times tanh(W R(h_i)) if it is dynamic."""
 
     def __init__(self, spec: ModelSpec, number: int) -> None:
@@ -58,7 +71,7 @@ class Connection(nn.Module):
         self.dynamic = Linear(spec.d_model, n + 2, std=0.0) if spec.hyper.dynamic else None
         self.scales = nn.Parameter(torch.full((2,), 0.01)) if spec.hyper.dynamic else None
 
-    def forward(self, state: State) -> tuple[Tensor, Tensor, Tensor]:
+    def coefficients(self, state: State) -> tuple[Tensor, Tensor, Tensor]:
         rows = self.static[:, :, None, None, None]  # [n, n + 2, batch, time, 1]
         if self.dynamic is not None and self.scales is not None:
             changes = torch.stack([self.dynamic(unit_rms(h)).movedim(-1, 0) for h in state])

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from satlab.model.layers import Linear
 from satlab.model.streams.base import State
-from satlab.model.streams.hyper import ParallelStreams
+from satlab.model.streams.hyper import Connection, ParallelStreams
 from satlab.spec.model import ModelSpec
 
 EPSILON = 1e-6
@@ -14,13 +14,13 @@ SINKHORN_STEPS = 20
 
 class ManifoldHyperConnections(ParallelStreams):
     def __init__(self, spec: ModelSpec) -> None:
-        connections: list[nn.Module] = [Connection(spec, k) for k in range(spec.sublayers)]
+        connections: list[nn.Module] = [ManifoldConnection(spec, k) for k in range(spec.sublayers)]
         super().__init__(spec, spec.mhc.streams, connections)
         for number in range(spec.sublayers):
             self.set_role(f"connections.{number}.dynamic", decay=True)
 
 
-class Connection(nn.Module):
+class ManifoldConnection(Connection):
     """[p | q | r] = scales * P R(all streams) + static, in float32.
 
     a = sigmoid(p), b = 2 sigmoid(q), and M is r made doubly stochastic.
@@ -36,7 +36,7 @@ class Connection(nn.Module):
         self.scales = nn.Parameter(torch.full((3,), 0.01))
         self.norm_eps = spec.norm_eps
 
-    def forward(self, state: State) -> tuple[Tensor, Tensor, Tensor]:
+    def coefficients(self, state: State) -> tuple[Tensor, Tensor, Tensor]:
         n, weights = len(state), self.dynamic.weight.chunk(len(state), dim=1)
         # Each stream is projected apart and the norm comes last, so the streams are never joined.
         with torch.autocast(state[0].device.type, enabled=False):
