@@ -10,7 +10,7 @@ from benchmarks.speed.race import interval, ours, race, ratios
 
 SHAPE = (
     "size.layers=12 size.d_model=256 size.heads=4 size.d_ff=1024 seq_len=256 batch.tokens=2048 "
-    "batch.micro=8 match=depth trainer.compile=true logger=none"
+    "batch.micro=8 match=depth trainer.compile=true"
 )
 ARMS = {
     **{name: f"arch={name}" for name in ("denseformer", "hyper", "mhc", "muddformer", "attnres")},
