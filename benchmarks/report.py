@@ -36,9 +36,13 @@ def fill_study(study: Path, template: RunFolder, sizes: int, steps: int) -> None
                 "arm": f"{name},size={size}",
                 "arm_hash": arm_hash,
                 "seed": seed,
+                "step": steps + 1,
                 "flops_per_token": record.flops_per_token * 3**size,
                 "val_loss": 2 + 0.8**size + arm / 200 + draws.gauss(0, 0.003),
             }
+            last = first | {"step": steps + 1, "tokens": 2048 * (steps + 1), "train_seconds": steps}
+            last |= {"val_loss": own["val_loss"], "val_bits_per_byte": record.val_bits_per_byte}
+            folder.metrics.append(last)
             folder.write_record(record.model_copy(update=own))
     save_sweep(study, Sweep(command="", baseline="arm0", margin=0.01, roles=roles))
 

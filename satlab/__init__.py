@@ -6,9 +6,9 @@ from satlab.errors import SatlabError
 from satlab.version import __version__
 
 if TYPE_CHECKING:
-    from satlab.api import compare, curves, results, train
+    from satlab.api import compare, curves, results, train, verdicts
 
-__all__ = ["SatlabError", "__version__", "compare", "curves", "results", "train"]
+__all__ = ["SatlabError", "__version__", "compare", "curves", "results", "train", "verdicts"]
 
 
 def __getattr__(name: str) -> Any:

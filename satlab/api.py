@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,9 +23,13 @@ from satlab.runs.task import Task
 from satlab.spec.checks import field_faults
 from satlab.study.arms import unique_labels
 from satlab.study.compare import CompareOptions, compare_study
+from satlab.study.contrast import Contrast
+from satlab.study.metric import Metric
+from satlab.study.outside.results import by_arm, check_columns, contrasts_of
 from satlab.sweep.arguments import add_train_flags
 from satlab.sweep.train import train as train_runs
 
+VERDICT_COLUMNS = ["arm", "difference", "low", "high", "verdict", "seeds", "note"]
 KEYS = ("arm", "arm_hash", "seed")
 COLUMNS = (
     *KEYS, "status", "val_loss", "val_bits_per_byte", "step", "steps", "tokens",
@@ -109,18 +114,22 @@ def compare(
     runs_dir: str | Path = "runs",
     *,
     baseline: str | None = None,
-    metric: str | None = None,
+    metric: Sequence[str] | str | None = None,
+    primary: str | None = None,
     at_tokens: float | str | None = None,
     at_flops: float | str | None = None,
     margin: float | None = None,
     tests: Sequence[str] | str | None = None,
+    out: str | Path | None = None,
 ) -> Report:
     """Compare a study's arms and write its report, as `satlab compare` does with these keys."""
     keys = {
         "study": study,
         "runs_dir": str(runs_dir),
         "baseline": baseline,
-        "metric": metric,
+        "metric": [metric] if isinstance(metric, str) else metric,
+        "primary": primary,
+        "out": out and str(out),
         "at.tokens": at_tokens,
         "at.flops": at_flops,
         "margin": margin,
@@ -133,9 +142,10 @@ def compare(
         raise SatlabError(*field_faults(error)) from None
     if "tests" in given:
         given["tests"] = ",".join(options.tests)
+    if "metric" in given:
+        given["metric"] = metric if isinstance(metric, str) else f"[{','.join(options.metric)}]"
     words = [f"{key}={value}" for key, value in given.items()]
-    text = compare_study(options, shlex.join(["satlab", "compare", *words]))
-    folder = study_path(str(runs_dir), study)
+    text, folder = compare_study(options, shlex.join(["satlab", "compare", *words]))
     stored = json.loads((folder / "report.json").read_bytes())
     return Report(
         text,
@@ -144,6 +154,46 @@ def compare(
         stored["notes"],
         folder / "report.html",
     )
+
+
+def verdicts(
+    frame: pd.DataFrame,
+    baseline: str = "vanilla",
+    metric: str = "val_loss",
+    margin: float | None = None,
+    max_seeds: int | None = None,
+) -> pd.DataFrame:
+    """Judge each arm of `frame` against the baseline, from the columns `arm`, `seed` and `metric`.
+
+    Give `max_seeds` if seeds are added until there is a verdict, up to that many.
+    """
+    try:
+        given = {"metric": [metric], "margin": margin, "seeds.max": max_seeds}
+        CompareOptions.model_validate(given)
+    except ValidationError as error:
+        raise SatlabError(*field_faults(error)) from None
+    check_columns(list(frame.columns), [metric], "The frame")
+    if frame["arm"].hasnans or frame["seed"].hasnans:
+        raise SatlabError("The frame has a row without an arm or a seed.")
+    try:
+        values = frame[metric].to_numpy(float, na_value=math.nan).tolist()
+    except (TypeError, ValueError) as error:
+        raise SatlabError(f"The frame's {metric} is not all numbers: {error}.") from None
+    runs = zip(map(str, frame["arm"]), frame["seed"], values, strict=True)
+    own = Metric(metric)
+    (found,) = contrasts_of(
+        {own: by_arm(runs, "The frame")}, str(baseline), {own: margin}, max_seeds
+    )
+    return pd.DataFrame(map(_verdict_row, found), columns=VERDICT_COLUMNS)
+
+
+def _verdict_row(contrast: Contrast) -> tuple[Any, ...]:
+    paired = contrast.judgement.paired if contrast.judgement else None
+    low, high = contrast.interval or (math.nan, math.nan)
+    verdict = contrast.outcome if contrast.interval else "unresolved"
+    mean, seeds = (paired.mean, len(paired.by_seed)) if paired else (math.nan, 0)
+    notes = [*([] if contrast.interval else [contrast.outcome]), *contrast.caveats]
+    return contrast.arm, mean, low, high, verdict, seeds, ", ".join(notes)
 
 
 def results(study: str = "default", runs_dir: str | Path = "runs") -> pd.DataFrame:

@@ -9,15 +9,21 @@ from pydantic import BeforeValidator
 from satlab.config.overrides import as_list, read_options
 from satlab.spec.config import Text
 from satlab.study.compare import CompareOptions, compare_study
+from satlab.study.metric import LOSS
 
 HELP = """\
 keys:
   study=NAME       `default` unless given; looked for under runs_dir=runs
   baseline=ARM     a name, label or hash; by default the sweep file's baseline, or vanilla
   metric=val_loss  or any other that training or `satlab eval` has saved, such as piqa/acc
+  metric=[A,B]     several in one table, corrected across them unless primary=A names one
+  better=lower     or higher, for a metric whose direction satlab does not know
   at.tokens=N      or at.flops=N, instead of the end; `common` is the most that all have reached
   margin=X         within which two arms are equivalent; by default the sweep file's
   tests=KEY,...    settings in which the arms are meant to differ, which are then no confounds
+  out=DIR          where the report goes, so that the next one does not replace it
+  table=FILE.csv   judge the runs of any trainer, from the columns arm, seed and the metric
+  seeds.max=N      with table=, if seeds were added until a verdict appeared, up to N
   dashboard=true   also build a W&B workspace
 
 The study's folder gets report.html, report.md, report.json and loss_curves.png,
@@ -29,7 +35,13 @@ example:
 """
 
 
+def _metrics(value: str) -> list[str]:
+    """Only brackets make a list, since the harness's metrics have commas in their names."""
+    return as_list(value) if value.startswith("[") else [value]
+
+
 class Options(CompareOptions):
+    metric: Annotated[tuple[Text, ...], BeforeValidator(_metrics)] = (LOSS,)
     tests: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
 
 

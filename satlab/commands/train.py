@@ -21,6 +21,8 @@ keys (defaults first; docs/configuration.md has them all):
   optim=adamw|muon  schedule=cosine|wsd          optim.lr, optim.adam_lr
   optim=custom optim.target=torch.optim:RAdam    likewise schedule=custom and objective=custom
   callbacks.NAME.target=FILE.py:CLASS            log your own metric; docs/extending.md
+  seeds.max=N                                    add seeds until each arm is decided; seeds.min,
+                                                 .margin, .baseline, .flops, .per_round, .first
   budget.tokens=N | budget.steps=N | budget.flops=N
   seq_len=N  batch.tokens=N  batch.micro=N  mask_documents=false|true  z_loss=0
   trainer=auto|ddp|fsdp                          trainer.devices, .num_nodes

@@ -19,7 +19,7 @@ from satlab.runs.sweeps import Tuning
 from satlab.sweep.jobs import Jobs
 from satlab.sweep.launching import launch
 from satlab.sweep.rounds import ArmKey, State, record_sweep, role_fields, tune_rates
-from satlab.sweep.tuning import at_rate
+from satlab.sweep.tuning import with_values
 
 Key = tuple[Path, str]  # a run's study, and its name there
 
@@ -121,7 +121,7 @@ class Stages:
             return fit
         if not isinstance(found := self.tunings[key], Tuning):
             return None
-        return replace(fit, plan=at_rate(fit.plan, found.rate))
+        return replace(fit, plan=with_values(fit.plan, found.values))
 
     def _final(self, arm: DistillTask, needs: list[DistillTask]) -> DistillTask | None:
         if not needs:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,11 @@ class ParallelLauncher(Section):
         if stop.signal:
             raise KeyboardInterrupt
         return outcomes
+
+    def jobs_at_once(self, tasks: Sequence[Task]) -> int:
+        """How many jobs like these it has room for."""
+        room = (count_gpus() or usable_cores()) * self.jobs_per_device // max(map(_ranks, tasks))
+        return min(room, self.max_jobs or room)
 
     def _run(self, waiting: list[Task]) -> Iterator[str]:
         machine = self._machine(waiting)

@@ -70,6 +70,7 @@ class BaseRecord(BaseModel):
     libraries: dict[str, str]
     hardware: dict[str, Any]
     resumed_on: list[dict[str, Any]] = []  # any other hardware or strategy that continued it
+    executions: list[dict[str, Any]] = []  # each micro-batch and the like that it has run with
     extended_from: Parent | None = None
     definition: dict[str, Any]  # what `arm_hash` is the hash of
 

@@ -14,14 +14,32 @@ REMEDY = "Delete it, and run the sweep's command again."
 
 
 class Tuning(BaseModel):
-    rate: float
-    trials: list[tuple[float, float | None]]  # each rate and its loss; None if it diverged
+    """The search for one key's best value, and the searches that followed it."""
+
+    key: str = "optim.lr"
+    rate: int | float  # the best value
+    trials: list[tuple[int | float, float | None]]  # each value and its loss; None if it diverged
     seed: int
     steps: int
+    further: list["Tuning"] = []
+
+    @property
+    def stages(self) -> list["Tuning"]:
+        return [self, *self.further]
+
+    @property
+    def values(self) -> dict[str, float]:
+        return {stage.key: stage.rate for stage in self.stages}
+
+    @property
+    def number_of_trials(self) -> int:
+        """Each later search takes over the best trial of the one before."""
+        return sum(len(stage.trials) for stage in self.stages) - len(self.further)
 
     @property
     def is_at_edge(self) -> bool:
-        return self.rate in (self.trials[0][0], self.trials[-1][0])
+        """Nothing lies beyond 0, so that is no edge."""
+        return self.rate != 0 and self.rate in (self.trials[0][0], self.trials[-1][0])
 
 
 class Role(BaseModel):
@@ -48,9 +66,25 @@ class Intent(BaseModel):
     pairs: list[tuple[str, str]] = []  # further comparisons, each an arm and its baseline
 
 
+class SeedPlan(BaseModel):
+    """The rule by which a sweep adds seeds until it has decided. It is fixed beforehand."""
+
+    first: int
+    min: int
+    max: int
+    flops: float | None = None  # that all its runs may take together
+    level: float  # of each look
+    pairs: list[tuple[str, str]]  # the hashes of each arm and its baseline
+
+    @property
+    def seeds(self) -> range:
+        return range(self.first, self.first + self.max)
+
+
 class Sweep(Intent):
     command: str
     roles: list[Role]
+    plan: SeedPlan | None = None
 
 
 def read_sweeps(study: Path) -> list[Sweep]:

@@ -1,13 +1,14 @@
 """Group a study's runs into arms, by hash and never by label."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from satlab.errors import SatlabError
 from satlab.runs.folder import RunFolder
+from satlab.runs.ledger import begun_seeds
 from satlab.runs.record import BaseRecord, RunRecord
 from satlab.runs.study import list_runs
 from satlab.runs.sweeps import Role, Sweep, Tuning
@@ -25,6 +26,7 @@ class Arm:
     label: str  # unique in its study
     runs: list[Run]  # by seed
     roles: list[Role] = field(default_factory=list)  # from the newest sweep to the oldest
+    begun: Collection[int] = ()  # the seeds that have had a folder in this study
 
     @property
     def first(self) -> RunRecord:
@@ -41,8 +43,9 @@ class Arm:
 
     @property
     def statuses(self) -> dict[int, str]:
-        """Each seed's status, with those that a sweep asked for and that have no folder."""
+        """Each seed's status, with those that were planned or begun and that have no folder."""
         planned = {seed: "not started" for role in self.roles for seed in role.seeds}
+        planned |= dict.fromkeys(self.begun, "removed")
         return dict(sorted((planned | {r.record.seed: r.record.status for r in self.runs}).items()))
 
     @property
@@ -84,6 +87,19 @@ def unique_labels(records: Sequence[BaseRecord]) -> dict[str, str]:
     return {key: label if uses[label] == 1 else f"{label}-{key}" for key, label in labels.items()}
 
 
+def _check_against_metrics(folder: RunFolder, record: RunRecord) -> None:
+    """A finished run has written its final losses twice, and an edit seldom changes both."""
+    if record.status != "finished":
+        return
+    last = next(iter(folder.metrics.read(most=2)[-1:]), {})
+    for key in ("step", "val_loss", "val_bits_per_byte"):
+        if last.get(key) != getattr(record, key):
+            raise SatlabError(
+                f"{folder.path} contradicts itself: run.json has {key} {getattr(record, key)}, and "
+                f"the last line of metrics.jsonl has {last.get(key)}. Restore the edited file."
+            )
+
+
 def load_arms(study: Path, sweeps: Sequence[Sweep] = ()) -> list[Arm]:
     """A damaged run stops the comparison: leaving it out could change the answer."""
     by_hash: defaultdict[str, dict[int, Run]] = defaultdict(dict)
@@ -91,6 +107,7 @@ def load_arms(study: Path, sweeps: Sequence[Sweep] = ()) -> list[Arm]:
     for folder in list_runs(study):
         try:
             record = folder.read_record()
+            _check_against_metrics(folder, record)
         except SatlabError as error:
             faults.append(f"{error} To compare without it, move its folder out of the study.")
             continue
@@ -105,8 +122,9 @@ def load_arms(study: Path, sweeps: Sequence[Sweep] = ()) -> list[Arm]:
     groups = [[runs[seed] for seed in sorted(runs)] for runs in by_hash.values()]
     labels = unique_labels([runs[0].record for runs in groups])
     arms, roles = [], [role for sweep in reversed(sweeps) for role in sweep.roles]
+    begun = begun_seeds(study)
     for runs in groups:
         arm_hash = runs[0].record.arm_hash
         own = [role for role in roles if role.arm_hash == arm_hash]
-        arms.append(Arm(labels[arm_hash], runs, own))
+        arms.append(Arm(labels[arm_hash], runs, own, begun.get(arm_hash, ())))
     return sorted(arms, key=lambda arm: roles.index(arm.roles[0]) if arm.roles else len(roles))

@@ -18,7 +18,8 @@ def group_by_baseline(
     by_hash = {arm.first.arm_hash: arm for arm in arms}
     pairs = list(dict.fromkeys(_pairs(sweeps, name)))
     if all(own == baseline for own, baseline in pairs) and len(pairs) != 1:
-        return _against_one(arms, pick_baseline(arms, name))
+        named = next((sweep.baseline for sweep in reversed(sweeps) if sweep.plan), None)
+        return _against_one(arms, pick_baseline(arms, name or named))
     groups: dict[Arm, list[Arm]] = {by_hash[base]: [] for _, base in pairs if base in by_hash}
     if not groups:
         labels = ", ".join(arm.label for arm in arms)
@@ -31,6 +32,14 @@ def group_by_baseline(
     for arm in (arm for arm in arms if arm.first.arm_hash not in placed):
         groups[min(groups, key=lambda base: abs(math.log(base.flops / arm.flops)))].append(arm)
     return groups
+
+
+def planned_pairs(sweep: Sweep) -> list[tuple[str, str]]:
+    """The comparisons that a sweep sets out to make. Its baseline may be given by its label."""
+    pairs = list(_pairs([sweep], None))
+    for base in (role for role in sweep.roles if role.cell and role.label == sweep.baseline):
+        pairs += [(role.arm_hash, base.arm_hash) for role in sweep.roles]
+    return [(own, base) for own, base in dict.fromkeys(pairs) if own != base]
 
 
 def _pairs(sweeps: Sequence[Sweep], name: str | None) -> Iterator[tuple[str, str]]:

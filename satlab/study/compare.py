@@ -1,6 +1,7 @@
 """Compare a study's arms and write its report. The command and `satlab.compare` both come here."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -8,65 +9,91 @@ from satlab.errors import SatlabError
 from satlab.log import log
 from satlab.lookup import find_command
 from satlab.runs.study import study_command, study_path
-from satlab.runs.sweeps import read_sweeps
 from satlab.spec.config import Text
-from satlab.study.arms import load_arms
-from satlab.study.baselines import group_by_baseline
-from satlab.study.comparison import compare
-from satlab.study.confounds import check_tests
+from satlab.study.findings import find
 from satlab.study.metric import LOSS, Metric
+from satlab.study.outside.report import report_table
 from satlab.study.report.files import write_report
-from satlab.study.scaling import fit_scaling
+from satlab.study.sequential import MIN_SEEDS
+from satlab.study.statistics import MAX_SEEDS
 from satlab.study.terminal import render
 
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+ONLY_FOR_TABLES = {"max_seeds"}
+ONLY_FOR_STUDIES = {"study", "runs_dir", "tokens", "flops", "tests", "dashboard"}
 
 
 class CompareOptions(BaseModel):
     study: Text = "default"
     runs_dir: Text = "runs"
+    table: Text | None = None
     baseline: Text | None = None
-    metric: Text = LOSS
+    metric: Annotated[tuple[Text, ...], Field(min_length=1)] = (LOSS,)
+    primary: Text | None = None
+    better: Literal["lower", "higher"] | None = None
     tokens: Amount | Literal["common"] | None = Field(None, alias="at.tokens")
     flops: Amount | Literal["common"] | None = Field(None, alias="at.flops")
     margin: Amount | None = None
+    max_seeds: Annotated[int, Field(ge=MIN_SEEDS, le=MAX_SEEDS)] | None = Field(
+        None, alias="seeds.max"
+    )
     tests: tuple[Text, ...] = ()
+    out: Text | None = None
     dashboard: bool = False
 
-    def chosen_metric(self) -> Metric:
+    def chosen_metrics(self) -> list[Metric]:
         if self.tokens and self.flops:
             raise SatlabError("at.tokens and at.flops each say where to compare. Give only one.")
-        if not (amount := self.tokens or self.flops):
-            return Metric(self.metric)
-        return Metric(
-            self.metric,
-            "tokens" if self.tokens else "flops",
-            None if amount == "common" else amount,
-        )
+        if self.primary and self.primary not in self.metric:
+            raise SatlabError(
+                f"primary={self.primary} is not among metric={','.join(self.metric)}."
+            )
+        if self.better and len(self.metric) > 1:
+            raise SatlabError("better= gives the direction of one metric. Compare each by itself.")
+        axis: Literal["tokens", "flops"] | None = None
+        if amount := self.tokens or self.flops:
+            axis = "tokens" if self.tokens else "flops"
+        at = None if amount == "common" else amount
+        return [Metric(name, axis, at, self.better) for name in dict.fromkeys(self.metric)]
+
+    def check_keys(self) -> None:
+        idle = self.model_fields_set & (ONLY_FOR_STUDIES if self.table else ONLY_FOR_TABLES)
+        if keys := sorted(CompareOptions.model_fields[name].alias or name for name in idle):
+            what = "a study, and not table=" if self.table else "table=. A study has its own plan"
+            raise SatlabError(f"{', '.join(keys)} only goes with {what}.")
 
 
-def compare_study(options: CompareOptions, command_line: str) -> str:
-    """Returns the verdicts as text, which is also logged. The report quotes `command_line`."""
-    study, metric = study_path(options.runs_dir, options.study), options.chosen_metric()
+class Compared(NamedTuple):
+    text: str  # which has also been logged
+    folder: Path  # of the report
+
+
+def compare_study(options: CompareOptions, command_line: str) -> Compared:
+    """The report quotes `command_line`."""
+    options.check_keys()
+    metrics, out = options.chosen_metrics(), Path(options.out).expanduser() if options.out else None
+    if options.table:
+        table = Path(options.table).expanduser()
+        out = out or table.with_name(f"{table.stem}-report")
+        settings = (options.primary, options.baseline, options.margin, options.max_seeds)
+        return Compared(report_table(table, out, metrics, *settings, command_line), out)
+    study = study_path(options.runs_dir, options.study)
     if (command := study_command(study)) != "train":
         if options.model_fields_set - {"study", "runs_dir"}:
             raise SatlabError(
                 f"{study} is from `satlab {command}`, whose report takes no other key."
             )
         log.info(text := str(find_command(command).compare(study)))
-        return text
-    sweeps = read_sweeps(study)
-    arms = load_arms(study, sweeps)
-    metric.check_exists(arms)
-    check_tests([*options.tests, *(key for sweep in sweeps for key in sweep.tests)])
-    by_baseline = group_by_baseline(arms, sweeps, options.baseline)
-    comparison = compare(arms, sweeps, by_baseline, metric, options.margin, options.tests)
-    scaling = fit_scaling(comparison)
-    log.info(text := render(comparison, scaling))
-    write_report(study, comparison, scaling, command_line)
-    log.info(f"\nReport: {study / 'report.html'}\nLoss curves: {study / 'loss_curves.png'}")
+        return Compared(text, study)
+    findings = find(
+        study, metrics, options.primary, options.baseline, options.margin, options.tests
+    )
+    log.info(text := render(findings))
+    out = out or study
+    write_report(study, out, findings, command_line)
+    log.info(f"\nReport: {out / 'report.html'}\nLoss curves: {out / 'loss_curves.png'}")
     if options.dashboard:
         from satlab.study.dashboard import save_dashboard  # loads wandb
 
-        log.info(save_dashboard(study, comparison))
-    return text
+        log.info(save_dashboard(study, findings.main))
+    return Compared(text, out)

@@ -1,23 +1,20 @@
 """Each arm against its baseline, and what a reader must know before trusting the result."""
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
 from satlab.errors import SatlabError
-from satlab.runs.sweeps import Sweep
+from satlab.runs.sweeps import SeedPlan, Sweep
 from satlab.study.arms import Arm
 from satlab.study.confounds import Confound, find_confounds
+from satlab.study.contrast import Contrast
 from satlab.study.differences import is_matched
-from satlab.study.metric import BITS, LOSS, Metric
-from satlab.study.statistics import MAX_SEEDS, Judgement, judge, pair
-
-WITHOUT_VERDICT = {
-    "one seed": "no verdict from one seed",
-    "no variation": "no verdict, since every seed gives the same difference",
-}
+from satlab.study.metric import BITS, BROKEN, LOSS, Metric
+from satlab.study.midway import read_both
+from satlab.study.sequential import judge_look, level_of_each_look
+from satlab.study.statistics import ALPHA, Judgement, Paired, judge, pair
 
 
 @dataclass(frozen=True)
@@ -29,34 +26,51 @@ class Row:
     confounds: list[Confound]
     claim: str | None
     margin: float | None  # in the units of its metric
+    plan: SeedPlan | None  # that chose the number of either one's seeds
+    paired: Paired | None = None
+    baseline_mean: float | None = None
     judgement: Judgement | None = None
+    is_secondary: bool = False
 
     @property
-    def outcome(self) -> str:
-        if not self.judgement:
-            return "no finished seed in common" if self.is_comparable else "not comparable"
-        outcome = self.judgement.outcome
-        if outcome in ("lower", "higher") and self.metric.better:
-            return "better" if outcome == self.metric.better else "worse"
-        return WITHOUT_VERDICT.get(outcome, outcome)
+    def hashes(self) -> tuple[str, str]:
+        return self.arm.first.arm_hash, self.baseline.first.arm_hash
 
     @property
-    def verdict(self) -> str:
-        """The verdict has its caveats in it, since it gets quoted without the notes."""
-        if not self.judgement:
-            return self.outcome
-        caveats = ["confounded"] if self.confounds else []
+    def expected_seeds(self) -> set[int]:
+        """Under a plan, a baseline has further seeds for the sake of other arms."""
+        ours, theirs = set(self.arm.statuses), set(self.baseline.statuses)
+        return ours & theirs & set(self.plan.seeds) if self.plan else ours | theirs
+
+    @property
+    def contrast(self) -> Contrast:
+        return Contrast(
+            self.arm.label,
+            self.baseline.label,
+            self.metric,
+            self.judgement,
+            self.baseline_mean,
+            self.margin,
+            list(self._caveats()),
+            self.claim,
+            Contrast.obstacle if self.is_comparable else "not comparable",
+        )
+
+    def _caveats(self) -> Iterator[str]:
+        if self.confounds:
+            yield "confounded"
         if not is_matched(self.arm, self.baseline):
-            caveats.append("unmatched")
-        statuses = [*self.arm.statuses.values(), *self.baseline.statuses.values()]
-        caveats += [f"{n} {end}" for end in ("diverged", "failed") if (n := statuses.count(end))]
-        return self.outcome + (f" ({', '.join(caveats)})" if caveats else "")
-
-    @property
-    def seeds_needed(self) -> str:
-        if not self.judgement or self.judgement.outcome != "unresolved":
-            return ""
-        return f"about {n}" if (n := self.judgement.seeds_needed) else f"over {MAX_SEEDS:,}"
+            yield "unmatched"
+        sides = (self.arm.statuses, self.baseline.statuses)
+        for end in BROKEN:
+            if number := sum(status == end for side in sides for status in side.values()):
+                yield f"{number} {end}"
+        if self.paired and self.judgement and self.judgement.interval:
+            broken = {seed for side in sides for seed, status in side.items() if status in BROKEN}
+            if missing := self.expected_seeds - broken - self.paired.by_seed.keys():
+                yield f"{len(missing)} missing"
+        if self.is_secondary:
+            yield "secondary"
 
 
 @dataclass(frozen=True)
@@ -84,14 +98,17 @@ class Comparison:
     sweeps: Sequence[Sweep]
     groups: list[Group]
     absent: list[Absent]
-    notes: list[str]
 
     @property
     def rows(self) -> list[Row]:
         return [row for group in self.groups for row in group.rows]
 
+    @property
+    def contrasts(self) -> list[Contrast]:
+        return [row.contrast for row in self.rows]
 
-def compare(
+
+def pair_up(
     arms: list[Arm],
     sweeps: Sequence[Sweep],
     by_baseline: dict[Arm, list[Arm]],
@@ -99,38 +116,55 @@ def compare(
     margin: float | None = None,
     tests: Collection[str] = (),
 ) -> Comparison:
+    """The differences in one metric, which are not yet judged."""
     groups = []
     for baseline, others in by_baseline.items():
         own = metric.settled([baseline, *others])
-        groups.append(
-            Group(
-                baseline, own, [_row(arm, baseline, own, sweeps, margin, tests) for arm in others]
-            )
-        )
+        rows = [_paired(_row(arm, baseline, own, sweeps, margin, tests)) for arm in others]
+        groups.append(Group(baseline, own, rows))
     if metric.amount and not any(metric.values(arm) for arm in arms):
         raise SatlabError(
             f"No run has records of {metric.name} on both sides of {metric.amount:g}. "
             f"Try at.{metric.axis}=common."
         )
-    rows = [row for group in groups for row in group.rows if row.is_comparable]
-    pairs = {
-        id(r): pair(r.metric.values(r.arm), r.metric.values(r.baseline), r.margin) for r in rows
-    }
-    family = {key: paired for key, paired in pairs.items() if paired}
-    absent = list(_absent(arms, sweeps, groups))
-    pending = len(pairs) - len(family) + len(absent)
-    judgements = dict(zip(family, judge(list(family.values()), pending), strict=True))
-    groups = [
-        replace(group, rows=[replace(row, judgement=judgements.get(id(row))) for row in group.rows])
-        for group in groups
-    ]
-    notes = [note for group in groups for note in _notes(group)]
-    for planned in (sweep.margin for sweep in sweeps if sweep.margin and metric.name == LOSS):
-        if margin and margin != planned:
-            notes.append(
-                f"The sweep fixed a margin of {planned:g}, and this comparison uses another."
-            )
-    return Comparison(arms, sweeps, groups, absent, list(dict.fromkeys(notes)))
+    return Comparison(arms, sweeps, groups, list(_absent(arms, sweeps, groups)))
+
+
+def judge_together(
+    comparisons: Sequence[Comparison], is_secondary: bool = False
+) -> list[Comparison]:
+    """Judge all their differences as one family."""
+    rows = [row for one in comparisons for row in one.rows if row.is_comparable]
+    size = len(rows) + sum(len(one.absent) for one in comparisons)
+    fixed = {id(row): row.paired for row in rows if row.paired and not row.plan}
+    judgements = dict(zip(fixed, judge(list(fixed.values()), size - len(fixed)), strict=True))
+    for row in rows:
+        if row.paired and (plan := row.plan):
+            level = level_of_each_look(plan.min, plan.max, ALPHA / size)
+            if len(comparisons) == 1 and row.hashes in plan.pairs:
+                level = plan.level
+            judgements[id(row)] = judge_look(row.paired, level, plan.min)
+
+    def judged(group: Group) -> Group:
+        rows = [
+            replace(row, judgement=judgements.get(id(row)), is_secondary=is_secondary)
+            for row in group.rows
+        ]
+        return replace(group, rows=rows)
+
+    return [replace(one, groups=list(map(judged, one.groups))) for one in comparisons]
+
+
+def _paired(row: Row) -> Row:
+    if not row.is_comparable:
+        return row
+    ours, theirs, slack = read_both(row.metric, row.arm, row.baseline)
+    if row.plan:
+        ours = {seed: value for seed, value in ours.items() if seed in row.plan.seeds}
+    if not (paired := pair(ours, theirs, row.margin)):
+        return row
+    baseline_mean = fmean(theirs[seed] for seed in paired.by_seed)
+    return replace(row, paired=replace(paired, slack=slack), baseline_mean=baseline_mean)
 
 
 def _row(
@@ -165,7 +199,9 @@ def _row(
     confounds = find_confounds(
         arm, baseline, metric, {*tests, *(k for one in own for k in one.tests)}
     )
-    return Row(arm, baseline, metric, bool(is_comparable), confounds, claim, margin)
+    involved = (*shared, *own, *(one for one in reversed(sweeps) if _holds(one, baseline)))
+    plan = next((sweep.plan for sweep in shared[:1] or involved if sweep.plan), None)
+    return Row(arm, baseline, metric, bool(is_comparable), confounds, claim, margin, plan)
 
 
 def _holds(sweep: Sweep, arm: Arm) -> bool:
@@ -192,49 +228,3 @@ def _absent(
     yield from (
         Absent(arm.label, "its baseline has no run", None) for arm in arms if arm not in placed
     )
-
-
-def _notes(group: Group) -> Iterator[str]:
-    baseline = group.baseline
-    for row in group.rows:
-        both = f"{row.arm.label} and {baseline.label}"
-        if not row.is_comparable:
-            yield (
-                f"{both} are scored on other tokens (another text, tokenizer or masking), so they "
-                "are not compared."
-            )
-        elif row.metric != group.metric:
-            yield f"{both} have different tokenizers, so their difference is in bits per byte."
-        if row.judgement and len(row.judgement.paired.by_seed) < len(row.arm.statuses):
-            seeds = ", ".join(map(str, row.judgement.paired.by_seed))
-            yield f"{row.arm.label}: the difference uses only the seeds in common: {seeds}."
-    for arm in group.arms:
-        yield from _arm_notes(arm, group.metric)
-    rates = {arm.first.definition["optim"]["lr"] for arm in group.arms}
-    if group.rows and len(rates) == 1 and not any(arm.tuning for arm in group.arms):
-        yield f"Arms share the untuned optim.lr={rates.pop():g}, which may suit one of them better."
-    if group.metric.axis:
-        yield (
-            "A value between two records is interpolated. A run that is read before its end has "
-            "not finished its schedule, and so looks worse than one trained for that budget."
-        )
-
-
-def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
-    if arm.audit_gap:
-        yield arm.audit_gap
-    uniform = math.log(arm.first.definition["model"]["vocab_size"])
-    if poor := [str(seed) for seed, loss in Metric().values(arm).items() if loss > uniform]:
-        yield f"{arm.label} ended worse than a uniform guess on seed {', '.join(poor)}."
-    values = metric.values(arm)
-    lacking = {
-        seed: f"no {metric.name}" if status == "finished" else status
-        for seed, status in arm.statuses.items()
-        if seed not in values
-    }
-    if lacking:
-        seeds = ", ".join(f"seed {seed} ({why})" for seed, why in lacking.items())
-        flatters = ""
-        if "diverged" in lacking.values():
-            flatters = " Leaving out a diverged run flatters the arm."
-        yield f"{arm.label}: the figures leave out {seeds}.{flatters}"

@@ -9,6 +9,7 @@ from satlab.errors import SatlabError, suggest
 from satlab.spec.config import RunConfig
 from satlab.study.arms import Arm
 from satlab.study.differences import is_matched, other_differences
+from satlab.study.execution import execution_differences
 from satlab.study.metric import Metric
 
 
@@ -36,7 +37,16 @@ def find_confounds(
 
 
 def check_tests(keys: Collection[str]) -> None:
-    known = {*RunConfig.model_fields, "code", "eval"}
+    known = {
+        *RunConfig.model_fields,
+        "code",
+        "eval",
+        "device",
+        "threads",
+        "host_share",
+        "libraries",
+        "kernels",
+    }
     for name, field in RunConfig.model_fields.items():
         known |= {f"{name}.{part}" for part in getattr(field.annotation, "model_fields", ())}
     if unknown := [key for key in keys if ".".join(key.split(".")[:2]) not in known]:
@@ -65,12 +75,13 @@ def _swept_apart(arm: Arm, baseline: Arm) -> set[str]:
 
 
 def _settings(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound]:
+    ours, theirs = (side.tuning.values.keys() if side.tuning else set() for side in (arm, baseline))
     for one in other_differences(arm, baseline):
         detail = f"{one.ours} against {one.theirs}"
-        if one.key != "optim.lr":
-            yield Confound(one.key, detail)
-        elif not (arm.tuning and baseline.tuning):
-            yield Confound(one.key, f"{detail}, not tuned")
+        if one.key.replace(".options.", ".") not in ours & theirs:
+            yield Confound(one.key, f"{detail}, not tuned" if one.key == "optim.lr" else detail)
+    for key in sorted(ours ^ theirs):
+        yield Confound(key, f"tuned only for {arm.label if key in ours else baseline.label}")
 
 
 def _unaudited(arm: Arm, baseline: Arm) -> Iterator[Confound]:
@@ -83,8 +94,11 @@ def _unaudited(arm: Arm, baseline: Arm) -> Iterator[Confound]:
 
 def _tuning(arm: Arm, baseline: Arm) -> Iterator[Confound]:
     for side in (arm, baseline):
-        if side.tuning and side.tuning.is_at_edge:
-            yield Confound("optim.lr", f"the best for {side.label} lay at the edge of its search")
+        for stage in side.tuning.stages if side.tuning else ():
+            if stage.is_at_edge:
+                yield Confound(
+                    stage.key, f"the best for {side.label} lay at the edge of its search"
+                )
         if side.tuning and any(run.record.seed == side.tuning.seed for run in side.runs):
             yield Confound("seed", f"{side.tuning.seed} also picked the rate of {side.label}")
     if arm.tuning and baseline.tuning and arm.tuning.seed != baseline.tuning.seed:
@@ -118,6 +132,9 @@ def _circumstances(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound
     codes = {code.source_sha256 for one in records for code in (one.code, *one.resumed_with)}
     if len(codes) > 1:
         yield Confound("code", f"{len(codes)} versions of satlab trained the runs")
+    if metric.is_of_speed:
+        for one in execution_differences(arm, baseline):
+            yield Confound(one.key, f"{one.ours} against {one.theirs}")
     settings = {json.dumps(own, sort_keys=True) for run in runs if (own := metric.settings(run))}
     if len(settings) > 1:
         yield Confound("eval", f"measured with {' and with '.join(sorted(settings))}")

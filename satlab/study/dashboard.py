@@ -59,7 +59,9 @@ def build_workspace(study: str, comparison: Comparison) -> workspaces.Workspace:
     )
     keys = list(dict.fromkeys(logged))
     sections: dict[str, list[Any]] = {
-        "Verdicts": [panels.MarkdownPanel(markdown=as_markdown(verdict_table(comparison)))]
+        "Verdicts": [
+            panels.MarkdownPanel(markdown=as_markdown(verdict_table(comparison.contrasts)))
+        ]
         if comparison.rows
         else [],
         "Loss": [

@@ -13,11 +13,14 @@ from satlab.study.arms import Arm, Run
 
 LOSS, BITS = "val_loss", "val_bits_per_byte"
 PER_TOKEN = r"(val|train)_loss(/.*)?|splits/.*"  # in nats, and so tied to one tokenizer
-LOWER_IS_BETTER = rf"{PER_TOKEN}|.*(perplexity|bits_per_byte)([/,].*)?|train_seconds|peak_memory_gb"
+LOWER_IS_BETTER = (
+    rf"{PER_TOKEN}|loss|.*(perplexity|bits_per_byte)([/,].*)?|train_seconds|peak_memory_gb"
+)
 HIGHER_IS_BETTER = (
-    r".*/(acc\w*|contains|mrr|exact_match|f1)(,.*)?|(recall|facts)/.*"
+    r"accuracy|acc|.*/(acc\w*|contains|mrr|exact_match|f1)(,.*)?|(recall|facts)/.*"
     r"|(end_to_end_)?(tokens_per_second|mfu)"
 )
+OF_SPEED = r"(end_to_end_)?(tokens_per_second|mfu)|train_seconds|peak_memory_gb"
 # With which an evaluation was run. Its figures compare only where these agree.
 SETTINGS = ("limit", "shots", "items", "versions")
 BROKEN = ("diverged", "failed")
@@ -28,6 +31,7 @@ class Metric:
     name: str = LOSS
     axis: Literal["tokens", "flops"] | None = None  # None for the end of each run
     amount: float | None = None  # None for the most that all finished runs have reached
+    direction: Literal["lower", "higher"] | None = None  # the better one, where a user says so
 
     def __str__(self) -> str:
         if not self.axis:
@@ -39,11 +43,18 @@ class Metric:
         return bool(re.fullmatch(PER_TOKEN, self.name))
 
     @property
+    def is_of_speed(self) -> bool:
+        """Whether it depends on how a run was executed, as time and memory do."""
+        return bool(re.fullmatch(OF_SPEED, self.name))
+
+    @property
     def needs_same_text(self) -> bool:
         return self.is_per_token or self.name.startswith(BITS)
 
     @property
     def better(self) -> Literal["lower", "higher"] | None:
+        if self.direction:
+            return self.direction
         if re.fullmatch(LOWER_IS_BETTER, self.name):
             return "lower"
         return "higher" if re.fullmatch(HIGHER_IS_BETTER, self.name) else None

@@ -13,13 +13,17 @@ ALPHA = 0.05
 POWER = 0.8
 MAX_SEEDS = 1000
 
-Outcome = Literal["lower", "higher", "equivalent", "unresolved", "one seed", "no variation"]
+Outcome = Literal[
+    "lower", "higher", "equivalent", "unresolved", "one seed", "too few seeds", "no variation"
+]
+DECIDED = ("lower", "higher", "equivalent")
 
 
 @dataclass(frozen=True)
 class Paired:
     by_seed: dict[int, float]  # arm minus baseline
     margin: float | None = None
+    slack: float = 0.0  # an error that all seeds may share, so that no number of them removes it
 
     @property
     def mean(self) -> float:
@@ -36,24 +40,26 @@ class Paired:
         return self.spread > 1e-9 * abs(self.mean)
 
     def p_value(self) -> float:
-        return 2 * self._beyond(abs(self.mean)) if self.is_testable else 1.0
+        return 2 * self._beyond(max(0, abs(self.mean) - self.slack)) if self.is_testable else 1.0
 
     def p_equivalent(self) -> float:
         """The larger of two one-sided tests', against the margin on either side."""
-        return self._beyond(self.margin - abs(self.mean)) if self.margin else 1.0
+        return self._beyond(self.margin - abs(self.mean) - self.slack) if self.margin else 1.0
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
         seeds = len(self.by_seed)
         half = float(stats.t.isf(alpha / 2, seeds - 1)) * self.spread / math.sqrt(seeds)
-        return self.mean - half, self.mean + half
+        return self.mean - half - self.slack, self.mean + half + self.slack
 
     def seeds_needed(self, alpha: float) -> int | None:
         """The seeds that give 80% power, if the mean and the spread are as they look now."""
         seeds = np.arange(len(self.by_seed) + 1, MAX_SEEDS + 1)
         t, error = stats.t(seeds - 1), self.spread / np.sqrt(seeds)
-        power = stats.nct.sf(t.isf(alpha / 2), seeds - 1, abs(self.mean) / error)
+        power = stats.nct.sf(
+            t.isf(alpha / 2), seeds - 1, max(0, abs(self.mean) - self.slack) / error
+        )
         if self.margin:
-            gaps = (self.margin - self.mean, self.margin + self.mean)
+            gaps = (self.margin - self.slack - self.mean, self.margin - self.slack + self.mean)
             power = np.maximum(power, sum(t.cdf(gap / error - t.isf(alpha)) for gap in gaps) - 1)
         return next(iter(seeds[power >= POWER].tolist()), None)
 
@@ -68,11 +74,24 @@ class Judgement:
     outcome: Outcome
     alpha: float  # at which it was tested
     p_holm: float | None
+    is_sequential: bool = False
 
     @property
     def interval(self) -> tuple[float, float] | None:
         """The interval has the test's level, so it excludes zero exactly when the outcome does."""
-        return self.paired.interval(self.alpha) if self.paired.is_testable else None
+        if not self.paired.is_testable or self.outcome == "too few seeds":
+            return None
+        return self.paired.interval(self.alpha)
+
+    @property
+    def shown_alpha(self) -> float:
+        """Two one-sided tests show equivalence with an interval of twice their level."""
+        return self.alpha * (2 if self.outcome == "equivalent" and not self.is_sequential else 1)
+
+    @property
+    def shown_interval(self) -> tuple[float, float] | None:
+        """The interval that the outcome rests on."""
+        return self.paired.interval(self.shown_alpha) if self.interval else None
 
     @property
     def seeds_needed(self) -> int | None:

@@ -1,24 +1,30 @@
 """A comparison as text for the terminal."""
 
+import textwrap
 from statistics import fmean
 
 from tabulate import tabulate
 
 from satlab.study.arms import Arm
-from satlab.study.comparison import Comparison, Group, Row
+from satlab.study.comparison import Group
+from satlab.study.contrast import Contrast
 from satlab.study.differences import model_differences, other_differences
+from satlab.study.findings import Findings
 from satlab.study.metric import BITS, LOSS, Metric
 from satlab.study.report.prose import absence, confound_lines, method, scaling_notes
-from satlab.study.report.tables import Table, scaling_tables, seed_table
-from satlab.study.scaling import Scaling
+from satlab.study.report.tables import Table, scaling_tables, seed_table, summary_table
+
+WIDTH = 100
 
 
-def render(comparison: Comparison, scaling: Scaling) -> str:
+def render(findings: Findings) -> str:
+    comparison, scaling = findings.main, findings.scaling
     sections = [
         *map(_group, comparison.groups),
         "\n".join(map(absence, comparison.absent)),
-        _text(seed_table(comparison)),
-        method(comparison),
+        _several_metrics(findings),
+        as_text(seed_table(comparison)),
+        textwrap.fill(method(findings.contrasts), WIDTH),
     ]
     differences = []
     for row in comparison.rows:
@@ -28,15 +34,21 @@ def render(comparison: Comparison, scaling: Scaling) -> str:
             differences.append(f"Settings of {row.arm.label}: {', '.join(map(str, found))}.")
     sections.append("\n".join(differences))
     if comparison.rows:
-        sections.append("\n  ".join(["Confounds", *confound_lines(comparison)]))
-    sections += [f"{one.title}\n{_text(one)}" for one in scaling_tables(scaling)]
+        sections.append("\n  ".join(["Confounds", *confound_lines(findings.comparisons)]))
+    sections += [f"{one.title}\n{as_text(one)}" for one in scaling_tables(scaling)]
     sections.append(
-        "\n".join(f"Note: {note}" for note in (*comparison.notes, *scaling_notes(scaling)))
+        "\n".join(f"Note: {note}" for note in (*findings.notes, *scaling_notes(scaling)))
     )
     return "\n\n".join(filter(None, sections))
 
 
-def _text(table: Table) -> str:
+def _several_metrics(findings: Findings) -> str:
+    if len(findings.comparisons) == 1:
+        return ""
+    return as_text(summary_table([one.contrasts for one in findings.comparisons]))
+
+
+def as_text(table: Table) -> str:
     align = ["right" if column.form else "left" for column in table.columns]
     return tabulate(table.cells(), table.headers, disable_numparse=True, colalign=align)
 
@@ -52,7 +64,8 @@ def _group(group: Group) -> str:
     headers += ["difference", "interval", "seeds needed", "verdict"]
     rows = [[*_arm_cells(group.baseline, list(shown.values())), "", "", "", "baseline"]]
     rows += [
-        [*_arm_cells(row.arm, list(shown.values())), *_verdict_cells(row)] for row in group.rows
+        [*_arm_cells(row.arm, list(shown.values())), *_verdict_cells(row.contrast)]
+        for row in group.rows
     ]
     arms = [group.baseline, *(row.arm for row in group.rows)]
     if any(arm.first.params_used != arm.first.params for arm in arms):
@@ -77,12 +90,11 @@ def _arm_cells(arm: Arm, metrics: list[Metric]) -> list[str]:
     ]
 
 
-def _verdict_cells(row: Row) -> list[str]:
-    judgement = row.judgement
-    interval = judgement.interval if judgement else None
+def _verdict_cells(contrast: Contrast) -> list[str]:
+    judgement, interval = contrast.judgement, contrast.interval
     return [
         f"{judgement.paired.mean:+.4f}" if judgement else "",
         f"[{interval[0]:+.4f}, {interval[1]:+.4f}]" if interval else "",
-        row.seeds_needed,
-        row.verdict,
+        contrast.seeds_needed,
+        contrast.verdict,
     ]

@@ -12,16 +12,16 @@ from satlab.runs.sweeps import Tuning
 from satlab.runs.task import Task
 from satlab.spec.plan import RunPlan
 from satlab.sweep.device_hours import Pace, assumed_pace, explain, measured_pace
-from satlab.sweep.tuning import Search, Tune, at_rate
+from satlab.sweep.tuning import References, Search, Tune, with_values
 from satlab.training.extension import check_extension
 
 HEADERS = ["arm", "seed", "nodes x devices", "steps", "tokens", "FLOPs", "device hours", "state"]
 
 
-def dry_run(plans: list[RunPlan], tune: Tune | None) -> str:
+def dry_run(plans: list[RunPlan], tune: Tune | None, references: References) -> str:
     rows, total, left = [], [0, 0], [0, 0]
     hours_left: defaultdict[tuple[str, str], float] = defaultdict(float)
-    jobs = _with_tuning(plans, tune) if tune else [(plan, *_state(plan)) for plan in plans]
+    jobs = _with_tuning(plans, tune, references) if tune else [(p, *_state(p)) for p in plans]
     for plan, state, steps_left in jobs:
         config, flops = plan.config, plan.counts.flops_per_token
         for sums, steps in ((total, plan.steps), (left, steps_left)):
@@ -42,7 +42,9 @@ def dry_run(plans: list[RunPlan], tune: Tune | None) -> str:
         for (device, basis), hours in hours_left.items()
     )
     if tune and any(state == "after tuning" for _, state, _ in jobs):
-        estimates += "Tuning adds trials where the best rate lies at the edge of its range.\n"
+        estimates += (
+            "Tuning adds trials for each further key, and where a best value is at an edge.\n"
+        )
     return (
         f"{table}\n\n{estimates}{counted(len(jobs), 'job')}: {total[0]:,} tokens, "
         f"{total[1]:.3g} FLOPs. Left to do: {left[0]:,} tokens, {left[1]:.3g} FLOPs."
@@ -58,15 +60,17 @@ def _figure(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
 
 
-def _with_tuning(plans: list[RunPlan], tune: Tune) -> list[tuple[RunPlan, str, int]]:
+def _with_tuning(
+    plans: list[RunPlan], tune: Tune, references: References
+) -> list[tuple[RunPlan, str, int]]:
     """The trials that are needed next, and then the runs. Later trials cannot be foreseen."""
     trials, runs, states = [], [], {}
     for plan in plans:
         if (arm := (plan.config.study, plan.config.label)) not in states:
-            states[arm] = state = Search(plan, tune, _record).next()
+            states[arm] = state = Search(plan, tune, _record, references).next()
             trials += state if isinstance(state, list) else []
         if isinstance(state := states[arm], Tuning):
-            runs.append((plan, *_state(at_rate(plan, state.rate))))
+            runs.append((plan, *_state(with_values(plan, state.values, references))))
         else:
             runs.append((plan, "after tuning", plan.steps))
     return [*((trial, *_state(trial)) for trial in trials), *runs]

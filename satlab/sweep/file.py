@@ -13,6 +13,7 @@ from satlab.files import bundled
 from satlab.runs.sweeps import Intent
 from satlab.spec.checks import field_faults
 from satlab.spec.config import Positive
+from satlab.sweep.seeds import Seeds
 from satlab.sweep.tuning import Tune
 
 
@@ -25,6 +26,7 @@ class SweepFile(Intent):
     arms: Annotated[dict[str, list[str]], Field(min_length=1)]
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     tune: Tune | None = None
+    seeds: Seeds | None = None
     margin: Positive | None = None
 
     def grid_overrides(self) -> list[str]:
@@ -58,6 +60,8 @@ def read_sweep(path: Path) -> SweepFile:
         sweep = SweepFile.model_validate(content)
     except ValidationError as error:
         raise SatlabError(*(f"{path}: {fault}" for fault in field_faults(error))) from None
+    if sweep.seeds and "seed" in sweep.grid:
+        raise SatlabError(f"{path} has both `seeds` and a grid of seeds. Remove one or the other.")
     named = [sweep.baseline, *chain(*sweep.pairs), *(key.partition(",")[0] for key in sweep.claims)]
     if unknown := [name for name in named if name is not None and name not in sweep.arms]:
         raise SatlabError(

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic
 
-from satlab.config.compose import COMPOSE_ERRORS, Composer
+from satlab.config.compose import COMPOSE_ERRORS, TRAIN, Composer
 from satlab.config.overrides import Override, take_text, text_override
 from satlab.errors import SatlabError
 from satlab.files import digest
 from satlab.spec.plan import AnyPlan, RunPlan
 from satlab.sweep.file import SweepFile, find_sweep, read_sweep
 from satlab.sweep.layering import Combination, from_command, from_sweep
+from satlab.sweep.seeds import Seeds, combined, take_seed_keys
+from satlab.sweep.tuning import Search
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,15 @@ class Jobs(Generic[AnyPlan]):
     notes: list[str]
     asked: list[PlannedJob[AnyPlan]]  # with the duplicates, under the labels that they were given
     sweep: SweepFile | None
+    seeds: Seeds | None = None  # if it adds seeds until it has decided; `jobs` has the first ones
 
 
 def plan_jobs(composer: Composer, arguments: Sequence[str], multirun: bool) -> Jobs[RunPlan]:
-    return expand(composer, composer.plan, arguments, multirun)
+    planned = expand(composer, composer.plan, arguments, multirun)
+    if planned.sweep and (tune := planned.sweep.tune):  # so that a bad key costs no trial
+        for plan in {job.arm: job.plan for job in planned.jobs}.values():
+            Search(plan, tune, lambda _: None, composer.reference).next()
+    return planned
 
 
 def expand(
@@ -55,10 +62,11 @@ def expand(
 ) -> Jobs[AnyPlan]:
     """Every job is validated and matched here, before any of them starts."""
     sweep_name, arguments = take_text(arguments, "sweep")
+    seed_keys, arguments = take_seed_keys(arguments)
     command, faults = composer.parse(arguments)
     faults += _configure_hydra(composer, [one for one in command if one.key.startswith("hydra")])
     command = [one for one in command if not one.key.startswith("hydra")]
-    is_sweep = multirun or sweep_name is not None
+    is_sweep = multirun or sweep_name is not None or bool(seed_keys)
     if not is_sweep:
         faults += [
             f"{one.key} has several values. Add -m to sweep over them, or write a list as [a,b]."
@@ -66,7 +74,7 @@ def expand(
             if len(one.choices) > 1
         ]
     try:
-        combinations, sweep = _combine(composer, sweep_name, command)
+        combinations, sweep, seeds = _combine(composer, sweep_name, command, seed_keys)
     except SatlabError as error:
         raise SatlabError(*faults, *error.faults) from None
     jobs = []
@@ -86,29 +94,50 @@ def expand(
             label = kept[job.arm].plan.config.label
             notes.append(f"{_name(job)} is the same arm as {label}, so it is trained once.")
     if sweep and (tune := sweep.tune):
-        if any(one.key == "optim.lr" for one in command):
-            notes.append("optim.lr is given, so it is not tuned.")
-            sweep = sweep.model_copy(update={"tune": None})
-        elif any(job.plan.config.seed == tune.seed for job in jobs):
+        given = tune.grids.keys() & {one.key for one in command}
+        notes += [f"{key} is given, so it is not tuned." for key in sorted(given)]
+        sweep = sweep.model_copy(update={"tune": tune.without(given)})
+    if sweep and (tune := sweep.tune):
+        added = range(seeds.first, seeds.first + seeds.max) if seeds else ()
+        if tune.seed in {*added, *(job.plan.config.seed for job in jobs)}:
             raise SatlabError(
                 f"Seed {tune.seed} picks the rates, and so would flatter them in the "
                 "comparison. Use other seeds, or another seed in the sweep's tune block."
             )
-    return Jobs(distinct, is_sweep, list(dict.fromkeys(notes)), jobs, sweep)
+    if seeds:
+        notes.append(
+            f"Each arm starts with {seeds.min} seeds. Those that are not yet decided get more, "
+            f"up to {seeds.max}."
+        )
+    elif sweep and sweep.seeds:
+        notes.append("seed is given, so no seeds are added.")
+    return Jobs(distinct, is_sweep, list(dict.fromkeys(notes)), jobs, sweep, seeds)
 
 
 def _combine(
-    composer: Composer, sweep_name: str | None, command: list[Override]
-) -> tuple[list[Combination], SweepFile | None]:
-    if sweep_name is None:
-        return list(from_command(composer, command)), None
-    path = find_sweep(sweep_name)
-    sweep = read_sweep(path)
-    if sweep.command != composer.command.name:
+    composer: Composer, sweep_name: str | None, command: list[Override], seed_keys: dict[str, str]
+) -> tuple[list[Combination], SweepFile | None, Seeds | None]:
+    path = find_sweep(sweep_name) if sweep_name is not None else None
+    sweep = read_sweep(path) if path else None
+    if sweep and sweep.command != composer.command.name:
         raise SatlabError(
             f"{path} is a sweep for `satlab {sweep.command}`. Its key `command` says so."
         )
-    return list(from_sweep(composer, path, sweep, command)), sweep
+    seeds = combined(sweep.seeds if sweep else None, seed_keys)
+    if seeds and composer.command != TRAIN:
+        raise SatlabError(f"`satlab {composer.command.name}` cannot add seeds. Give seed=0,1,2.")
+    if any(one.key == "seed" for one in command):
+        if seed_keys:
+            raise SatlabError(
+                "seed and seeds.* both choose the seeds. Use seeds.first=K to shift them."
+            )
+        seeds = None
+    if seeds:
+        first = range(seeds.first, seeds.first + seeds.min)
+        command = [*command, Override("seed", tuple(f"seed={seed}" for seed in first))]
+    if path and sweep:
+        return list(from_sweep(composer, path, sweep, command)), sweep, seeds
+    return list(from_command(composer, command)), None, seeds
 
 
 def _configure_hydra(composer: Composer, overrides: list[Override]) -> list[str]:

@@ -73,8 +73,8 @@ def from_sweep(
         }
         if any(one.key == "size" for one in command):
             stack = {key: one for key, one in stack.items() if key not in WIDTHS}
-        if sweep.tune and "optim.lr" in stack:
-            raise SatlabError(f"{path} both sets and tunes optim.lr. Remove one or the other.")
+        if sweep.tune and (both := sorted(sweep.tune.grids.keys() & stack.keys())):
+            raise SatlabError(f"{path} both sets and tunes {both[0]}. Remove one or the other.")
         for one in _combinations(composer, _push(stack, command), written_for):
             yield one._replace(swept={"rung": rung} | one.swept) if sweep.rungs else one
 

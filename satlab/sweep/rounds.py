@@ -17,9 +17,10 @@ from satlab.runs.sweeps import Intent, Role, Sweep, Tuning, save_sweep
 from satlab.runs.task import Task
 from satlab.spec.config import BaseConfig
 from satlab.spec.plan import AnyPlan, BasePlan, RunPlan
+from satlab.sweep.deciding import check_plan, run_until_decided
 from satlab.sweep.jobs import Jobs
 from satlab.sweep.launching import launch
-from satlab.sweep.tuning import Search, Tune, at_rate
+from satlab.sweep.tuning import Search, Tune, with_values
 
 UNDER_WAY = {"queued", "running"}
 
@@ -28,30 +29,38 @@ State = list[BasePlan] | Tuning | None  # of its search
 
 
 def run_sweep(
-    composer: Composer, planned: Jobs[RunPlan], tasks: Sequence[Task], command: str
+    composer: Composer, planned: Jobs[RunPlan], tasks: Sequence[Task[RunPlan]], command: str
 ) -> tuple[int, Sequence[Task]]:
     """Returns the exit status, and the tasks that were launched at their tuned rates."""
     keys = [(task.study, job.arm) for job, task in zip(planned.jobs, tasks, strict=True)]
+    if planned.seeds:  # so that a plan without a comparison costs no tuning trial
+        by_key = dict(zip(keys, tasks, strict=True))
+        check_plan(sweeps_of(planned, lambda key, _: {"arm_hash": by_key[key].arm_hash}, command))
     states: dict[ArmKey, State] = {}
     outcomes: Counter[str] = Counter()
     if planned.sweep and (tune := planned.sweep.tune):
         states, outcomes = tune_rates(composer, dict(zip(keys, tasks, strict=True)), tune)
         tasks = [
-            replace(task, plan=at_rate(task.plan, found.rate))
+            replace(task, plan=with_values(task.plan, found.values, composer.reference))
             if isinstance(found := states[key], Tuning)
             else task
             for key, task in zip(keys, tasks, strict=True)
         ]
     arms = dict(zip(keys, tasks, strict=True))
-    record_sweep(
+    sweeps = sweeps_of(
         planned, lambda key, _: role_fields(arms[key], states.get(key), key in states), command
     )
     if states:
         tasks = [
             task for key, task in zip(keys, tasks, strict=True) if isinstance(states[key], Tuning)
         ]
+    if planned.seeds:
+        ended, tasks = run_until_decided(composer, planned.seeds, sweeps, tasks)
+    else:
+        for study, sweep in sweeps.items():
+            save_sweep(study, sweep)
+        ended = launch(composer, tasks) if tasks else Counter()
     if tasks:
-        ended = launch(composer, tasks)
         where = where_to_look(tasks[0].plan.config)
         log.info(f"\nRuns: {', '.join(f'{number} {status}' for status, number in ended.items())}.")
         if UNDER_WAY & set(ended):
@@ -75,7 +84,10 @@ def tune_rates(
 
     Returns where each search stands, and how the trials ended.
     """
-    searches = {key: Search(task.plan, tune, partial(_find, task)) for key, task in arms.items()}
+    searches = {
+        key: Search(task.plan, tune, partial(_find, task), composer.reference)
+        for key, task in arms.items()
+    }
     launched: set[Path] = set()
     outcomes: Counter[str] = Counter()
     while True:
@@ -94,7 +106,7 @@ def tune_rates(
     del outcomes["diverged"]  # which only rules a rate out
     log.info("")
     for key, state in states.items():
-        log.info(f"{arms[key].plan.config.label}: {_describe(state)}")
+        log.info(f"{arms[key].plan.config.label}: {_describe(state, len(tune.grids) == 1)}")
         if state is None:
             outcomes["diverged"] += 1
     if trials:
@@ -109,16 +121,23 @@ def _find(arm: Task, trial: BasePlan) -> BaseRecord | None:
     return replace(arm, plan=trial).record()
 
 
-def _describe(state: State) -> str:
+def _describe(state: State, is_one_key: bool) -> str:
     if state is None:
         return "every trial diverged, so it is not run. Give the tune block lower rates."
     if isinstance(state, list):
-        return f"waits for the trials at {', '.join(f'{p.config.optim.lr:g}' for p in state)}."
-    losses = (
-        f"{rate:g}: {'diverged' if loss is None else f'{loss:.4f}'}" for rate, loss in state.trials
-    )
-    edge = " That is still at the edge of the search." if state.is_at_edge else ""
-    return f"optim.lr={state.rate:g} ({', '.join(losses)}).{edge}"
+        values = (plan.config.label.rpartition("=")[2] for plan in state)
+        return (
+            f"waits for the trials at {', '.join(values)}." if is_one_key else "waits for trials."
+        )
+    sentences = []
+    for stage in state.stages:
+        losses = (
+            f"{at:g}: {'diverged' if loss is None else f'{loss:.4f}'}" for at, loss in stage.trials
+        )
+        sentences.append(f"{stage.key}={stage.rate:g} ({', '.join(losses)}).")
+        if stage.is_at_edge:
+            sentences.append("That is still at the edge of the search.")
+    return " ".join(sentences)
 
 
 def role_fields(task: Task, state: State, is_tuned: bool) -> dict[str, Any]:
@@ -131,8 +150,17 @@ def role_fields(task: Task, state: State, is_tuned: bool) -> dict[str, Any]:
 def record_sweep(
     planned: Jobs[AnyPlan], fields_of: Callable[[ArmKey, int], dict[str, Any]], command: str
 ) -> None:
+    for study, sweep in sweeps_of(planned, fields_of, command).items():
+        save_sweep(study, sweep)
+
+
+def sweeps_of(
+    planned: Jobs[AnyPlan], fields_of: Callable[[ArmKey, int], dict[str, Any]], command: str
+) -> dict[Path, Sweep]:
     """`fields_of` gives the hash of an arm's seed, and its tuning or why it is held back."""
     intent = planned.sweep.model_dump(include=set(Intent.model_fields)) if planned.sweep else {}
+    if planned.seeds:
+        intent |= planned.seeds.model_dump(include={"margin", "baseline"}, exclude_none=True)
     roles: defaultdict[Path, dict[str, Role]] = defaultdict(dict)
     for job in planned.asked:
         config = job.plan.config
@@ -140,5 +168,7 @@ def record_sweep(
         fields = fields_of((study, job.arm), config.seed)
         role = Role(name=config.label, cell=job.cell, seeds=[], **fields)
         roles[study].setdefault(role.model_dump_json(), role).seeds.append(config.seed)
-    for study, own in roles.items():
-        save_sweep(study, Sweep(command=command, roles=list(own.values()), **intent))
+    return {
+        study: Sweep(command=command, roles=list(own.values()), **intent)
+        for study, own in roles.items()
+    }

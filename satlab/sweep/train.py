@@ -1,6 +1,7 @@
 """From train's arguments to finished runs. The command and `satlab.train` both come here."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +45,13 @@ def train(arguments: argparse.Namespace) -> Outcome:
         for note in planned.notes:
             log.info(f"Note: {note}")
         if arguments.dry_run:
-            log.info(dry_run(plans, planned.sweep.tune if planned.sweep else None))
+            log.info(
+                dry_run(plans, planned.sweep.tune if planned.sweep else None, composer.reference)
+            )
+            if seeds := planned.seeds:
+                each = sum(plan.tokens * plan.counts.flops_per_token for plan in plans) / seeds.min
+                most = min(each * seeds.max, seeds.flops or math.inf)
+                log.info(f"With every seed that it may add, its runs take {most:.3g} FLOPs.")
             return Outcome(0)
         if is_sweep and (outer := cluster.outer_rank()) and outer.size > 1:
             raise SatlabError(

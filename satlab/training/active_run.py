@@ -6,8 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
+import torch
+
 from satlab.runs.claims import Claim
 from satlab.runs.folder import RunFolder
+from satlab.runs.ledger import note_begun
 from satlab.runs.provenance import current_code, library_versions
 from satlab.runs.record import AnyRecord, BaseRecord
 from satlab.runs.task import Task
@@ -64,6 +67,7 @@ def create_folder(task: Task, record: BaseRecord, fill: Callable[[RunFolder], No
         fill(draft)
         draft.write_record(record)
         draft.path.rename(path)
+        note_begun(path.parent, record.arm_hash, record.seed)
     finally:
         shutil.rmtree(draft.path, ignore_errors=True)
 
@@ -75,6 +79,15 @@ def note_changes(record: BaseRecord, world: World, settings: Settings) -> None:
         record.resumed_with = [*record.resumed_with, current_code()]
     if (machine := _machine(world, settings)) not in (record.hardware, *record.resumed_on):
         record.resumed_on = [*record.resumed_on, machine]
+    way = {
+        "batch.micro": settings.layout.micro,
+        "trainer.activation_checkpointing": settings.layout.recompute,
+        "trainer.compile": settings.compile,
+        "threads": torch.get_num_threads(),
+        "host_share": settings.host_share,
+    }
+    if way not in record.executions:
+        record.executions = [*record.executions, way]
 
 
 def _machine(world: World, settings: Settings) -> dict[str, Any]:

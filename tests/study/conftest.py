@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import record_of
+from tests.helpers import metrics_of, record_of
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,9 @@ def store(train, templates, tmp_path_factory):
 
     def write(label, outcomes, arm_hash=None, **fields):
         arm_hash, folders = arm_hash or label.encode().hex()[:10], []
-        for seed, outcome in enumerate(outcomes):
+        for seed, outcome in (
+            outcomes.items() if isinstance(outcomes, dict) else enumerate(outcomes)
+        ):
             folder = Path(f"runs/s/x-seed{seed}-{arm_hash}")
             shutil.copytree(template, folder, ignore=shutil.ignore_patterns("checkpoints"))
             end = {"val_loss": outcome}
@@ -30,6 +32,10 @@ def store(train, templates, tmp_path_factory):
                 end = {"status": outcome, "val_loss": None}
             record = record_of(folder) | {"arm": label, "arm_hash": arm_hash, "seed": seed} | end
             (folder / "run.json").write_text(json.dumps(record | fields))
+            *earlier, last = metrics_of(folder)
+            last |= {key: (record | fields)[key] for key in ("val_loss", "val_bits_per_byte")}
+            lines = (json.dumps(one) + "\n" for one in (*earlier, last))
+            (folder / "metrics.jsonl").write_text("".join(lines))
             folders.append(folder)
         return folders
 

@@ -17,7 +17,7 @@ from matplotlib.image import imread
 
 from satlab.study import dashboard
 from satlab.study.arms import load_arms
-from satlab.study.comparison import compare as compare_arms
+from satlab.study.comparison import pair_up
 from satlab.study.histories import History
 from satlab.study.metric import Metric
 from satlab.study.report import figures
@@ -111,10 +111,15 @@ def test_a_real_sweep_gives_its_figures_claims_and_command(satlab):
         "satlab compare study=two",
     ]
     assert json.loads(report)["tables"]["cost"][-1]["tokens"] == 4 * 6 * 128
+    assert "We trained 2 arms" in page.partition("<h2>Methods</h2>")[2]
+    assert satlab("compare", "study=two", "metric=train_loss", "out=kept").code == 0
+    assert Path("runs/two/report.json").read_text() == report
+    link = re.search(r"\((\S+splits.png)\)", Path("kept/report.md").read_text())[1]
+    assert Path("kept", link).is_file()
     assert imread("runs/two/loss_curves.png").std() > 0
 
     arms = load_arms(Path("runs/two"))
-    (group,) = compare_arms(arms, [], {arms[0]: arms[1:]}, Metric()).groups
+    (group,) = pair_up(arms, [], {arms[0]: arms[1:]}, Metric()).groups
     _, by_flops, _, paired = figures.curves(
         group, {a: list(map(History.of, a.runs)) for a in arms}
     ).axes

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from satlab.errors import SatlabError
 from satlab.sweep import tuning
 from satlab.sweep.tuning import Search, Tune
 from tests.helpers import SMALL, crash, plan_of, press_ctrl_c, record_of
@@ -44,6 +45,43 @@ def search(loss_at):
 )
 def test_the_grid_grows_until_the_best_rate_lies_inside(loss_at, extensions, result):
     assert search(loss_at) == ([[1, 2, 4], *([rate] for rate in extensions)], result)
+
+
+def test_several_keys_are_tuned_in_turn():
+    losses, grids = {}, {"optim.lr": [0.01, 0.02, 0.04], "optim.momentum": [0.5, 0.7, 0.9]}
+
+    def find(trial):
+        values = trial.config.optim.lr, trial.config.optim.momentum
+        losses[values] = abs(math.log(values[0] / 0.04)) - values[1]
+        return SimpleNamespace(is_done=True, val_loss=losses[values])
+
+    def searched(**keys):
+        return Search(
+            plan_of("optim=muon"), Tune(**keys), find, lambda _: plan_of().config.arch
+        ).next()
+
+    found = searched(**grids)
+    assert found.values == {"optim.lr": 0.04, "optim.momentum": 0.9}
+    assert [stage.is_at_edge for stage in found.stages] == [False, True]  # 1.16 is no momentum
+    assert found.number_of_trials == len(losses) == 6
+    for key, message in (("batch.micro", "changes nothing"), ("arch.init_sd", "init_sd")):
+        with pytest.raises(SatlabError, match=message):
+            searched(**{key: [1, 2, 4]})
+
+
+@pytest.mark.slow
+def test_what_is_tuned_for_every_arm_is_no_confound_and_is_drawn(satlab):
+    keys = "optim.adam_lr: [0.003, 0.01, 0.03], arch.init_std: [0.02, 0.04, 0.08]"
+    Path("tuned.yaml").write_text(SWEEP.replace("optim.lr: [0.01, 0.1, 1]", keys))
+    assert satlab(*COMMAND, "optim=muon").code == 0
+    assert satlab("compare", "study=tuned").code == 0
+    report = json.loads(Path("runs/tuned/report.json").read_text())
+    chosen = [row for row in report["tables"]["tuning"] if row["choice"] and row["arm"] == "san"]
+    definition = record_of(next(Path("runs/tuned").glob("san-seed*")))["definition"]
+    assert definition["optim"]["adam_lr"] == chosen[0]["optim.adam_lr"]
+    assert definition["model"].get("init_std", 0.02) == chosen[1]["arch.init_std"]
+    assert all("edge" in one["detail"] for one in report["confounds"])
+    assert "optim.adam_lr" in Path("runs/tuned/report/rates.svg").read_text()
 
 
 def assert_tuned():
@@ -100,7 +138,7 @@ def test_tuning_works_on_the_parallel_launcher(satlab):
         ("seed: 7", "seed: 0", "would flatter"),
         ("[0.01, 0.1, 1]", "[0.1, 1]", "three rates"),
         ("vanilla: []", "vanilla: [optim.lr=1]", "both sets and tunes"),
-        ("optim.lr:", "optim.clip:", "Unknown key tune.optim.clip"),
+        ("optim.lr:", "optim.clp:", "Unknown key optim.clp"),
     ],
 )
 def test_an_unfair_or_faulty_search_is_refused(satlab, old, new, said):

@@ -12,7 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from satlab.study.arms import Arm
-from satlab.study.comparison import Group, Row
+from satlab.study.comparison import Group
+from satlab.study.contrast import Contrast
 from satlab.study.histories import History
 from satlab.study.metric import Metric
 from satlab.study.scaling import Scaling
@@ -57,9 +58,9 @@ def curves(group: Group, histories: Histories) -> Figure:
     return figure
 
 
-def forest(rows: Sequence[Row]) -> Figure:
-    figure = Figure(figsize=(10, 1.2 + 0.42 * max(1, len(rows))), layout="constrained")
-    draw_forest(figure.subplots(), rows)
+def forest(contrasts: Sequence[Contrast]) -> Figure:
+    figure = Figure(figsize=(10, 1.2 + 0.42 * max(1, len(contrasts))), layout="constrained")
+    draw_forest(figure.subplots(), contrasts)
     return figure
 
 
@@ -70,8 +71,35 @@ def overview(group: Group, histories: Histories, title: str) -> Figure:
     losses, paired, final = figure.subplots(1, 3)
     draw_losses(losses, group, histories, "tokens")
     draw_paired(paired, group, histories)
-    draw_forest(final, group.rows)
+    draw_forest(final, [row.contrast for row in group.rows])
     _legend(figure, group)
+    return figure
+
+
+def tuning_curves(arms: Sequence[Arm]) -> Figure:
+    """Each arm's loss against each tuned key. A cross at the top is a trial that diverged."""
+    tuned = {arm.label: arm.tuning for arm in arms if arm.tuning}
+    keys = list(dict.fromkeys(key for tuning in tuned.values() for key in tuning.values))
+    figure = Figure(figsize=(4 + 4.5 * len(keys), 4.2), layout="constrained")
+    panels = dict(zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True))
+    tried: dict[str, set[float]] = {key: set() for key in keys}
+    for number, tuning in enumerate(tuned.values()):
+        for stage in tuning.stages:
+            axes, style, losses = panels[stage.key], style_of(number), dict(stage.trials)
+            axes.plot(list(losses), np.array(list(losses.values()), float), marker=".", **style)
+            axes.plot(stage.rate, losses[stage.rate], "D", color=style["color"])
+            diverged = [value for value, loss in stage.trials if loss is None]
+            top = {"transform": axes.get_xaxis_transform(), "color": style["color"]}
+            axes.plot(diverged, [0.97] * len(diverged), "x", **top)
+            tried[stage.key] |= losses.keys()
+    for key, axes in panels.items():
+        values = sorted(tried[key])
+        axes.set(xscale="log" if values[0] else "linear", xlabel=f"{key}; diamond: chosen")
+        axes.set_xticks(values, [f"{value:g}" for value in values])
+        axes.minorticks_off()
+    panels[keys[0]].set_ylabel("the trial's validation loss")
+    handles = [Line2D([], [], **style_of(number)) for number in range(len(tuned))]
+    figure.legend(handles, list(tuned), loc="outside right center")
     return figure
 
 
@@ -134,34 +162,30 @@ def draw_paired(axes: Axes, group: Group, histories: Histories) -> None:
     _short_numbers(axes)
 
 
-def draw_forest(axes: Axes, rows: Sequence[Row]) -> None:
-    numbers: dict[Arm, int] = {}
-    for line, row in enumerate(rows):
-        numbers[row.baseline] = numbers.get(row.baseline, 0) + 1
-        if found := row.judgement:
-            colour, seeds = (
-                style_of(numbers[row.baseline])["color"],
-                list(found.paired.by_seed.values()),
-            )
+def draw_forest(axes: Axes, contrasts: Sequence[Contrast]) -> None:
+    numbers: dict[str, int] = {}
+    for line, one in enumerate(contrasts):
+        numbers[one.baseline] = numbers.get(one.baseline, 0) + 1
+        if found := one.judgement:
+            colour, interval = style_of(numbers[one.baseline])["color"], one.interval or ()
             if margin := found.paired.margin:
                 axes.fill_between(
                     [-margin, margin], line - 0.5, line + 0.5, color="#e6e6e6", linewidth=0
                 )
+            seeds = list(found.paired.by_seed.values())
             axes.plot(seeds, [line + 0.2] * len(seeds), ".", color=colour, alpha=0.7)
-            axes.plot(
-                found.interval or [], [line] * len(found.interval or []), color=colour, linewidth=2
-            )
+            axes.plot(interval, [line] * len(interval), color=colour, linewidth=2)
             axes.plot(found.paired.mean, line, "D", color=colour)
     axes.axvline(0, color=COLOURS[0], linewidth=1)
-    against = [f" against {row.baseline.label}" if len(numbers) > 1 else "" for row in rows]
     labels = [
-        f"{row.arm.label}{own}\n{row.verdict}" for row, own in zip(rows, against, strict=True)
+        f"{one.arm}{f' against {one.baseline}' if len(numbers) > 1 else ''}\n{one.verdict}"
+        for one in contrasts
     ]
-    axes.set_yticks(range(len(rows)), labels)
-    axes.set_ylim(max(1, len(rows)) - 0.5, -0.5)
+    axes.set_yticks(range(len(contrasts)), labels)
+    axes.set_ylim(max(1, len(contrasts)) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(6))
-    names = " or ".join(dict.fromkeys(row.metric.name for row in rows))
-    has_margin = any(row.judgement and row.judgement.paired.margin for row in rows)
+    names = " or ".join(dict.fromkeys(one.metric.name for one in contrasts))
+    has_margin = any(one.judgement and one.judgement.paired.margin for one in contrasts)
     axes.set(
         title=f"Difference in {names}",
         xlabel="interval; a dot per seed" + ("; grey: margin" if has_margin else ""),

@@ -1,5 +1,6 @@
 """Write the report: one page, and Markdown, JSON, tables and figures beside it."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,18 +8,26 @@ from typing import Any
 from satlab.files import write_bytes
 from satlab.runs.evaluations import saved_findings
 from satlab.study.comparison import Comparison
+from satlab.study.contrast import Contrast
+from satlab.study.findings import Findings
 from satlab.study.histories import History
 from satlab.study.report import figures, prose, tables
+from satlab.study.report.methods import methods_paragraph
 from satlab.study.report.pages import Picture, save_data, save_figure, save_pages, save_tables
-from satlab.study.scaling import Scaling
 
-OWN_PARTS = ("curves-*", "forest.*", "scaling.*", "compute.*", "tuning.*", "settings.*")
+OWN_PARTS = (
+    "curves-*", "forest.*", "scaling.*", "compute.*", "tuning.*", "rates.*", "settings.*",
+    "summary.*",
+)  # fmt: skip
+TEMPLATE = Path(__file__).with_name("report")
 
 
-def write_report(study: Path, comparison: Comparison, scaling: Scaling, command: str) -> None:
+def write_report(study: Path, out: Path, findings: Findings, command: str) -> None:
+    comparison, scaling = findings.main, findings.scaling
     histories = {arm: list(map(History.of, arm.runs)) for arm in comparison.arms}
     found = [
-        tables.verdict_table(comparison),
+        tables.verdict_table(findings.contrasts),
+        tables.summary_table([one.contrasts for one in findings.comparisons]),
         tables.seed_table(comparison),
         tables.matching_table(comparison),
         tables.difference_table(comparison),
@@ -26,61 +35,63 @@ def write_report(study: Path, comparison: Comparison, scaling: Scaling, command:
         tables.cost_table(comparison, histories),
         *tables.scaling_tables(scaling),
     ]
-    by_name = save_tables(study, found, OWN_PARTS)
+    by_name = save_tables(out, found, OWN_PARTS)
+    pictures: dict[str, Any] = dict.fromkeys(("forest", "laws", "rates"))
     with figures.styled():
-        pictures = {
-            "curves": [
-                save_figure(
-                    study,
-                    f"curves-{number}",
-                    figures.curves(group, histories),
-                    f"Against {group.baseline.label}",
-                )
-                for number, group in enumerate(comparison.groups, start=1)
-            ],
-            "forest": save_figure(study, "forest", figures.forest(comparison.rows), "Forest plot")
-            if comparison.rows
-            else None,
-            "laws": save_figure(study, "scaling", figures.scaling_laws(scaling), "Scaling")
-            if "scaling" in by_name
-            else None,
-        }
+        pictures["curves"] = [
+            save_figure(
+                out,
+                f"curves-{number}",
+                figures.curves(group, histories),
+                f"Against {group.baseline.label}",
+            )
+            for number, group in enumerate(comparison.groups, start=1)
+        ]
+        if comparison.rows:
+            forest = figures.forest(comparison.contrasts)
+            pictures["forest"] = save_figure(out, "forest", forest, "Forest plot")
+        if "scaling" in by_name:
+            pictures["laws"] = save_figure(out, "scaling", figures.scaling_laws(scaling), "Scaling")
+        if "tuning" in by_name:
+            rates = figures.tuning_curves(comparison.arms)
+            pictures["rates"] = save_figure(out, "rates", rates, "Loss against learning rate")
         overview = figures.overview(comparison.groups[0], histories, f"Study: {study.name}")
-        write_bytes(study / "loss_curves.png", figures.render(overview, "png"))
+        write_bytes(out / "loss_curves.png", figures.render(overview, "png"))
+    absent = [
+        {"text": prose.absence(one), "outcome": "absent", "claim": one.claim}
+        for one in comparison.absent
+    ]
     words: dict[str, Any] = {
         "study": study.name,
         "claims": list(dict.fromkeys(sweep.claim for sweep in comparison.sweeps if sweep.claim)),
-        "verdicts": [
-            {"text": prose.sentence(row), "outcome": row.outcome, "claim": row.claim}
-            for row in comparison.rows
-        ]
-        + [
-            {"text": prose.absence(one), "outcome": "absent", "claim": one.claim}
-            for one in comparison.absent
-        ],
-        "method": " ".join(prose.method(comparison).split()),
-        "notes": [*comparison.notes, *prose.scaling_notes(scaling)],
+        "verdicts": [*map(verdict_in_words, findings.contrasts), *absent],
+        "method": prose.method(findings.contrasts),
+        "methods": methods_paragraph(findings),
+        "notes": [*findings.notes, *prose.scaling_notes(scaling)],
         "commands": [*prose.commands(comparison), command],
     }
-    content = (
-        words
-        | pictures
-        | {
-            "confounds": prose.confound_lines(comparison),
-            "tables": by_name,
-            "evaluations": dict(_evaluations(comparison)),
-        }
+    shown = {
+        "confounds": prose.confound_lines(findings.comparisons),
+        "tables": by_name,
+        "evaluations": dict(_evaluations(comparison, out)),
+    }
+    save_pages(out, TEMPLATE, words | pictures | shown)
+    confounds = dict.fromkeys(
+        (row.arm.label, row.baseline.label, *confound)
+        for one in findings.comparisons
+        for row in one.rows
+        for confound in row.confounds
     )
-    save_pages(study, Path(__file__).with_name("report"), content)
-    confounds = [
-        {"arm": row.arm.label, "baseline": row.baseline.label, **one._asdict()}
-        for row in comparison.rows
-        for one in row.confounds
-    ]
-    save_data(study, words | {"confounds": confounds}, by_name)
+    keys = ("arm", "baseline", "key", "detail")
+    listed = [dict(zip(keys, confound, strict=True)) for confound in confounds]
+    save_data(out, words | {"confounds": listed}, by_name)
 
 
-def _evaluations(comparison: Comparison) -> Iterator[tuple[str, list[Picture]]]:
+def verdict_in_words(contrast: Contrast) -> dict[str, str | None]:
+    return {"text": prose.sentence(contrast), "outcome": contrast.outcome, "claim": contrast.claim}
+
+
+def _evaluations(comparison: Comparison, out: Path) -> Iterator[tuple[str, list[Picture]]]:
     """The figures of each arm's first seed that has any for its newest step."""
     for arm in comparison.arms:
         for run in arm.runs:
@@ -89,7 +100,7 @@ def _evaluations(comparison: Comparison) -> Iterator[tuple[str, list[Picture]]]:
                 for name in saved_findings(run.folder, run.record.step)
             ]
             if present := [path for path in paths if path.exists()]:
-                links = (f"{run.folder.path.name}/eval/{path.name}" for path in present)
+                links = (os.path.relpath(path, out) for path in present)
                 yield (
                     f"{arm.label}, seed {run.record.seed}",
                     [

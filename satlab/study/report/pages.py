@@ -31,7 +31,7 @@ class Picture(NamedTuple):
 def save_tables(study: Path, tables: Iterable[Table], stale: Iterable[str]) -> dict[str, Table]:
     """Save and return the tables that have rows. `stale` matches an earlier report's files."""
     folder, by_name = study / PARTS, {table.name: table for table in tables if table.rows}
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for path in (path for pattern in stale for path in folder.glob(pattern)):
         path.unlink()
     for name, table in by_name.items():

@@ -1,11 +1,12 @@
 """What the report says in words."""
 
 import shlex
-from collections.abc import Iterator
-from statistics import fmean
+from collections.abc import Iterator, Sequence
 
 from satlab.runs.folder import CONFIG_FILE
-from satlab.study.comparison import Absent, Comparison, Row
+from satlab.study.comparison import Absent, Comparison
+from satlab.study.contrast import Contrast
+from satlab.study.metric import BITS
 from satlab.study.scaling import Scaling
 
 RELATIONS = {
@@ -18,25 +19,25 @@ RELATIONS = {
 }
 
 
-def sentence(row: Row) -> str:
-    arm, baseline, judgement = row.arm.label, row.baseline.label, row.judgement
+def sentence(contrast: Contrast) -> str:
+    arm, baseline, judgement = contrast.arm, contrast.baseline, contrast.judgement
     if not judgement:
-        return f"{arm} against {baseline}: {row.outcome}."
-    paired, caveats = judgement.paired, row.verdict.removeprefix(row.outcome)
-    difference = f"Its {row.metric} differs by {paired.mean:+.4f}"
-    if (theirs := fmean(map(row.metric.values(row.baseline).__getitem__, paired.by_seed))) > 0:
-        difference += f", or {paired.mean / theirs:+.2%}"
-    if not judgement.interval:
-        return f"{arm} against {baseline}: {row.verdict}. {difference}."
-    low, high = judgement.interval
-    within = (
-        f", within {paired.margin:.3g} by two one-sided tests"
-        if row.outcome == "equivalent"
-        else ""
+        return f"{arm} against {baseline}: {contrast.outcome}."
+    paired, caveats = judgement.paired, contrast.verdict.removeprefix(contrast.outcome)
+    difference = f"Its {contrast.metric} differs by {paired.mean:+.4f}"
+    if contrast.baseline_mean and contrast.baseline_mean > 0:
+        difference += f", or {paired.mean / contrast.baseline_mean:+.2%}"
+    if not contrast.interval:
+        return f"{arm} against {baseline}: {contrast.verdict}. {difference}."
+    low, high = contrast.interval
+    within = f", within {paired.margin:.3g}" if contrast.outcome == "equivalent" else ""
+    if within and not judgement.is_sequential:
+        within += " by two one-sided tests"
+    needed = (
+        f" A verdict would take {contrast.seeds_needed} seeds." if contrast.seeds_needed else ""
     )
-    needed = f" A verdict would take {row.seeds_needed} seeds." if row.seeds_needed else ""
     return (
-        f"{arm} {RELATIONS[row.outcome]} {baseline}{within}{caveats}. {difference}. Over "
+        f"{arm} {RELATIONS[contrast.outcome]} {baseline}{within}{caveats}. {difference}. Over "
         f"{len(paired.by_seed)} seeds, the interval is {low:+.4f} to {high:+.4f}.{needed}"
     )
 
@@ -45,23 +46,49 @@ def absence(absent: Absent) -> str:
     return f"{absent.label} has no verdict, since {absent.reason}."
 
 
-def method(comparison: Comparison) -> str:
-    margins = " or ".join(dict.fromkeys(f"{r.margin:.3g}" for r in comparison.rows if r.margin))
-    margin = "No margin is set, so no arm can be equivalent."
-    if margins:
-        margin = f"Equivalent means within {margins}, by two one-sided tests."
-    return (
-        "Differences are arm minus baseline, paired by seed. Intervals are Student's t, at 95% or\n"
-        "wider, as Holm's correction for the number of comparisons sets them. Unresolved does not\n"
-        f"mean equal. {margin}"
-    )
+def method(contrasts: Sequence[Contrast]) -> str:
+    """How the verdicts were reached."""
+    judgements = [one.judgement for one in contrasts if one.judgement]
+    levels = sorted({1 - one.alpha for one in judgements if one.is_sequential})
+    is_fixed = not levels or any(not one.is_sequential for one in judgements)
+    lines = ["Differences are arm minus baseline, paired by seed."]
+    if is_fixed:
+        lines.append(
+            "Intervals are Student's t, at 95% or wider, as Holm's correction for the number of "
+            "comparisons sets them."
+        )
+    if levels:
+        lines.append(
+            "Where seeds were added until a verdict appeared, intervals are Student's t at "
+            f"{' or '.join(f'{level:.2%}' for level in levels)}, so that all of them hold at "
+            "every look in 95% of studies."
+        )
+    if len({one.metric.name for one in contrasts if one.metric.name != BITS}) > 1:
+        if any("secondary" in one.caveats for one in contrasts):
+            lines.append("The secondary metrics are corrected together, apart from the primary.")
+        else:
+            lines.append("The correction covers all the metrics.")
+    lines.append("Unresolved does not mean equal.")
+    margins = " or ".join(dict.fromkeys(f"{one.margin:.3g}" for one in contrasts if one.margin))
+    if not margins:
+        lines.append("No margin is set, so no arm can be equivalent.")
+    elif is_fixed:
+        lines.append(
+            f"Equivalent means within {margins}, by two one-sided tests, and has their narrower "
+            "interval beside it."
+        )
+    else:
+        lines.append(f"Equivalent means that the interval lies within {margins}.")
+    return " ".join(lines)
 
 
-def confound_lines(comparison: Comparison) -> list[str]:
+def confound_lines(comparisons: Sequence[Comparison]) -> list[str]:
+    found: dict[tuple[str, str], list[str]] = {}
+    for row in (row for one in comparisons for row in one.rows if row.confounds):
+        found.setdefault((row.arm.label, row.baseline.label), []).extend(map(str, row.confounds))
     return [
-        f"{row.arm.label} against {row.baseline.label}: {'; '.join(map(str, row.confounds))}."
-        for row in comparison.rows
-        if row.confounds
+        f"{arm} against {baseline}: {'; '.join(dict.fromkeys(confounds))}."
+        for (arm, baseline), confounds in found.items()
     ] or ["None found."]
 
 

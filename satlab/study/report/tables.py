@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from satlab.study.arms import Arm
 from satlab.study.comparison import Comparison
+from satlab.study.contrast import Contrast
 from satlab.study.differences import model_differences, other_differences
 from satlab.study.histories import History
 from satlab.study.scaling import Estimate, Scaling
@@ -44,31 +46,47 @@ def columns_from(*described: str) -> list[Column]:
     return [Column(*one.split(":")) for one in described]
 
 
-def verdict_table(comparison: Comparison) -> Table:
+def verdict_table(contrasts: Sequence[Contrast]) -> Table:
     rows = []
-    for row in comparison.rows:
-        found = row.judgement
+    for one in contrasts:
         figures: list[Any] = [0, *[None] * 5]
-        if found:
-            seeds, (low, high) = len(found.paired.by_seed), found.interval or (None, None)
-            level = 1 - found.alpha if found.interval else None
+        if found := one.judgement:
+            seeds, (low, high) = len(found.paired.by_seed), one.interval or (None, None)
+            level = 1 - found.shown_alpha if one.interval else None
             figures = [seeds, found.paired.mean, low, high, level, found.p_holm]
-        rows.append(
-            [
-                row.arm.label,
-                row.baseline.label,
-                str(row.metric),
-                *figures,
-                row.verdict,
-                row.seeds_needed,
-                row.margin,
-            ]
-        )
+        names = one.arm, one.baseline, str(one.metric)
+        rows.append([*names, *figures, one.verdict, one.seeds_needed, one.margin])
     columns = columns_from(
         "arm", "baseline", "metric", "seeds:d", "difference:+.4f", "low:+.4f", "high:+.4f",
         "level:.1%", "p (Holm):.2g", "verdict", "seeds needed", "margin:.3g",
     )  # fmt: skip
     return Table("verdicts", "Differences", columns, rows)
+
+
+def summary_table(by_metric: Sequence[Sequence[Contrast]]) -> Table:
+    """The table for a paper: a row for each arm, and for each metric its mean and its difference.
+
+    Each metric's contrasts are of the same arms, in the same order.
+    """
+
+    def cells(one: Contrast) -> list[Any]:
+        if not one.judgement or one.baseline_mean is None:
+            return [None, one.verdict]
+        mean = one.judgement.paired.mean
+        interval = " [{:+.4f}, {:+.4f}]".format(*one.interval) if one.interval else ""
+        return [one.baseline_mean + mean, f"{mean:+.4f}{interval} {one.verdict}"]
+
+    rows: list[list[Any]] = []
+    for baseline, group in groupby(zip(*by_metric, strict=True), lambda arm: arm[0].baseline):
+        arms = list(group)
+        # The baseline's own mean is that of the comparison with the most seeds.
+        fullest = max(arms, key=lambda arm: len(j.paired.by_seed) if (j := arm[0].judgement) else 0)
+        rows.append([baseline, *(x for one in fullest for x in (one.baseline_mean, "baseline"))])
+        rows += [[arm[0].arm, *(cell for one in arm for cell in cells(one))] for arm in arms]
+    columns = [Column("arm")]
+    for name in (contrasts[0].metric.name for contrasts in by_metric if contrasts):
+        columns += [Column(name, ".4f"), Column(f"difference in {name}")]
+    return Table("summary", "Summary", columns, rows)
 
 
 def seed_table(comparison: Comparison) -> Table:
@@ -118,20 +136,23 @@ def difference_table(comparison: Comparison) -> Table:
 
 
 def tuning_table(comparison: Comparison) -> Table:
+    """A trial has its value in the column of the key that it tried."""
+    stages = [(arm, one) for arm in comparison.arms if arm.tuning for one in arm.tuning.stages]
+    keys = list(dict.fromkeys(stage.key for _, stage in stages))
     rows = [
         [
             arm.label,
-            tuning.seed,
-            tuning.steps,
-            rate,
+            stage.seed,
+            stage.steps,
+            *(value if key == stage.key else None for key in keys),
             loss or "diverged",
-            "chosen" if rate == tuning.rate else "",
+            "chosen" if value == stage.rate else "",
         ]
-        for arm in comparison.arms
-        if (tuning := arm.tuning)
-        for rate, loss in tuning.trials
+        for arm, stage in stages
+        for value, loss in stage.trials
     ]
-    columns = columns_from("arm", "seed:d", "steps:,", "optim.lr:g", "val_loss:.4f", "choice")
+    tried = (f"{key}:g" for key in keys)
+    columns = columns_from("arm", "seed:d", "steps:,", *tried, "val_loss:.4f", "choice")
     return Table("tuning", "Tuning", columns, rows)
 
 
@@ -147,7 +168,9 @@ def cost_table(comparison: Comparison, histories: Mapping[Arm, list[History]]) -
             sum(n * one.total_seconds for n, one in zip(devices, histories[arm], strict=True))
             / 3600
         )
-        trials = len(arm.tuning.trials) * arm.tuning.steps / arm.first.steps if arm.tuning else 0
+        trials = (
+            arm.tuning.number_of_trials * arm.tuning.steps / arm.first.steps if arm.tuning else 0
+        )
         names = ", ".join(sorted({run.record.hardware["name"] for run in arm.runs}))
         flops = float(tokens * arm.first.flops_per_token)
         rows.append([arm.label, len(arm.runs), tokens, flops, hours, trials * arm.flops, names])

@@ -1,0 +1,1 @@
+"""Verdicts for the runs of any trainer, from a table of their results."""

@@ -1,0 +1,94 @@
+"""Read a table of results, as spreadsheets save it."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from satlab.errors import SatlabError
+from satlab.study.outside.results import KEYS, Results, by_arm, check_columns
+
+DELIMITERS = ",;\t"
+NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "diverged", "failed")
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?"
+
+
+def read_table(path: Path, metrics: Sequence[str]) -> dict[str, Results]:
+    """Each metric's results. A column's name matches in any case."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise SatlabError(f'{path} is not in UTF-8. Save it as "CSV UTF-8".') from None
+    except OSError as error:
+        raise SatlabError(f"{path} cannot be read: {error.strerror}.") from None
+    rows = max((_rows(text, one, path) for one in DELIMITERS), key=_keys_in_header)
+    wanted = {name.casefold(): name for name in (*KEYS, *metrics)}
+    header = [wanted.get(name.casefold(), name) for name in rows[0][1]] if rows else []
+    check_columns(header, metrics, str(path))
+    records = []
+    for line, fields in rows[1:]:
+        if any(fields[len(header) :]):
+            raise SatlabError(
+                f"{path}, line {line}: the row has more fields than the header. Put quotes around "
+                "a name or a number that holds a comma."
+            )
+        record = dict.fromkeys(header, "") | dict(zip(header, fields, strict=False))
+        if lacking := [key for key in KEYS if not record[key]]:
+            raise SatlabError(f"{path}, line {line}: the {lacking[0]} is empty. Fill it in.")
+        records.append((line, record))
+    found = {}
+    for metric in metrics:
+        values = _numbers([(line, record[metric]) for line, record in records], metric, path)
+        runs = [(record["arm"], _seed(record["seed"])) for _, record in records]
+        found[metric] = by_arm(((*run, x) for run, x in zip(runs, values, strict=True)), str(path))
+    return found
+
+
+def _rows(text: str, delimiter: str, path: Path) -> list[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the number of its line."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    try:
+        rows = [(reader.line_num, [field.strip() for field in row]) for row in reader]
+    except csv.Error as error:
+        raise SatlabError(f"{path}, line {reader.line_num}: {error}.") from None
+    rows = [(line, fields) for line, fields in rows if any(fields)]
+    # Excel may name its delimiter in a line before the header.
+    return rows[1:] if rows and rows[0][1][0].startswith("sep=") else rows
+
+
+def _keys_in_header(rows: list[tuple[int, list[str]]]) -> int:
+    return sum(name.casefold() in KEYS for name in rows[0][1]) if rows else 0
+
+
+def _seed(text: str) -> int | str:
+    """A spreadsheet may write seed 1 as 1.0."""
+    return int(found[1]) if (found := re.fullmatch(r"(\d+)([.,]0+)?", text)) else text
+
+
+def _numbers(cells: list[tuple[int, str]], metric: str, path: Path) -> list[float]:
+    """A comma is the decimal mark, unless it could as well separate thousands in every cell."""
+    with_comma = [(line, text) for line, text in cells if "," in text]
+    could_be_thousands = (
+        re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+", text) for _, text in with_comma
+    )
+    if with_comma and (all(could_be_thousands) or any("." in text for _, text in cells)):
+        line, text = with_comma[0]
+        raise SatlabError(
+            f"{path}, line {line}: the comma in {text} could be a decimal mark or separate "
+            f"thousands. Save {metric} with a decimal point, and with no other mark."
+        )
+    numbers = []
+    for line, text in cells:
+        plain = text.casefold().replace(",", ".").replace("\N{MINUS SIGN}", "-")
+        if plain in NO_VALUE:
+            numbers.append(math.nan)
+        elif re.fullmatch(NUMBER, plain):
+            numbers.append(float(plain))
+        else:
+            raise SatlabError(
+                f"{path}, line {line}: {metric} is {text!r}, which is no plain number. Correct it, "
+                "or leave it empty for a run without a result."
+            )
+    return numbers

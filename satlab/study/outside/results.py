@@ -1,0 +1,103 @@
+"""Results by arm and seed, from the rows of a table, and their verdicts."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from satlab.errors import SatlabError, suggest
+from satlab.study.contrast import Contrast
+from satlab.study.metric import Metric
+from satlab.study.sequential import MIN_SEEDS, judge_look, level_of_each_look
+from satlab.study.statistics import ALPHA, Paired, judge
+
+KEYS = ("arm", "seed")
+# Each arm's value by seed. It is NaN for a run that gave none, as one that diverged.
+Results = dict[str, dict[Any, float]]
+
+
+def check_columns(columns: Sequence[Any], metrics: Sequence[str], source: str) -> None:
+    names = list(map(str, columns))
+    for name in (*KEYS, *metrics):
+        if name not in names:
+            raise SatlabError(f"{source} has no column {name}. {suggest(name, names)}")
+        if names.count(name) > 1:
+            raise SatlabError(f"{source} has two columns called {name}. Rename one.")
+
+
+def by_arm(rows: Iterable[tuple[str, Any, float]], source: str) -> Results:
+    results: Results = {}
+    for arm, seed, value in rows:
+        if seed in results.setdefault(arm, {}):
+            raise SatlabError(
+                f"{source} has two rows for seed {seed} of {arm}. Keep one row for each run, and "
+                "give each size or setting an arm of its own."
+            )
+        results[arm][seed] = value if math.isfinite(value) else math.nan
+    if not results:
+        raise SatlabError(f"{source} has no rows.")
+    return results
+
+
+def contrasts_of(
+    results: Mapping[Metric, Results],
+    baseline: str | None,
+    margins: Mapping[Metric, float | None],
+    max_seeds: int | None,
+    caveats: Sequence[str] = (),
+) -> list[list[Contrast]]:
+    """For each metric, every arm against the baseline. All of them are judged as one family."""
+    found: dict[tuple[Metric, str], Paired] = {}
+    for metric, arms in results.items():
+        base = arms[baseline := _baseline(list(arms), baseline)]
+        for arm, own in arms.items():
+            gaps = {seed: own[seed] - base[seed] for seed in own if seed in base}
+            gaps = {seed: gap for seed, gap in gaps.items() if not math.isnan(gap)}
+            if arm != baseline and gaps:
+                found[metric, arm] = Paired(gaps, margins.get(metric))
+    size = sum(len(arms) - 1 for arms in results.values())
+    if max_seeds and found:
+        _check_within_plan(found, max_seeds)
+        level = level_of_each_look(MIN_SEEDS, max_seeds, ALPHA / size)
+        judgements = [judge_look(paired, level, MIN_SEEDS) for paired in found.values()]
+    else:
+        judgements = judge(list(found.values()), size - len(found))
+    judged = dict(zip(found, judgements, strict=True))
+
+    def contrast(metric: Metric, arm: str, base_name: str) -> Contrast:
+        own, base, judgement = (
+            results[metric][arm],
+            results[metric][base_name],
+            judged.get((metric, arm)),
+        )
+        used = judgement.paired.by_seed.keys() if judgement else set()
+        # Where seeds were added until a verdict, the baseline has more for the sake of others.
+        missing = (own.keys() if max_seeds else own.keys() | base.keys()) - used
+        mean = fmean(base[seed] for seed in used) if used else None
+        flags = [f"{len(missing)} missing", *caveats] if missing else caveats
+        return Contrast(
+            arm, base_name, metric, judgement, mean, margins.get(metric), flags,
+            obstacle="no seed in common",
+        )  # fmt: skip
+
+    return [
+        [contrast(metric, arm, str(baseline)) for arm in arms if arm != baseline]
+        for metric, arms in results.items()
+    ]
+
+
+def _baseline(arms: list[str], name: str | None) -> str:
+    if (name or "vanilla") in arms:
+        return name or "vanilla"
+    if name is None:
+        raise SatlabError(f"Give baseline= one of: {', '.join(arms)}.")
+    raise SatlabError(f"The baseline {name} is no arm of this table. {suggest(name, arms)}")
+
+
+def _check_within_plan(found: Mapping[tuple[Metric, str], Paired], max_seeds: int) -> None:
+    for (_, arm), paired in found.items():
+        if len(paired.by_seed) > max_seeds:
+            raise SatlabError(
+                f"{arm} has {len(paired.by_seed)} seeds, and the plan allows at most {max_seeds}. "
+                "The rule holds only up to the number that was fixed beforehand."
+            )

@@ -1,0 +1,93 @@
+"""A paragraph for a paper's methods, from what the runs have recorded."""
+
+from collections.abc import Callable, Iterator
+
+from satlab.errors import counted
+from satlab.study.arms import Arm
+from satlab.study.findings import Findings
+from satlab.study.report.prose import method
+
+
+def methods_paragraph(findings: Findings) -> str:
+    arms = findings.main.arms
+    sentences = [*_training(arms), *_tuning(arms), *_seeds(findings), method(findings.contrasts)]
+    keys = {one.key for each in findings.comparisons for row in each.rows for one in row.confounds}
+    if keys:
+        sentences.append(f"Some comparisons are confounded by {', '.join(sorted(keys))}.")
+    if findings.has_grown:
+        sentences.append(
+            "The design was changed after results had been seen, which the intervals ignore."
+        )
+    return " ".join(sentences)
+
+
+def _by_arm(arms: list[Arm], describe: Callable[[Arm], object]) -> str:
+    """One phrase if it holds for all arms, and otherwise each with the arms that it holds for."""
+    labels: dict[str, list[str]] = {}
+    for arm in arms:
+        labels.setdefault(str(describe(arm)), []).append(arm.label)
+    if len(labels) == 1:
+        return next(iter(labels))
+    return " or ".join(f"{phrase} ({', '.join(own)})" for phrase, own in labels.items())
+
+
+def _training(arms: list[Arm]) -> Iterator[str]:
+    def origins(arm: Arm) -> str:
+        return " and ".join(source.origin for source in arm.first.data_sources.values())
+
+    def optimizer(arm: Arm) -> str:
+        optim = arm.first.definition["optim"]
+        return f"{optim.get('target', optim)['name']} at a peak learning rate of {optim['lr']:g}"
+
+    def matching(arm: Arm) -> str:
+        return f"{arm.first.match['reference']} in {arm.first.match['measure']}"
+
+    def precision(arm: Arm) -> str:
+        return " and ".join(sorted({run.record.precision for run in arm.runs}))
+
+    def validation(arm: Arm) -> str:
+        return f"{sum(source.val_tokens for source in arm.first.data_sources.values()):,}"
+
+    versions = sorted({run.record.code.version for arm in arms for run in arm.runs})
+    yield f"We trained {counted(len(arms), 'arm')} with satlab {' and '.join(versions)}."
+    worst = max(abs(arm.first.match["mismatch"]) for arm in arms)
+    yield f"They were matched to {_by_arm(arms, matching)}, to within {worst:.1%}."
+    yield (
+        f"A run took {_by_arm(arms, lambda arm: f'{arm.tokens:,}')} tokens of "
+        f"{_by_arm(arms, origins)}, with a context of "
+        f"{_by_arm(arms, lambda arm: arm.first.definition['seq_len'])} and batches of "
+        f"{_by_arm(arms, lambda arm: format(arm.first.definition['batch_tokens'], ','))} tokens."
+    )
+    schedule = _by_arm(arms, lambda arm: arm.first.definition["schedule"]["name"])
+    yield (
+        f"The optimiser was {_by_arm(arms, optimizer)}, the schedule {schedule}, and the "
+        f"precision {_by_arm(arms, precision)}."
+    )
+    yield f"The validation loss is over {_by_arm(arms, validation)} held-out tokens."
+
+
+def _tuning(arms: list[Arm]) -> Iterator[str]:
+    def effort(arm: Arm) -> str:
+        if not (tuning := arm.tuning):
+            return "no tuning"
+        return (
+            f"{tuning.number_of_trials} trials of {tuning.steps:,} steps on seed {tuning.seed} to "
+            f"tune {' and '.join(tuning.values)}"
+        )
+
+    yield f"An arm got {_by_arm(arms, effort)}."
+
+
+def _seeds(findings: Findings) -> Iterator[str]:
+    arms = findings.main.arms
+    for plan in (sweep.plan for sweep in findings.main.sweeps if sweep.plan):
+        limit = f", or until {plan.flops:.3g} FLOPs were spent" if plan.flops else ""
+        yield (
+            f"By a plan fixed beforehand, each comparison got from {plan.min} to {plan.max} seeds, "
+            f"until it was decided{limit}."
+        )
+    yield f"The number of finished seeds was {_by_arm(arms, lambda arm: len(arm.finished))}."
+    others = [status for arm in arms for status in arm.statuses.values() if status != "finished"]
+    if others:
+        listed = ", ".join(f"{others.count(status)} {status}" for status in sorted(set(others)))
+        yield f"These runs did not finish: {listed}."

@@ -1,0 +1,167 @@
+"""Train a round of seeds, compare, and add seeds only to the comparisons that are still open.
+
+All its state is in the study's folder, so the same command goes on from wherever it stopped.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from satlab.config.compose import Composer
+from satlab.config.launchers import own_launcher
+from satlab.errors import SatlabError, counted
+from satlab.launch.parallel import ParallelLauncher
+from satlab.log import log
+from satlab.runs.sweeps import SeedPlan, Sweep, read_sweeps, save_sweep
+from satlab.runs.task import Task
+from satlab.spec.plan import RunPlan
+from satlab.sweep.launching import launch
+from satlab.sweep.seeds import Seeds
+
+if TYPE_CHECKING:
+    from satlab.study.arms import Arm
+
+ENDED = {"finished", "diverged"}
+
+Run = tuple[str, int]  # an arm's hash and a seed
+
+
+def check_plan(sweeps: Mapping[Path, Sweep]) -> None:
+    from satlab.study.baselines import planned_pairs  # SciPy takes a second to load.
+
+    if len(sweeps) > 1:
+        raise SatlabError("A sweep that adds seeds needs all of its arms in one study.")
+    (sweep,) = sweeps.values()
+    if not planned_pairs(sweep):
+        labels = ", ".join(dict.fromkeys(role.label for role in sweep.roles))
+        raise SatlabError(
+            "A sweep that adds seeds needs an arm to compare with its baseline, which is "
+            f"{sweep.baseline or 'vanilla'}. Give two arms, and seeds.baseline= one of: {labels}."
+        )
+
+
+def run_until_decided(
+    composer: Composer, seeds: Seeds, sweeps: Mapping[Path, Sweep], first: Sequence[Task[RunPlan]]
+) -> tuple[Counter[str], list[Task[RunPlan]]]:
+    """`first` has the first seeds. Returns how the runs ended, and all of them."""
+    ((study, sweep),) = sweeps.items()
+    sweep.plan = plan = _plan(sweep, seeds)
+    arms = {task.arm_hash: task for task in first}
+    runs: dict[Run, Task[RunPlan]] = {}
+    new = [(task.arm_hash, task.seed) for task in first]
+    if plan.flops and (least := sum(map(_flops, first))) > plan.flops:
+        raise SatlabError(
+            f"The first {plan.min} seeds take {least:.3g} FLOPs, which is more than "
+            f"seeds.flops={plan.flops:g}. Raise that, or lower the budget of a run."
+        )
+    new += [run for run in _asked_earlier(study, plan) if run[0] in arms and run not in new]
+    outcomes: Counter[str] = Counter()
+    while True:
+        for arm_hash, seed in new:
+            runs[arm_hash, seed] = arms[arm_hash].with_config(seed=seed)
+        for role in (role for role in sweep.roles if not role.held_back):
+            role.seeds = sorted(seed for arm_hash, seed in runs if arm_hash == role.arm_hash)
+        save_sweep(study, sweep)
+        if not new:
+            break
+        outcomes += launch(composer, [runs[run] for run in sorted(new, key=lambda run: run[1])])
+        if set(outcomes) - ENDED:
+            log.info(
+                "\nSome runs of this round have not ended. The same command goes on from here."
+            )
+            break
+        open_pairs = _look(study, sweep)
+        per_round = seeds.per_round or _seeds_that_fit(composer, open_pairs, arms)
+        new = _next_runs(plan, open_pairs, runs, arms, per_round)
+    return outcomes, list(runs.values())
+
+
+def _plan(sweep: Sweep, seeds: Seeds) -> SeedPlan:
+    from satlab.study.baselines import planned_pairs
+    from satlab.study.sequential import level_of_each_look
+    from satlab.study.statistics import ALPHA
+
+    pairs = planned_pairs(sweep)
+    level = level_of_each_look(seeds.min, seeds.max, ALPHA / len(pairs))
+    limits = seeds.model_dump(include={"first", "min", "max", "flops"})
+    return SeedPlan(level=level, pairs=pairs, **limits)
+
+
+def _asked_earlier(study: Path, plan: SeedPlan) -> list[Run]:
+    roles = (role for sweep in read_sweeps(study) if sweep.plan for role in sweep.roles)
+    asked = ((role.arm_hash, seed) for role in roles for seed in role.seeds if seed in plan.seeds)
+    return list(dict.fromkeys(asked))
+
+
+def _look(study: Path, sweep: Sweep) -> list[tuple[str, str]]:
+    """Log each comparison's verdict so far, and return those that more seeds could decide."""
+    from satlab.study.arms import load_arms
+    from satlab.study.comparison import judge_together, pair_up
+    from satlab.study.metric import Metric
+    from satlab.study.notes import look_at
+    from satlab.study.statistics import DECIDED
+
+    assert sweep.plan
+    arms = {arm.first.arm_hash: arm for arm in load_arms(study, [sweep])}
+    by_baseline: dict[Arm, list[Arm]] = {}
+    for own, base in sweep.plan.pairs:
+        if own in arms and base in arms:
+            by_baseline.setdefault(arms[base], []).append(arms[own])
+    (comparison,) = judge_together([pair_up(list(arms.values()), [sweep], by_baseline, Metric())])
+    look_at(study, comparison)
+    log.info("")
+    open_pairs = []
+    for row in comparison.rows:
+        tried, paired = len(row.expected_seeds), len(row.paired.by_seed) if row.paired else 0
+        contrast, is_decided = row.contrast, row.judgement and row.judgement.outcome in DECIDED
+        said = f"{contrast.arm} against {contrast.baseline}, after {counted(tried, 'seed')}"
+        if is_decided or not row.is_comparable or tried == sweep.plan.max:
+            log.info(f"{said}: {contrast.verdict}.")
+        elif 2 * paired < tried:
+            log.info(f"{said}: most have diverged, so it gets no more.")
+        else:
+            log.info(f"{said}: not decided yet.")
+            open_pairs.append(row.hashes)
+    return open_pairs
+
+
+def _seeds_that_fit(
+    composer: Composer, open_pairs: Sequence[tuple[str, str]], arms: Mapping[str, Task[RunPlan]]
+) -> int:
+    """More than one seed a round may train runs in vain, so it is only for idle devices."""
+    launcher = own_launcher(composer)
+    needed = [arms[arm_hash] for arm_hash in {one for pair in open_pairs for one in pair}]
+    if not needed or not isinstance(launcher, ParallelLauncher):
+        return 1
+    return max(1, launcher.jobs_at_once(needed) // len(needed))
+
+
+def _next_runs(
+    plan: SeedPlan,
+    open_pairs: Sequence[tuple[str, str]],
+    runs: Mapping[Run, Task[RunPlan]],
+    arms: Mapping[str, Task[RunPlan]],
+    per_round: int,
+) -> list[Run]:
+    """Every open comparison gets its next seed, or none does, so the limit favours no arm."""
+    new: list[Run] = []
+    for _ in range(per_round):
+        known, wanted = {*runs, *new}, []
+        for pair in open_pairs:
+            lacking = ([(one, s) for one in pair if (one, s) not in known] for s in plan.seeds)
+            wanted += next(filter(None, lacking), [])
+        wanted = list(dict.fromkeys(wanted))
+        total = sum(_flops(arms[arm_hash]) for arm_hash, _ in (*known, *wanted))
+        if wanted and plan.flops and total > plan.flops:
+            if not new:
+                log.info(
+                    f"Another round would pass seeds.flops={plan.flops:g}, so this is the end."
+                )
+            break
+        new += wanted
+    return new
+
+
+def _flops(task: Task[RunPlan]) -> int:
+    return task.plan.tokens * task.plan.counts.flops_per_token

@@ -1,0 +1,123 @@
+"""No verdict rests on how the runs were logged, executed, lost or edited."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import metrics_of, record_of
+from tests.study.test_compare import confounds, row
+
+BASE, GOOD = [3.0, 3.2, 3.4], [2.9, 3.099, 3.301]
+
+
+def with_curve(folders, every, gap=0.0):
+    """Give each run the same falling loss, validated at every so many of 30 steps."""
+    for seed, folder in enumerate(folders):
+        last, steps = metrics_of(folder)[-1], [*range(every, 30, every), 30]
+        losses = [3 + seed / 10 + 6 / step**0.5 + gap * (1 + seed / 100) for step in steps]
+        lines = (
+            json.dumps(last | {"step": step, "tokens": 128 * step, "val_loss": loss}) + "\n"
+            for step, loss in zip(steps, losses, strict=True)
+        )
+        (folder / "metrics.jsonl").write_text("".join(lines))
+        record = record_of(folder) | {"step": 30, "steps": 30, "val_loss": losses[-1]}
+        (folder / "run.json").write_text(json.dumps(record))
+
+
+def test_interpolation_is_not_taken_for_a_difference(compare, store):
+    with_curve(store("vanilla", BASE), every=5)
+    with_curve(store("sparse", BASE), every=10, gap=0.001)
+    with_curve(store("offset", BASE), every=7, gap=0.001)
+    with_curve(store("far", BASE), every=7, gap=1)
+    out = compare("study=s", "at.tokens=1920").out
+    assert " +0.0010 " in row(out, "sparse")
+    assert row(out, "offset").endswith("unresolved")
+    assert row(out, "far").endswith("worse")
+
+
+def test_how_runs_were_executed_confounds_speed_but_not_loss(compare, train):
+    train()
+    train("arm=slow", "arch=resformer", "batch.micro=1", "trainer.activation_checkpointing=true")
+    moved = train("arm=moved", "arch=satformer")
+    record = record_of(moved)
+    record["hardware"] |= {"name": "H100", "devices": 8}
+    record["libraries"]["torch"] = "2.0"
+    (moved / "run.json").write_text(json.dumps(record))
+    out = compare("metric=tokens_per_second").out
+    assert confounds(out, "slow") == ["batch.micro", "trainer.activation_checkpointing"]
+    assert confounds(out, "moved") == ["libraries.torch", "device", "trainer.devices"]
+    assert not confounds(compare("metric=tokens_per_second", "tests=batch,trainer").out, "slow")
+    out = compare().out
+    assert ("None found" in out, "and so with other rounding" in out) == (True, True)
+
+
+@pytest.mark.parametrize("third", ["running", "interrupted", None])
+def test_a_seed_without_a_result_stands_beside_the_verdict(compare, store, third):
+    store("vanilla", BASE)
+    store("good", [*GOOD[:2], third] if third else GOOD[:2])
+    assert row(compare("study=s").out, "good").endswith("better (1 missing)")
+
+
+def test_removed_runs_and_arms_are_remembered(compare, train):
+    runs = {
+        (a, s): train(f"arch={a}", f"seed={s}") for a in ("vanilla", "resformer") for s in range(3)
+    }
+    for folder in (runs["vanilla", 1], runs["resformer", 1], train("arch=satformer")):
+        shutil.rmtree(folder)
+    out = compare().out
+    assert row(out, "resformer").endswith("(1 missing)")
+    assert "seed 1 (removed)" in out
+    assert "Every run of the arms with these hashes has been removed" in out
+
+
+@pytest.mark.parametrize("key", ["val_loss", "val_bits_per_byte"])
+def test_an_edited_result_stops_the_comparison(compare, store, key):
+    folder = store("vanilla", BASE)[1]
+    record = record_of(folder)
+    (folder / "run.json").write_text(json.dumps(record | {key: record[key] + 0.01}))
+    result = compare("study=s")
+    assert (result.code, f"run.json has {key}" in result.err) == (2, True)
+
+
+def test_equivalent_has_the_interval_of_its_test_beside_it(compare, store):
+    store("vanilla", BASE)
+    store("close", np.add(BASE, [0.0, 0.003, 0.0065]).tolist())
+    # 0.00317 +- 2.920 * 0.00325 / sqrt(3), where the 95% interval would reach 0.0112
+    found = row(compare("study=s", "margin=0.01").out, "close").split()
+    assert found[-3:] == ["[-0.0023,", "+0.0087]", "equivalent"]
+
+
+def test_a_study_that_grew_after_a_look_says_so(compare, store):
+    store("vanilla", [*BASE, "running"])
+    store("good", [*GOOD, "running"])
+    compare("study=s")
+    for folder in Path("runs/s").glob("*-seed3-*"):
+        shutil.rmtree(folder)
+    store("vanilla", {3: 3.1})
+    store("good", {3: 3.0})
+    assert "no longer holds" not in compare("study=s").out
+    store("vanilla", {4: 3.1})
+    store("good", {4: 3.0})
+    for _ in range(2):
+        assert "seeds.max=N" in compare("study=s").out
+
+
+def test_several_metrics_share_one_correction_unless_one_is_primary(satlab, compare, store):
+    for label, losses, scores in (("vanilla", BASE, BASE), ("good", GOOD, [3.1, 3.27, 3.53])):
+        for folder, score in zip(store(label, losses), scores, strict=True):
+            saved = {"format": 1, "step": 6, "metrics": {"piqa/acc": score, "sciq/acc": -score}}
+            (folder / "eval").mkdir()
+            (folder / "eval/task-piqa.json").write_text(json.dumps(saved))
+
+    def summary(*options):
+        return row(compare("study=s", *options).out.partition("difference in")[2], "good")
+
+    # Each accuracy alone has p = 0.029.
+    metrics = "metric=[val_loss,piqa/acc,sciq/acc]"
+    assert summary(metrics).count("unresolved") == 2
+    assert summary(metrics, "primary=piqa/acc").split()[5] == "better"
+    assert summary(metrics, "primary=piqa/acc").count("(secondary)") == 2
+    assert "is not among" in compare("study=s", "primary=piqa/acc").err

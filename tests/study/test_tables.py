@@ -1,0 +1,103 @@
+"""Verdicts for the runs of any trainer."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from scipy import stats
+
+import satlab as package
+from satlab import SatlabError
+from satlab.study.outside.reading import read_table
+
+A, B = [3.0, 3.25, 3.5], [2.875, 3.1, 3.41]
+CLEAN = "arm,seed,val_loss\n" + "".join(
+    f"{arm},{seed},{loss}\n" for arm, own in (("a", A), ("b é", B)) for seed, loss in enumerate(own)
+)
+SAVED = {
+    "with a mark and Windows' line ends": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "with semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "with tabs": CLEAN.replace(",", "\t"),
+    "with its separator named": "sep=;\n" + CLEAN.replace(",", ";"),
+    "with spaces, blank rows and empty columns": CLEAN.replace(",", ", ").replace(
+        "\n", ",,\n,,,,\n"
+    ),
+    "with capitals and seeds as decimals": CLEAN.replace("arm,seed", "Arm,SEED").replace(
+        ",1,", ",1.0,"
+    ),
+    "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+}
+
+
+def frame_of(**arms):
+    rows = [(arm, seed, x) for arm, own in arms.items() for seed, x in enumerate(own)]
+    return pd.DataFrame(rows, columns=["arm", "seed", "val_loss"])
+
+
+def test_a_frame_gets_the_paired_t_test_in_any_order():
+    (found,) = package.verdicts(frame_of(a=A, b=B).sample(frac=1, random_state=0), "a").itertuples()
+    assert (found.low, found.high) == pytest.approx(
+        tuple(stats.ttest_rel(B, A).confidence_interval())
+    )
+    assert (found.arm, found.verdict, found.note) == ("b", "better", "")
+
+
+def test_missing_results_and_too_few_seeds_are_named():
+    frame = frame_of(a=[*A, 3.0], b=[*B, float("nan")], c=B[:2])
+    found = package.verdicts(frame, "a", max_seeds=8).set_index("arm")
+    assert (found.seeds["b"], found.note["b"]) == (3, "1 missing")
+    assert (found.verdict["c"], "first look" in found.note["c"]) == ("unresolved", True)
+
+
+@pytest.mark.parametrize(
+    ("frame", "options", "message"),
+    [
+        (frame_of(a=A, b=B), {"baseline": "c"}, "no arm of this table"),
+        (frame_of(a=A, b=B), {"metric": "loss"}, "no column loss"),
+        (frame_of(a=A, b=B), {"margin": -1}, "margin"),
+        (frame_of(a=A * 2, b=B * 2), {"max_seeds": 4}, "allows at most 4"),
+        (frame_of(a=A, b=["x", 1, 2]), {}, "not all numbers"),
+        (pd.concat([frame_of(a=A, b=B)] * 2), {}, "two rows for seed 0 of a"),
+    ],
+)
+def test_a_bad_frame_is_an_exception(frame, options, message):
+    with pytest.raises(SatlabError, match=message):
+        package.verdicts(frame, **{"baseline": "a"} | options)
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_table_as_spreadsheets_save_it_reads_the_same(tmp_path, how):
+    (path := tmp_path / "runs.csv").write_bytes(SAVED[how].encode())
+    expected = {"a": dict(enumerate(A)), "b é": dict(enumerate(B))}
+    assert read_table(path, ["val_loss"]) == {"val_loss": expected}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode("cp1252"), "not in UTF-8"),
+        (b"", "no column arm"),
+        (b"arm,seed,val_loss\n", "no rows"),
+        (b"arm,seed,val_loss\na,0,3,25\n", "line 2: the row has more fields"),
+        (b"arm;seed;val_loss\na;0;3,250\n", "line 2: the comma in 3,250"),
+        (b"arm,seed,val_loss\n\na,0,32%\n", "line 3: val_loss is '32%'"),
+        (b"arm,seed,val_loss\n,0,3\n", "line 2: the arm is empty"),
+        (b"arm,seed,val_loss,Seed\na,0,3,1\n", "two columns called seed"),
+    ],
+)
+def test_a_bad_table_names_its_fault(satlab, content, message):
+    Path("runs.csv").write_bytes(content)
+    result = satlab("compare", "table=runs.csv", "baseline=a")
+    assert (result.code, message in result.err) == (2, True), result
+
+
+def test_a_table_gets_a_report_that_says_what_was_not_checked(satlab):
+    Path("runs.csv").write_text(CLEAN.replace("b é", "<b>&"), encoding="utf-8")
+    result = satlab("compare", "table=runs.csv", "baseline=a", "out=paper/v1")
+    assert (result.code, "could not check" in " ".join(result.out.split())) == (0, True)
+    (verdict,) = json.loads(Path("paper/v1/report.json").read_text())["tables"]["verdicts"]
+    assert verdict["high"] == pytest.approx(stats.ttest_rel(B, A).confidence_interval().high)
+    assert "&lt;b&gt;&amp; is better than a" in Path("paper/v1/report.html").read_text()
+    assert r"\textless{}b" in Path("paper/v1/report/summary.tex").read_text()
+    assert "only goes with a study" in satlab("compare", "table=runs.csv", "at.tokens=5").err
