@@ -5,6 +5,7 @@ defaults:
 data:
   name: mix
   sources: {}
+  test_path: null
   max_tokens: null
   val_tokens: null
   workers: null

@@ -7,6 +7,7 @@ data:
   path: null
   val_path: null
   dtype: null
+  test_path: null
   max_tokens: null
   val_tokens: null
   workers: null

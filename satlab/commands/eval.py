@@ -2,22 +2,26 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from satlab.commands.model_options import ModelOptions, plan_pretrained, read_model_options
-from satlab.config.overrides import as_list
+from satlab.config.overrides import as_list, take_text
+from satlab.data.paths import absolute_pattern
+from satlab.data.unseen import READING_KEYS, UnseenText, read_unseen
 from satlab.errors import BAD_INPUT, FAILED, SatlabError
 from satlab.runs.evaluations import MEASURES, saved_findings
 from satlab.runs.folder import open_run
 from satlab.runs.study import list_runs, study_path
-from satlab.spec.config import Text
+from satlab.spec.checks import field_faults
+from satlab.spec.config import Data, Text
+from satlab.spec.data_checks import data_faults
 
 if TYPE_CHECKING:
     from satlab.evaluation.benchmarks.catalogue import Catalogue
@@ -31,8 +35,10 @@ the model:
   study=NAME           or every run of a study, under runs_dir=runs
   pretrained=NAME      or a Llama or Qwen3 checkpoint, with train's data and seq_len keys
 
-what to measure (by default the loss):
-  measure=all          or any of loss,splits,recall,facts,gates,depth
+what to measure (by default the validation loss, and any test split):
+  measure=all          or any of loss,test,splits,recall,facts,gates,depth
+  corpus=FILE          any text, in bits per byte and word-level perplexity; a file, folder or glob
+  data.column=text     how to read it; also data.format, .encoding, .separator, .quotes, .template
   measure=FILE.py:NAME a function of your own; docs/extending.md
   tasks=zero_shot      or retrieval, any of lm-evaluation-harness's tasks, or a FILE.yaml
   task_dir=DIR         a folder of task files
@@ -69,6 +75,7 @@ class Options(ModelOptions):
         tuple[Annotated[str, AfterValidator(_name_or_target)], ...], BeforeValidator(as_list)
     ] = ()
     tasks: Annotated[tuple[Text, ...], BeforeValidator(as_list)] = ()
+    corpus: Text | None = None
     task_dir: Text | None = None
     limit: PositiveInt | None = None
     shots: NonNegativeInt | None = None
@@ -79,13 +86,14 @@ class Options(ModelOptions):
 
     @property
     def measures(self) -> list[str]:
-        asked = self.measure or (() if self.tasks else ("loss",))
+        asked = self.measure or (() if self.tasks or self.corpus else ("loss", "test"))
         built_in = [name for name in MEASURES if name in asked or "all" in asked]
         return built_in + [name for name in dict.fromkeys(asked) if ":" in name]
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, overrides = read_model_options(arguments.overrides, Options)
+    corpus, others = _take_corpus(arguments.overrides)
+    options, overrides = read_model_options(others, Options)
     if [options.run, options.study, options.pretrained].count(None) != 2:
         raise SatlabError("Give either run=DIR or study=NAME, or else pretrained=NAME.")
     if options.study:
@@ -98,11 +106,15 @@ def run(arguments: argparse.Namespace) -> int:
 
         catalogue = Catalogue(options.tasks, options.task_dir)
 
-    from satlab.evaluation.finding import table  # loads torch, which --help should not wait for
+    # These load torch, which --help should not wait for.
+    from satlab.evaluation.documents import measure_corpus
+    from satlab.evaluation.finding import table
     from satlab.evaluation.loaded_model import LoadedModel
     from satlab.evaluation.measures import find_measures
 
     measures = find_measures(options.measures)
+    if corpus and (pattern := options.corpus):
+        measures["corpus"] = lambda loaded, _: measure_corpus(loaded, pattern, corpus)
     settings = (options.trust_plugins, options.cache_dir, options.micro)
     loaders = [partial(LoadedModel.of_run, folder, *settings) for folder in folders]
     loaders = loaders or [
@@ -117,6 +129,27 @@ def run(arguments: argparse.Namespace) -> int:
     if not evaluation.faults:
         return 0
     return FAILED if evaluation.saved or options.study else BAD_INPUT
+
+
+def _take_corpus(arguments: Sequence[str]) -> tuple[UnseenText | None, Sequence[str]]:
+    """The text of `corpus`, and the arguments without the keys that say how to read it."""
+    pattern = take_text(arguments, "corpus")[0]
+    if not pattern:
+        return None, arguments
+    reading: dict[str, Any] = {"name": "files", "path": pattern}
+    for key in READING_KEYS:
+        value, arguments = take_text(arguments, f"data.{key}")
+        if value is not None:
+            reading[key] = value
+    if reading.get("quotes") in ("true", "false"):
+        reading["quotes"] = reading["quotes"] == "true"
+    try:
+        data = Data.model_validate(reading)
+    except ValidationError as error:
+        raise SatlabError(*field_faults(error, ("data",))) from None
+    if faults := list(data_faults(data)):
+        raise SatlabError(*faults)
+    return read_unseen(absolute_pattern(pattern), "corpus", data), arguments
 
 
 @dataclass
@@ -172,7 +205,8 @@ def _measures(
 
     limits = Limits(options.limit, options.tokens, options.text)
     for name, measure in measures.items():
-        yield name, partial(measure, loaded, limits)
+        if name != "test" or loaded.config.data.test_path or name in options.measure:
+            yield name, partial(measure, loaded, limits)
     if catalogue:
         from satlab.evaluation.benchmarks.scores import measure_task
 

@@ -18,6 +18,7 @@ keys (defaults first; docs/data.md has them all):
   data=mix data.sources.NAME.KEY=...   name, weight, and the keys of that kind of source
   data.column=text | data.template='{question}\\n{answer}'
   data.group_by=COLUMN                 hold out whole groups, such as books
+  data.test_path=PATH                  text to keep out of training and validation
   data.max_tokens=N  data.val_tokens=N  data.workers=N  cache_dir=DIR
   tokenizer=bpe|gpt2|cl100k|o200k|bytes          tokenizer.vocab_size, for bpe
   tokenizer=hf tokenizer.path=NAME|DIR           tokenizer.revision, .separator

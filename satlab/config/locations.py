@@ -35,9 +35,9 @@ def anchor_data(raw: dict[str, Any]) -> None:
     data = raw.get("data")
     sources = _mappings(data.get("sources")) if isinstance(data, dict) else []
     for section in [*_mappings({"data": data, "tokenizer": raw.get("tokenizer")}), *sources]:
-        for key in ("path", "val_path"):
+        for key in ("path", "val_path", "test_path"):
             if isinstance(given := section.get(key), str) and given:
-                is_local = section.get("name") in ("files", "tokens")
+                is_local = key == "test_path" or section.get("name") in ("files", "tokens")
                 if is_local or Path(given).expanduser().is_dir():
                     section[key] = absolute_pattern(given)
 

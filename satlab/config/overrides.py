@@ -26,7 +26,8 @@ TARGET_KEY = r"(?:arch\.plugins\.\w+|callbacks\.\w+|optim|schedule|objective)\.t
 TEXT_PATTERNS = (
     TARGET_KEY,
     SOURCE_KEY
-    + "(?:(?:val_)?(?:path|split)|subset|revision|column|template|group_by|separator|encoding)",
+    + "(?:(?:val_|test_)?path|(?:val_)?split|subset|revision|column|template|group_by|separator"
+    + "|encoding)",
 )
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
@@ -96,10 +97,7 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
     ):
         return Override(key.lstrip("+"), tuple(f"{key}={one}" for one in value.split(",")))
     if _is_text(key, text_keys) and value != "null":
-        text = _unquoted(value)
-        if key.endswith((".template", ".separator")):  # a line break is hard to type in a shell
-            text = re.sub(r"\\([nrt\\])", lambda escape: ESCAPES[escape[1]], text)
-        return text_override(key, text)
+        return text_override(key, _as_text(key, value))
     try:
         parsed = OverridesParser.create(config_loader=loader).parse_overrides([argument])[0]
         if not parsed.is_sweep_override():
@@ -111,6 +109,13 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
     if not choices:
         raise SatlabError(f"{argument} sweeps over nothing. Give at least one value.")
     return Override(parsed.key_or_group, tuple(choices))
+
+
+def _as_text(key: str, value: str) -> str:
+    text = _unquoted(value)
+    if key.endswith((".template", ".separator")):  # a line break is hard to type in a shell
+        return re.sub(r"\\([nrt\\])", lambda escape: ESCAPES[escape[1]], text)
+    return text
 
 
 def _unquoted(value: str) -> str:
@@ -127,7 +132,7 @@ def _unquoted(value: str) -> str:
 
 def take_text(arguments: Sequence[str], key: str) -> tuple[str | None, list[str]]:
     """The last value given for `key`, and the other arguments."""
-    values = [_unquoted(a.partition("=")[2]) for a in arguments if a.startswith(f"{key}=")]
+    values = [_as_text(key, a.partition("=")[2]) for a in arguments if a.startswith(f"{key}=")]
     return (values[-1] if values else None), [a for a in arguments if not a.startswith(f"{key}=")]
 
 

@@ -11,7 +11,7 @@ from satlab.data.corpus import Corpus, checked_tokenizer
 from satlab.data.manifest import DATA_FORMAT, MANIFEST_FILE, Manifest
 from satlab.data.paths import find_files, identify_files, stamp
 from satlab.data.sources import stdlib
-from satlab.data.sources.files import list_files
+from satlab.data.sources.files import list_data, list_files
 from satlab.data.sources.token_files import list_token_files
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.obtain import identify
@@ -30,8 +30,11 @@ def corpus_folder(run: config.RunConfig) -> Path:
     for name, source in run.data.resolved_sources().items():
         with about_source(name, run.data.name):
             sources[name] = _identify_source(source)
-    key = digest([DATA_FORMAT, sources, identify(run.tokenizer)])[:16]
-    return data_cache(run.cache_dir) / f"{run.data.name}-{key}"
+    deciding = [DATA_FORMAT, sources, identify(run.tokenizer)]
+    if run.data.test_path:
+        test = list_data(run.data.test_path, "data.test_path", run.data)
+        deciding.append(identify_files(test.paths))
+    return data_cache(run.cache_dir) / f"{run.data.name}-{digest(deciding)[:16]}"
 
 
 def _identify_source(source: config.Source) -> dict[str, Any]:
@@ -52,10 +55,14 @@ def _identify_source(source: config.Source) -> dict[str, Any]:
     return known
 
 
-def find_prepared(run: config.RunConfig, fingerprint: str) -> Corpus | None:
+def find_prepared(
+    run: config.RunConfig, fingerprint: str, test_fingerprint: str | None = None
+) -> Corpus | None:
     """Find a corpus by its tokens, so that its source need not exist any more."""
     weights = run.data.weights
     for folder, manifest in _manifests(run.cache_dir):
+        if test_fingerprint and manifest.test_fingerprint != test_fingerprint:
+            continue
         same_sources = set(manifest.sources) == set(weights)
         if same_sources and manifest.fingerprint(weights, "train", "val") == fingerprint:
             with suppress(SatlabError):

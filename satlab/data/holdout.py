@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from satlab.data.sources.text import Document, Position, Sample, TextSource, break_near, flaw, tidy
 from satlab.data.tokenizers.base import Tokenizer
-from satlab.errors import SatlabError
+from satlab.data.unseen import UnseenText
+from satlab.errors import SatlabError, counted
 from satlab.spec.config import Source
 
 # The split is decided on a sample of this size, so that `data.max_tokens` cannot move it.
@@ -43,11 +44,14 @@ class Screen:
     hashes: set[bytes]
     groups: set[str]
     cuts: dict[bytes, int]
+    test: UnseenText
 
     def judge(self, document: Document) -> Verdict:
         text = document.text
         if reason := flaw(text):
             return Verdict(None, reason)
+        if self.test.holds(document):
+            return Verdict(None, "in the test split")
         if document.place in self.places:
             return Verdict(None)
         own_hash = text_hash(text)
@@ -64,12 +68,17 @@ def sample_bytes(source: TextSource, options: Source) -> int:
     return max(least, 2 * MAX_BYTES_PER_TOKEN * (options.val_tokens or 0))
 
 
-def take_given(source: TextSource, options: Source) -> HeldOut:
+def take_given(source: TextSource, options: Source, test: UnseenText) -> HeldOut:
     """Take the validation documents from files or a split of their own."""
     size = 2 * MAX_BYTES_PER_TOKEN * options.val_tokens if options.val_tokens else SAMPLE_BYTES
     sample = source.front(max(size, SAMPLE_BYTES * (not source.is_streamed)))
     if not sample.documents:
         raise SatlabError("The validation set has no text. Check data.val_path or data.val_split.")
+    if shared := sum(map(test.holds, sample.documents)):
+        raise SatlabError(
+            f"The validation set shares {counted(shared, 'document')} with data.test_path, or "
+            "with its groups. Tuning sees the validation set, so keep the two apart."
+        )
     held_out = HeldOut([document.text for document in sample.documents])
     if not sample.is_whole and not options.val_tokens:
         held_out.notes.append(

@@ -43,6 +43,7 @@ class Manifest(BaseModel):
     tokenizer_sha256: str
     tokenizer_identity: str  # of the options that chose it
     sources: dict[str, PreparedSource]
+    test_fingerprint: str | None = None  # of the text that was kept out of both splits
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -52,6 +52,8 @@ def summary(corpus: Corpus) -> str:
             *(f"Note: {note}" for note in prepared.notes),
         ]
         lines += [f"{source.name}{share}: {prepared.origin}", *(f"  {line}" for line in details)]
+    if corpus.manifest.test_fingerprint:
+        lines.append("The test split is kept out of both. `satlab eval` scores it.")
     lines.append(
         f"Vocabulary {corpus.manifest.vocab_size:,}, fingerprint {corpus.fingerprint}, "
         f"in {corpus.folder}"

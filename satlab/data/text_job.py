@@ -21,6 +21,7 @@ from satlab.data.sources.streamed import open_hub
 from satlab.data.sources.text import Document, Position, TextSource
 from satlab.data.summary import progress_bar
 from satlab.data.tokenizers.base import Tokenizer, Tokens
+from satlab.data.unseen import UnseenText
 from satlab.data.writer import ShardWriter
 from satlab.errors import SatlabError
 from satlab.files import write_text
@@ -47,7 +48,7 @@ class Encoded(NamedTuple):
 
 class TextJob:
     def __init__(
-        self, options: Source, folder: Path, prefix: str, tokenizer: Tokenizer | None
+        self, options: Source, folder: Path, prefix: str, tokenizer: Tokenizer | None, test: UnseenText
     ) -> None:
         """Opens the source, and chooses its validation documents."""
         self.options, self._folder, self._prefix = options, folder, prefix
@@ -61,9 +62,11 @@ class TextJob:
         self._sample = cache(self._source.sample)
         self.held_out: HeldOut
         if given:
-            self.held_out = holdout.take_given(given, options)
+            self.held_out = holdout.take_given(given, options, test)
         else:
             sample = self._sample(holdout.sample_bytes(self._source, options))
+            free = [document for document in sample.documents if not test.holds(document)]
+            sample = sample._replace(documents=free)
             self.held_out = holdout.hold_out(sample, options, tokenizer, self._source.is_shuffled)
 
     def training_sample(self, screen: Screen) -> Iterator[str]:

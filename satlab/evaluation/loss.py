@@ -4,15 +4,21 @@ import math
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from satlab.data.batches import Batch, validation_batches
-from satlab.data.corpus import Corpus
+from satlab.data.corpus import Corpus, OpenSource
 from satlab.model import Transformer
 from satlab.model.loss import token_losses
+from satlab.runs.record import Stretches
 from satlab.runtime.world import World
 from satlab.spec.model import UNSCORED
+
+# Neighbouring tokens are alike, so only long stretches are nearly independent samples of text.
+STRETCHES, SHORTEST_STRETCH = 32, 256
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class SourceLoss:
     nats: float  # summed over the scored targets, separators included
     tokens: int
     text_bytes: int  # that those targets stand for
+    stretches: Stretches
 
     @property
     def loss(self) -> float:
@@ -46,6 +53,10 @@ class ValidationLoss:
         sources = self.sources.values()
         bytes_per_token = sum(one.weight * one.text_bytes / one.tokens for one in sources)
         return self.loss / math.log(2) / bytes_per_token
+
+    @property
+    def stretches(self) -> list[Stretches]:
+        return [one.stretches for one in self.sources.values()]
 
     def metrics(self) -> dict[str, float]:
         found = {"val_loss": self.loss, "val_bits_per_byte": self.bits_per_byte}
@@ -79,16 +90,45 @@ def validation_loss(
     sources, rank_info = {}, world.rank_info
     for source in corpus.sources:
         nats, tokens, text_bytes = 0.0, 0, 0
+        by_stretch = _StretchSums(source)
         batches = validation_batches(source.val, seq_len, sequences, mask_at)
+        start = 0  # of the turn, in targets
         while turn := list(islice(batches, rank_info.size)):
             # A rank that is left without a batch still makes a pass, for the others' shards.
             batch = turn[rank_info.rank % len(turn)]
-            losses = batch_losses(model, batch)
+            losses = batch_losses(model, batch).double()
+            sizes = [one.targets.size for one in turn]
             if rank_info.rank < len(turn):
-                nats += losses.double().sum().item()
-                scored = batch.targets[batch.targets != UNSCORED]
-                tokens += len(scored)
-                text_bytes += int(corpus.tokenizer.byte_lengths[scored].sum())
-        nats, *counts = world.sum(nats, tokens, text_bytes)
-        sources[source.name] = SourceLoss(float(source.weight), nats, *map(int, counts))
+                nats += losses.sum().item()
+                is_scored = batch.targets != UNSCORED
+                tokens += int(is_scored.sum())
+                text_bytes += int(corpus.tokenizer.byte_lengths[batch.targets[is_scored]].sum())
+                by_stretch.add(start + sum(sizes[: rank_info.rank]), is_scored, losses)
+            start += sum(sizes)
+        nats, tokens_of_all, bytes_of_all = world.sum(nats, tokens, text_bytes)
+        sources[source.name] = SourceLoss(
+            float(source.weight),
+            nats,
+            int(tokens_of_all),
+            int(bytes_of_all),
+            by_stretch.over_ranks(world),
+        )
     return ValidationLoss(sources)
+
+
+class _StretchSums:
+    """A target's stretch follows from its place in the text, whatever the context or the batch."""
+
+    def __init__(self, source: OpenSource) -> None:
+        self._weight, self._targets = float(source.weight), len(source.val) - 1
+        self._number = min(STRETCHES, max(1, self._targets // SHORTEST_STRETCH))
+        self._tokens, self._nats = np.zeros(self._number), np.zeros(self._number)
+
+    def add(self, start: int, is_scored: NDArray[np.bool_], losses: Tensor) -> None:
+        stretch = np.arange(start, start + is_scored.size) * self._number // self._targets
+        self._tokens += np.bincount(stretch, is_scored.ravel(), self._number)
+        self._nats += np.bincount(stretch, losses.cpu().numpy().ravel(), self._number)
+
+    def over_ranks(self, world: World) -> Stretches:
+        tokens, nats = world.sum(*self._tokens.tolist()), world.sum(*self._nats.tolist())
+        return Stretches(weight=self._weight, tokens=list(map(int, tokens)), nats=nats)

@@ -11,6 +11,7 @@ import torch
 from satlab.data.batches import Batch
 from satlab.errors import SatlabError
 from satlab.evaluation.depth.analysis import measure_depth
+from satlab.evaluation.documents import measure_test
 from satlab.evaluation.facts import measure_facts
 from satlab.evaluation.finding import Finding, table
 from satlab.evaluation.gates.analysis import measure_gates
@@ -34,6 +35,7 @@ Measure = Callable[[LoadedModel, Limits], Finding | None]
 
 BUILT_IN: dict[str, Measure] = {
     "loss": lambda loaded, _: measure_loss(loaded),
+    "test": lambda loaded, _: measure_test(loaded),
     "splits": lambda loaded, _: measure_splits(loaded),
     "recall": lambda loaded, limits: measure_recall(loaded, limits.items),
     "facts": lambda loaded, _: measure_facts(loaded),

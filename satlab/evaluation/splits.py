@@ -49,6 +49,7 @@ def measure_loss(loaded: LoadedModel) -> Finding:
             name: {"weight": one.weight, **_figures(one, [one])}
             for name, one in result.sources.items()
         },
+        "stretches": [one.model_dump() for one in result.stretches],
     }
     return Finding("loss", result.metrics(), details)
 

@@ -9,7 +9,7 @@ from satlab.runs.folder import RunFolder
 
 EVAL_FORMAT = 1
 
-MEASURES = ("loss", "splits", "recall", "facts", "gates", "depth")
+MEASURES = ("loss", "test", "splits", "recall", "facts", "gates", "depth")
 
 
 class Verdict(BaseModel):
@@ -27,6 +27,6 @@ def saved_findings(folder: RunFolder, step: int) -> dict[str, dict[str, Any]]:
     stored = {
         path.stem: read_json(path, EVAL_FORMAT, "Move it away, or evaluate the run again.")
         for path in sorted(folder.eval.glob("*.json"))
-        if path.stem in MEASURES or path.stem.startswith(("task-", "measure-"))
+        if path.stem in MEASURES or path.stem.startswith(("task-", "measure-", "corpus-"))
     }
     return {name: one for name, one in stored.items() if one.get("step") == step}

@@ -15,7 +15,8 @@ Record = dict[str, Any]
 RESERVED = (
     r"arm(_hash)?|seed|step|tokens|flops|lr|grad_norm|train_seconds|peak_memory_gb|status|(train|objective|parts)_loss"
     r"|(end_to_end_)?(tokens_per_second|mfu)|val_(loss|perplexity|bits_per_byte)(/.*)?"
-    r"|(by_tokens|by_flops|gates|parts|splits|recall|facts|depth)/.*"
+    r"|(by_tokens|by_flops|gates|parts|splits|recall|facts|depth|corpus)/.*"
+    r"|test_(loss|bits_per_byte|word_perplexity)"
 )
 
 

@@ -34,6 +34,14 @@ class Parent(BaseModel):
     step: int
 
 
+class Stretches(BaseModel):
+    """One source's validation text, cut into equal stretches. Each has an entry in both lists."""
+
+    weight: float  # the source's share of training
+    tokens: list[int]  # that were scored
+    nats: list[float]
+
+
 class AuditRecord(BaseModel):
     """The checks of an arm's parts, on a small copy of its model, before it was trained."""
 
@@ -116,6 +124,7 @@ class RunRecord(BaseRecord):
     flops_per_token_causal: int
     match: dict[str, Any]  # reference, measure and mismatch
     val_bits_per_byte: float | None = None
+    val_stretches: list[Stretches] = []  # of the final loss; the first release lacks them
     val_fingerprint: str
     val_text_fingerprint: str | None = None  # the same under any tokenizer
     data_sources: dict[str, DataSource]

@@ -218,6 +218,7 @@ class Source(Section):
     name: SourceKind
     path: Text | None = None
     val_path: Text | None = None
+    test_path: Text | None = None
     subset: Text | None = None
     split: Text = "train"
     val_split: Text | None = None
@@ -262,6 +263,7 @@ class Data(Source):
         resolved, keys = {}, set(Source.model_fields)
         for name, weight in self.weights.items():
             own = self.sources.get(name, self).model_dump(include=keys)
+            own["test_path"] = self.test_path
             if self.max_tokens and not own["max_tokens"]:
                 own["max_tokens"] = math.ceil(self.max_tokens * weight)
             if self.val_tokens and not own["val_tokens"]:

@@ -17,7 +17,7 @@ OWN_OPTIONS = {
     "files": {"path", "val_path", "format", "encoding", "separator", "quotes", *_COLUMNS},
     "tokens": {"path", "val_path", "dtype"},
 }
-SHARED_OPTIONS = {"name", "max_tokens", "val_tokens", "weight", "workers"}
+SHARED_OPTIONS = {"name", "max_tokens", "val_tokens", "test_path", "weight", "workers"}
 PATH_MEANINGS = {
     "hf": "a Hub data set, such as PleIAs/SYNTH, or a folder laid out like one",
     "fineweb_edu": "HuggingFaceFW/fineweb-edu, or a copy of it",
@@ -36,6 +36,8 @@ def data_faults(data: Data) -> Iterator[str]:
     for name, source in data.sources.items():
         if not re.fullmatch(r"[a-z0-9_]+", name):
             yield f"data.sources.{name}: name a source with small letters, digits and _ only."
+        if source.test_path:
+            yield f"data.sources.{name}.test_path: a mixture has one test split, data.test_path."
         yield from _source_faults(source, f"data.sources.{name}")
 
 

@@ -12,7 +12,8 @@ from satlab.runs.evaluations import saved_findings
 from satlab.study.arms import Arm, Run
 
 LOSS, BITS = "val_loss", "val_bits_per_byte"
-PER_TOKEN = r"(val|train)_loss(/.*)?|splits/.*"  # in nats, and so tied to one tokenizer
+# These are in nats, and so tied to one tokenizer.
+PER_TOKEN = r"(val|train|test)_loss(/.*)?|splits/.*|corpus/.*/loss"
 LOWER_IS_BETTER = (
     rf"{PER_TOKEN}|loss|.*(perplexity|bits_per_byte)([/,].*)?|train_seconds|peak_memory_gb"
 )
@@ -22,7 +23,7 @@ HIGHER_IS_BETTER = (
 )
 OF_SPEED = r"(end_to_end_)?(tokens_per_second|mfu)|train_seconds|peak_memory_gb"
 # With which an evaluation was run. Its figures compare only where these agree.
-SETTINGS = ("limit", "shots", "items", "versions")
+SETTINGS = ("limit", "shots", "items", "versions", "text")
 BROKEN = ("diverged", "failed")
 
 

@@ -10,6 +10,7 @@ from satlab.study.comparison import Comparison, Group, Row
 from satlab.study.execution import ROUNDING_KEYS, execution_differences
 from satlab.study.looks import Design, first_designs, has_changed
 from satlab.study.metric import LOSS, Metric
+from satlab.study.text_error import errors_of
 
 
 def notes_on(study: Path, comparison: Comparison, margin: float | None) -> list[str]:
@@ -76,6 +77,11 @@ def _group_notes(group: Group) -> Iterator[str]:
         if row.judgement and row.arm.statuses.keys() - row.judgement.paired.by_seed.keys():
             seeds = ", ".join(map(str, row.judgement.paired.by_seed))
             yield f"{row.arm.label}: the difference uses only the seeds in common: {seeds}."
+        if _may_rest_on_its_text(row):
+            yield (
+                f"{row.arm.label}: the verdict against {baseline.label} may not hold on other "
+                "text, since two standard errors from the text would change it. Validate on more."
+            )
         if not row.metric.is_of_speed:
             found = execution_differences(row.arm, baseline)
             if ways := [str(one) for one in found if one.key in ROUNDING_KEYS]:
@@ -92,6 +98,15 @@ def _group_notes(group: Group) -> Iterator[str]:
             "that is read before its end has not finished its schedule, and so looks worse than "
             "one trained for that budget."
         )
+
+
+def _may_rest_on_its_text(row: Row) -> bool:
+    if not row.judgement or not (errors := errors_of(row)):
+        return False
+    size = abs(row.judgement.paired.mean)
+    if row.judgement.outcome == "equivalent" and row.margin:
+        return size + 2 * errors.text > row.margin
+    return row.judgement.outcome in ("lower", "higher") and size < 2 * errors.text
 
 
 def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:

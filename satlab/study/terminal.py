@@ -12,17 +12,19 @@ from satlab.study.differences import model_differences, other_differences
 from satlab.study.findings import Findings
 from satlab.study.metric import BITS, LOSS, Metric
 from satlab.study.report.prose import absence, confound_lines, method, scaling_notes
-from satlab.study.report.tables import Table, scaling_tables, seed_table, summary_table
+from satlab.study.report.tables import Table, error_table, scaling_tables, seed_table, summary_table
 
 WIDTH = 100
 
 
 def render(findings: Findings) -> str:
     comparison, scaling = findings.main, findings.scaling
+    errors = error_table(comparison)
     sections = [
         *map(_group, comparison.groups),
         "\n".join(map(absence, comparison.absent)),
         _several_metrics(findings),
+        as_text(errors) if errors.rows else "",
         as_text(seed_table(comparison)),
         textwrap.fill(method(findings.contrasts), WIDTH),
     ]

@@ -1,5 +1,7 @@
 """Measure a model in training: its validation loss, and the state of its gates."""
 
+import math
+
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import sdpa_kernel
@@ -43,7 +45,11 @@ class Validation:
             sdpa_kernel(WITHOUT_CUDNN),
         ):
             if validate:
-                found = validation_loss(model, corpus, seq_len, micro, mask_at, run.world).metrics()
+                result = validation_loss(model, corpus, seq_len, micro, mask_at, run.world)
+                found = result.metrics()
+                if step == run.plan.steps and math.isfinite(result.loss):
+                    assert isinstance(run.record, RunRecord)
+                    run.record.val_stretches = result.stretches
             main = max(corpus.sources, key=lambda source: source.weight)
             batches = validation_batches(main.val, seq_len, max(1, GATE_TOKENS // seq_len), mask_at)
             found |= gate_statistics(model, next(batches))

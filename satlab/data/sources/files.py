@@ -42,16 +42,23 @@ def file_format(path: Path, options: Source) -> str | None:
 
 def list_files(options: Source) -> tuple[Listing, Listing | None]:
     """The files for training, and those for validation if it has its own."""
-    train = _list(str(options.path), "data.path", options)
-    if not options.val_path:
-        return train, None
-    val = _list(options.val_path, "data.val_path", options)
-    if not (paths := without(train.paths, val.paths)):
-        raise SatlabError("data.val_path names every file of data.path. Leave some for training.")
-    return Listing(paths, without(train.passed_over, val.paths)), val
+    train, val = list_data(str(options.path), "data.path", options), None
+    if options.val_path:
+        val = list_data(options.val_path, "data.val_path", options)
+        train = _leave_out(train, val, "data.val_path")
+    if options.test_path:
+        test = list_data(options.test_path, "data.test_path", options)
+        train = _leave_out(train, test, "data.test_path")
+    return train, val
 
 
-def _list(pattern: str, key: str, options: Source) -> Listing:
+def _leave_out(train: Listing, held_out: Listing, key: str) -> Listing:
+    if not (paths := without(train.paths, held_out.paths)):
+        raise SatlabError(f"{key} names every file of data.path. Leave some for training.")
+    return Listing(paths, without(train.passed_over, held_out.paths))
+
+
+def list_data(pattern: str, key: str, options: Source) -> Listing:
     named, inside = find_files(pattern, key)
     if unknown := [path for path in named if not file_format(path, options)]:
         raise SatlabError(
@@ -88,7 +95,7 @@ def open_files(listing: Listing, options: Source) -> TextSource:
     ):
         source.notes.append(
             f"Training also reads {list_some(suspects, paths)}. To hold a file out, name it in "
-            "data.val_path or narrow data.path."
+            "data.val_path or data.test_path, or narrow data.path."
         )
     return source
 

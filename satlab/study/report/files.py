@@ -17,7 +17,7 @@ from satlab.study.report.pages import Picture, save_data, save_figure, save_page
 
 OWN_PARTS = (
     "curves-*", "forest.*", "scaling.*", "compute.*", "tuning.*", "rates.*", "settings.*",
-    "summary.*",
+    "summary.*", "errors.*",
 )  # fmt: skip
 TEMPLATE = Path(__file__).with_name("report")
 
@@ -28,6 +28,7 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
     found = [
         tables.verdict_table(findings.contrasts),
         tables.summary_table([one.contrasts for one in findings.comparisons]),
+        tables.error_table(comparison),
         tables.seed_table(comparison),
         tables.matching_table(comparison),
         tables.difference_table(comparison),

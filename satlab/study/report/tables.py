@@ -12,6 +12,7 @@ from satlab.study.contrast import Contrast
 from satlab.study.differences import model_differences, other_differences
 from satlab.study.histories import History
 from satlab.study.scaling import Estimate, Scaling
+from satlab.study.text_error import errors_of
 
 
 class Column(NamedTuple):
@@ -87,6 +88,19 @@ def summary_table(by_metric: Sequence[Sequence[Contrast]]) -> Table:
     for name in (contrasts[0].metric.name for contrasts in by_metric if contrasts):
         columns += [Column(name, ".4f"), Column(f"difference in {name}")]
     return Table("summary", "Summary", columns, rows)
+
+
+def error_table(comparison: Comparison) -> Table:
+    rows = [
+        [row.arm.label, row.baseline.label, row.paired.mean, *errors, errors.text_share]
+        for row in comparison.rows
+        if row.paired and (errors := errors_of(row))
+    ]
+    columns = columns_from(
+        "arm", "baseline", "difference:+.4f", "error from seeds:.4f", "error from text:.4f",
+        "text's share of the variance:.0%",
+    )  # fmt: skip
+    return Table("errors", "Standard errors, from the seeds and from the text", columns, rows)
 
 
 def seed_table(comparison: Comparison) -> Table:
