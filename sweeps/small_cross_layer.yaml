@@ -1,5 +1,5 @@
 # Four ways to reach earlier layers, for two CPU cores. Give the data on the command line.
-common: [size=tiny, optim=muon, budget.steps=@STEPS@, val_every=@VAL@]
+common: [size=tiny, optim=muon, budget.steps=640, val_every=320]
 arms:
   vanilla: [arch=vanilla]
   resformer: [arch=resformer]

@@ -48,7 +48,12 @@ class Encoded(NamedTuple):
 
 class TextJob:
     def __init__(
-        self, options: Source, folder: Path, prefix: str, tokenizer: Tokenizer | None, test: UnseenText
+        self,
+        options: Source,
+        folder: Path,
+        prefix: str,
+        tokenizer: Tokenizer | None,
+        test: UnseenText,
     ) -> None:
         """Opens the source, and chooses its validation documents."""
         self.options, self._folder, self._prefix = options, folder, prefix
