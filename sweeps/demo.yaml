@@ -1,9 +1,22 @@
 # Four architectures at matched parameters, small enough for two cores. All share one rate.
-common: [size=tiny, data=stdlib, match=params, optim=muon, budget.steps=80, val_every=50]
+common:
+  - size=tiny
+  - size.d_model=64
+  - size.heads=2
+  - size.d_ff=192
+  - seq_len=64
+  - batch.tokens=1024
+  - budget.steps=100
+  - data=stdlib
+  - data.val_tokens=16384
+  - match=params
+  - optim=muon
+  - val_every=50
 arms:
   vanilla: [arch=vanilla]
   satformer: [arch=satformer]
   san: [arch=san]
   latin: [arch=latin]
-grid: {seed: [0, 1, 2]}
+seeds: {min: 3, max: 8}
 baseline: vanilla
+margin: 0.03

@@ -130,8 +130,9 @@ def test_shipped_sweeps_run_and_compare_when_shrunk(satlab, sweep):
 
 @pytest.mark.slow
 def test_the_demo_runs_shrunk_and_a_repeat_does_only_what_is_missing(satlab):
-    assert satlab("train", "sweep=demo", "-m", *SMALL, "seed=0").code == 0
-    again = satlab("train", "-m", "sweep=demo", *SMALL, "seed=0,1")
+    shrunk = [*SMALL, "data.val_tokens=256"]
+    assert satlab("train", "sweep=demo", "-m", *shrunk, "seed=0").code == 0
+    again = satlab("train", "-m", "sweep=demo", *shrunk, "seed=0,1")
     assert (again.code, again.out.count("Skipping")) == (0, 4)
     records = [record_of(folder) for folder in Path("runs/demo").glob("*-seed*")]
     assert sorted((r["arm"], r["seed"]) for r in records) == [
