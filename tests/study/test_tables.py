@@ -101,3 +101,17 @@ def test_a_table_gets_a_report_that_says_what_was_not_checked(satlab):
     assert "&lt;b&gt;&amp; is better than a" in Path("paper/v1/report.html").read_text()
     assert r"\textless{}b" in Path("paper/v1/report/summary.tex").read_text()
     assert "only goes with a study" in satlab("compare", "table=runs.csv", "at.tokens=5").err
+
+
+def test_a_title_is_passed_over_and_a_misspelt_arm_is_refused(tmp_path):
+    path = tmp_path / "runs.csv"
+    rows = "arm,seed,val_loss\ncaf\u00e9,0,1\ncafe\u0301,1,2\na+,0,3\na-,0,4\n"
+    path.write_text(f"My runs,,\n\n{rows}", encoding="utf-8")
+    assert read_table(path, ["val_loss"])["val_loss"] == {
+        "caf\u00e9": {0: 1, 1: 2},
+        "a+": {0: 3},
+        "a-": {0: 4},
+    }
+    path.write_text(f"{rows}CAF\u00c9.,2,5\n", encoding="utf-8")
+    with pytest.raises(SatlabError, match="share no seed"):
+        read_table(path, ["val_loss"])

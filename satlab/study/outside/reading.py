@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?"
 def read_table(path: Path, metrics: Sequence[str]) -> dict[str, Results]:
     """Each metric's results. A column's name matches in any case."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise SatlabError(f'{path} is not in UTF-8. Save it as "CSV UTF-8".') from None
     except OSError as error:
@@ -47,15 +48,16 @@ def read_table(path: Path, metrics: Sequence[str]) -> dict[str, Results]:
 
 
 def _rows(text: str, delimiter: str, path: Path) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the number of its line."""
+    """The rows from the header on that are not blank, each with the number of its line."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
     try:
         rows = [(reader.line_num, [field.strip() for field in row]) for row in reader]
     except csv.Error as error:
         raise SatlabError(f"{path}, line {reader.line_num}: {error}.") from None
     rows = [(line, fields) for line, fields in rows if any(fields)]
-    # Excel may name its delimiter in a line before the header.
-    return rows[1:] if rows and rows[0][1][0].startswith("sep=") else rows
+    # A title, or Excel's line that names the delimiter, may stand before the header.
+    headers = (n for n, row in enumerate(rows) if _keys_in_header([row]) >= len(KEYS))
+    return rows[next(headers, 0) :]
 
 
 def _keys_in_header(rows: list[tuple[int, list[str]]]) -> int:

@@ -1,6 +1,8 @@
 """Results by arm and seed, from the rows of a table, and their verdicts."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -36,7 +38,21 @@ def by_arm(rows: Iterable[tuple[str, Any, float]], source: str) -> Results:
         results[arm][seed] = value if math.isfinite(value) else math.nan
     if not results:
         raise SatlabError(f"{source} has no rows.")
+    _check_spelling(results, source)
     return results
+
+
+def _check_spelling(results: Results, source: str) -> None:
+    """A slip in an arm's name would take that run out of its arm, and change the verdict."""
+    seen: dict[str, str] = {}
+    for arm, own in results.items():
+        plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", arm).casefold())
+        twin = seen.setdefault(plain, arm)
+        if twin != arm and own.keys().isdisjoint(results[twin]):
+            raise SatlabError(
+                f"{source} has the arms {twin!r} and {arm!r}, which share no seed. If they are "
+                "one arm, spell them alike. Otherwise give them more distinct names."
+            )
 
 
 def contrasts_of(
