@@ -21,13 +21,13 @@ from pydantic import (
 from satlab.commands.model_options import ModelOptions, plan_pretrained, read_model_options
 from satlab.config.overrides import as_list, take_text
 from satlab.data.paths import absolute_pattern
-from satlab.data.unseen import READING_KEYS, UnseenText, read_unseen
+from satlab.data.unseen import UnseenText, read_documents
 from satlab.errors import BAD_INPUT, FAILED, SatlabError
 from satlab.runs.evaluations import MEASURES, saved_findings
 from satlab.runs.folder import open_run
 from satlab.runs.study import list_runs, study_path
 from satlab.spec.checks import field_faults
-from satlab.spec.config import Data, Text
+from satlab.spec.config import READING_KEYS, Data, Text
 from satlab.spec.data_checks import data_faults
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ def _take_corpus(arguments: Sequence[str]) -> tuple[UnseenText | None, Sequence[
         raise SatlabError(*field_faults(error, ("data",))) from None
     if faults := list(data_faults(data)):
         raise SatlabError(*faults)
-    return read_unseen(absolute_pattern(pattern), "corpus", data), arguments
+    return UnseenText(read_documents(absolute_pattern(pattern), "corpus", data)), arguments
 
 
 @dataclass
@@ -212,7 +212,7 @@ def _measures(
 
     limits = Limits(options.limit, options.tokens, options.text)
     for name, measure in measures.items():
-        if name != "test" or loaded.config.data.test_path or name in options.measure:
+        if name != "test" or loaded.config.data.test_sources or name in options.measure:
             yield name, partial(measure, loaded, limits)
     if catalogue:
         from satlab.evaluation.benchmarks.scores import measure_task

@@ -31,8 +31,8 @@ def corpus_folder(run: config.RunConfig) -> Path:
         with about_source(name, run.data.name):
             sources[name] = _identify_source(source)
     deciding = [DATA_FORMAT, sources, identify(run.tokenizer)]
-    if run.data.test_path:
-        test = list_data(run.data.test_path, "data.test_path", run.data)
+    for source in run.data.test_sources:
+        test = list_data(str(source.test_path), "data.test_path", source)
         deciding.append(identify_files(test.paths))
     return data_cache(run.cache_dir) / f"{run.data.name}-{digest(deciding)[:16]}"
 

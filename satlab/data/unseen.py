@@ -8,9 +8,7 @@ from satlab.data.sources.files import file_format, list_data, open_files
 from satlab.data.sources.text import Document, flaw
 from satlab.errors import SatlabError
 from satlab.files import digest
-from satlab.spec.config import Source
-
-READING_KEYS = ("format", "encoding", "separator", "quotes", "column", "template")
+from satlab.spec.config import Data, Source
 
 
 class UnseenText:
@@ -27,7 +25,7 @@ class UnseenText:
         return document.text in self._known or document.group in self._groups
 
 
-def read_unseen(pattern: str, key: str, options: Source) -> UnseenText:
+def read_documents(pattern: str, key: str, options: Source) -> list[Document]:
     """`key` gave the pattern, and `options` say how its files are read."""
     listing = list_data(pattern, key, options)
     if all(file_format(path, options) == "text" for path in listing.paths):
@@ -36,8 +34,11 @@ def read_unseen(pattern: str, key: str, options: Source) -> UnseenText:
         documents = [document for document in read if not flaw(document.text)]
     if not documents:
         raise SatlabError(f"{key}={pattern} has no text.")
+    return documents
+
+
+def read_test_split(data: Data) -> UnseenText:
+    documents = []
+    for source in data.test_sources:
+        documents += read_documents(str(source.test_path), "data.test_path", source)
     return UnseenText(documents)
-
-
-def read_test_split(data: Source) -> UnseenText:
-    return read_unseen(data.test_path, "data.test_path", data) if data.test_path else UnseenText()

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from satlab.data.cache import find_prepared
+from satlab.data.paths import absolute_pattern
 from satlab.data.prepare import prepare
 from satlab.data.unseen import UnseenText, read_test_split
 from satlab.errors import SatlabError
@@ -13,11 +15,12 @@ from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.scoring import Pair, score_pairs
 from satlab.evaluation.splits import MAX_LOSS
 from satlab.files import safe_name
+from satlab.runs.evaluations import saved_findings
 
 
 def measure_test(loaded: LoadedModel) -> Finding:
     config, record = loaded.config, loaded.record
-    if not config.data.test_path:
+    if not config.data.test_sources:
         raise SatlabError(
             f"{loaded.name} has no test split, which data.test_path sets before training. "
             "corpus=FILE scores any text."
@@ -28,15 +31,23 @@ def measure_test(loaded: LoadedModel) -> Finding:
         corpus = find_prepared(config, trained_on, test.fingerprint) or prepare(config)
         if corpus.fingerprint != trained_on:
             raise SatlabError(
-                f"{config.data.test_path} or the training text has changed since {loaded.name} "
-                "was trained, so the two may overlap. Restore them, or score it with corpus=."
+                f"The test split or the training text has changed since {loaded.name} was "
+                "trained, so the two may overlap. Restore them, or score it with corpus=."
             )
     return _measure(loaded, test, "test", "test_")
 
 
 def measure_corpus(loaded: LoadedModel, pattern: str, text: UnseenText) -> Finding:
-    name = safe_name(Path(pattern).name)
-    return _measure(loaded, text, f"corpus-{name}", f"corpus/{name}/")
+    name, path = safe_name(Path(pattern).name), absolute_pattern(pattern)
+    earlier = saved_findings(loaded.folder, loaded.step).get(f"corpus-{name}")
+    if earlier and earlier.get("path") != path and earlier.get("text") != text.fingerprint:
+        raise SatlabError(
+            f"{loaded.folder.eval / f'corpus-{name}.json'} holds the scores of "
+            f"{earlier.get('path')}, which has the same name. Rename one of the two texts, or "
+            "delete those scores."
+        )
+    finding = _measure(loaded, text, f"corpus-{name}", f"corpus/{name}/")
+    return replace(finding, details=finding.details | {"path": path})
 
 
 def _measure(loaded: LoadedModel, text: UnseenText, name: str, prefix: str) -> Finding:

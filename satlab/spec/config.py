@@ -27,6 +27,7 @@ from satlab.spec.placement import Placement, place
 BYTE_TOKENS = 256
 FACTS_IN_GROUP = 4
 FIXED_VOCAB_SIZES = {"gpt2": 50_257, "cl100k": 100_277, "o200k": 200_019, "bytes": BYTE_TOKENS + 1}
+READING_KEYS = ("format", "encoding", "separator", "quotes", "column", "template")
 FINEWEB_EDU = {"path": "HuggingFaceFW/fineweb-edu", "subset": "sample-100BT"}
 
 
@@ -258,12 +259,26 @@ class Data(Source):
         total = sum(given.values())
         return {name: weight / total for name, weight in given.items()} or {self.name: Ratio(1)}
 
+    @property
+    def text_sources(self) -> list[Source]:
+        """Those of a mixture's sources that have keys for reading text."""
+        return [one for one in self.sources.values() if one.name not in ("stdlib", "tokens")]
+
+    @property
+    def test_sources(self) -> list[Source]:
+        """Each has a `test_path`, and the keys that it is read with."""
+        found: list[Source] = [one for _, one in sorted(self.sources.items()) if one.test_path]
+        if self.test_path:
+            like = self.text_sources[0] if self.text_sources else self
+            found.append(like.model_copy(update={"test_path": self.test_path}))
+        return found
+
     def resolved_sources(self) -> dict[str, Source]:
         """The sources by name, each with its share of the limits that a mixture sets."""
         resolved, keys = {}, set(Source.model_fields)
         for name, weight in self.weights.items():
             own = self.sources.get(name, self).model_dump(include=keys)
-            own["test_path"] = self.test_path
+            own["test_path"] = own["test_path"] or self.test_path
             if self.max_tokens and not own["max_tokens"]:
                 own["max_tokens"] = math.ceil(self.max_tokens * weight)
             if self.val_tokens and not own["val_tokens"]:

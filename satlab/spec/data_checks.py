@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from string import Formatter
 
-from satlab.spec.config import BYTE_TOKENS, FIXED_VOCAB_SIZES, Data, Source, Tokenizer
+from satlab.spec.config import BYTE_TOKENS, FIXED_VOCAB_SIZES, READING_KEYS, Data, Source, Tokenizer
 
 _COLUMNS = {"column", "template", "group_by"}
 _HUB = {"path", "subset", "split", "val_split", "revision", *_COLUMNS}
@@ -33,11 +33,17 @@ def data_faults(data: Data) -> Iterator[str]:
             "data=mix needs sources, each with the keys of its kind and a weight, such as "
             "data.sources.books.name=files data.sources.books.path=DIR data.sources.books.weight=3"
         )
+    readings = {
+        one.model_dump_json(include={*READING_KEYS, "group_by"}) for one in data.text_sources
+    }
+    if data.test_path and len(readings) > 1:
+        yield (
+            "The mixture's sources are read with different keys, so data.test_path has no one "
+            "way to be read. Give it as data.sources.NAME.test_path, to the source that it is like."
+        )
     for name, source in data.sources.items():
         if not re.fullmatch(r"[a-z0-9_]+", name):
             yield f"data.sources.{name}: name a source with small letters, digits and _ only."
-        if source.test_path:
-            yield f"data.sources.{name}.test_path: a mixture has one test split, data.test_path."
         yield from _source_faults(source, f"data.sources.{name}")
 
 

@@ -27,6 +27,7 @@ class Row:
     claim: str | None
     margin: float | None  # in the units of its metric
     plan: SeedPlan | None  # that chose the number of either one's seeds
+    has_planned_baseline: bool
     paired: Paired | None = None
     baseline_mean: float | None = None
     judgement: Judgement | None = None
@@ -40,7 +41,9 @@ class Row:
     def expected_seeds(self) -> set[int]:
         """Under a plan, a baseline has further seeds for the sake of other arms."""
         ours, theirs = set(self.arm.statuses), set(self.baseline.statuses)
-        return ours & theirs & set(self.plan.seeds) if self.plan else ours | theirs
+        if self.plan:
+            return ours & theirs & set(self.plan.seeds)
+        return ours if self.has_planned_baseline else ours | theirs
 
     @property
     def contrast(self) -> Contrast:
@@ -82,6 +85,16 @@ class Group:
     @property
     def arms(self) -> list[Arm]:
         return [self.baseline, *(row.arm for row in self.rows)]
+
+    def values(self, arm: Arm) -> dict[int, float]:
+        """Each seed's value. Between records it is the baseline's plus the paired difference, so
+        that two arms' values share the error of interpolating."""
+        values = self.metric.values(arm)
+        for row in self.rows:
+            if row.arm is arm and row.paired and row.metric == self.metric and self.metric.axis:
+                base, gaps = self.metric.values(self.baseline), row.paired.by_seed
+                values |= {seed: base[seed] + gaps[seed] for seed in gaps.keys() & base.keys()}
+        return values
 
 
 class Absent(NamedTuple):
@@ -141,8 +154,7 @@ def judge_together(
     for row in rows:
         if row.paired and (plan := row.plan):
             level = level_of_each_look(plan.min, plan.max, ALPHA / size)
-            if len(comparisons) == 1 and row.hashes in plan.pairs:
-                level = plan.level
+            level = min(level, plan.level)  # Leaving arms out later must not ease the test.
             judgements[id(row)] = judge_look(row.paired, level, plan.min)
 
     def judged(group: Group) -> Group:
@@ -201,7 +213,10 @@ def _row(
     )
     involved = (*shared, *own, *(one for one in reversed(sweeps) if _holds(one, baseline)))
     plan = next((sweep.plan for sweep in shared[:1] or involved if sweep.plan), None)
-    return Row(arm, baseline, metric, bool(is_comparable), confounds, claim, margin, plan)
+    is_planned = any(sweep.plan and _holds(sweep, baseline) for sweep in sweeps)
+    return Row(
+        arm, baseline, metric, bool(is_comparable), confounds, claim, margin, plan, is_planned
+    )
 
 
 def _holds(sweep: Sweep, arm: Arm) -> bool:

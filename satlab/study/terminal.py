@@ -56,19 +56,11 @@ def as_text(table: Table) -> str:
 
 
 def _group(group: Group) -> str:
-    shown = {group.metric.name: group.metric}
-    if group.metric.name == LOSS:
-        shown = {
-            "loss": group.metric,
-            "bits/byte": Metric(BITS, group.metric.axis, group.metric.amount),
-        }
+    shown = ["loss", "bits/byte"] if group.metric.name == LOSS else [group.metric.name]
     headers = ["arm", "params", "non-embedding", "FLOPs/token", "seeds", *shown]
     headers += ["difference", "interval", "seeds needed", "verdict"]
-    rows = [[*_arm_cells(group.baseline, list(shown.values())), "", "", "", "baseline"]]
-    rows += [
-        [*_arm_cells(row.arm, list(shown.values())), *_verdict_cells(row.contrast)]
-        for row in group.rows
-    ]
+    rows = [[*_arm_cells(group.baseline, group), "", "", "", "baseline"]]
+    rows += [[*_arm_cells(row.arm, group), *_verdict_cells(row.contrast)] for row in group.rows]
     arms = [group.baseline, *(row.arm for row in group.rows)]
     if any(arm.first.params_used != arm.first.params for arm in arms):
         headers.insert(2, "active")
@@ -80,8 +72,12 @@ def _group(group: Group) -> str:
     return f"Differences in {group.metric} from {baseline}\n{table}"
 
 
-def _arm_cells(arm: Arm, metrics: list[Metric]) -> list[str]:
-    values = [metric.values(arm) for metric in metrics]
+def _arm_cells(arm: Arm, group: Group) -> list[str]:
+    values, metric = [group.values(arm)], group.metric
+    if metric.name == LOSS:
+        # Both count the same nats, so one ratio converts every loss of a run.
+        losses, bits = metric.values(arm), Metric(BITS, metric.axis, metric.amount).values(arm)
+        values.append({n: x * (values[0][n] / losses[n]) for n, x in bits.items() if n in losses})
     return [
         arm.label,
         f"{arm.first.params:,}",

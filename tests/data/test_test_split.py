@@ -1,5 +1,7 @@
 """The test split reaches neither training, nor validation, nor the tokenizer."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -57,3 +59,15 @@ def test_a_split_that_overlaps_validation_or_is_empty_is_refused(prepare_files):
         prepare_files("a.jsonl", "data.test_path=e.jsonl")
     with pytest.raises(SatlabError, match="test_path names every file"):
         prepare_files("a.jsonl", "data.test_path=a.jsonl")
+
+
+def test_a_mixture_reads_it_as_it_reads_its_sources(prepare):
+    Path("a.txt").write_text("@@@".join(TEXTS[:100]), encoding="utf-8")
+    Path("t.txt").write_text("@@@".join(TEXTS[:5]), encoding="utf-8")
+    write_jsonl("b.jsonl", TEXTS[100:])
+    first = ["data.sources.a={name:files,path:a.txt,separator:@@@}", "tokenizer=bytes"]
+    both = [*first, "data.sources.b={name:files,path:b.jsonl}"]
+    for keys in ([*first, "data.test_path=t.txt"], [*both, "data.sources.a.test_path=t.txt"]):
+        assert both_splits(prepare("data=mix", *keys)) == set(TEXTS[5:100])
+    with pytest.raises(SatlabError, match="read with different keys"):
+        prepare("data=mix", *both, "data.test_path=t.txt")

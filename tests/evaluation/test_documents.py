@@ -56,6 +56,9 @@ def test_the_test_split_is_scored_by_eval_alone_and_compared(satlab, train):
     assert "no column 'text'" in satlab("eval", f"run={first}", "corpus=same.csv").err
     assert satlab("eval", f"run={first}", "corpus=same.csv", "data.column=body").code == 0
     assert saved(first, "corpus-same.csv")["metrics"]["corpus/same.csv/loss"] == one
+    Path("other").mkdir()
+    Path("other/same.csv").write_text("text\nanother text\n")
+    assert "has the same name" in satlab("eval", f"run={first}", "corpus=other/same.csv").err
 
 
 def test_a_test_split_that_has_come_to_hold_training_text_is_refused(satlab, train):

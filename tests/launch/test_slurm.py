@@ -153,3 +153,14 @@ def test_a_cancelled_job_saves_and_stays_cancelled_and_a_failed_one_fails_the_sw
     assert (result.code, "is missing from" in result.err) == (1, True)
     refused = satlab("train", *options, "trainer.devices=8")
     assert (refused.code, "Slurm refused" in refused.err) == (2, True)
+
+
+def test_a_plan_submits_round_after_round(satlab):
+    plan = ["arch=vanilla,satformer", "seeds.min=2", "seeds.max=4", "seeds.per_round=2"]
+    # Arms that are almost alike leave the first two seeds undecided.
+    result = satlab("train", *OWN_DATA, "budget.steps=2", *plan, *SLURM)
+    assert result.code == 0, result
+    assert ("after 2 seeds: not decided" in result.out, "after 4 seeds" in result.out) == (
+        True,
+    ) * 2
+    assert len(list(Path("runs/default").glob("*-seed*"))) == 8

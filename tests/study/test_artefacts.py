@@ -34,6 +34,10 @@ def test_interpolation_is_not_taken_for_a_difference(compare, store):
     with_curve(store("far", BASE), every=7, gap=1)
     out = compare("study=s", "at.tokens=1920").out
     assert " +0.0010 " in row(out, "sparse")
+    for header in ("Differences in", "seed 0"):
+        base, sparse = (row(out.partition(header)[2], arm).split() for arm in ("vanilla", "sparse"))
+        column = 1 if header == "seed 0" else 5
+        assert float(sparse[column]) - float(base[column]) == pytest.approx(0.001, abs=2e-4)
     assert row(out, "offset").endswith("unresolved")
     assert row(out, "far").endswith("worse")
 
@@ -118,6 +122,6 @@ def test_several_metrics_share_one_correction_unless_one_is_primary(satlab, comp
     # Each accuracy alone has p = 0.029.
     metrics = "metric=[val_loss,piqa/acc,sciq/acc]"
     assert summary(metrics).count("unresolved") == 2
-    assert summary(metrics, "primary=piqa/acc").split()[5] == "better"
+    assert summary(metrics, "primary=piqa/acc").split()[6] == "better"
     assert summary(metrics, "primary=piqa/acc").count("(secondary)") == 2
     assert "is not among" in compare("study=s", "primary=piqa/acc").err

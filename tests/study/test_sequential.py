@@ -112,6 +112,14 @@ def test_seeds_go_only_where_they_are_needed(satlab, compare, rounds):
     assert "5% limit on false verdicts no longer holds" in compare("study=s").out
 
 
+def test_one_plan_for_each_arm_is_corrected_as_one_plan_for_all(satlab, compare, rounds):
+    for arm in ("satformer", "resformer"):
+        assert satlab("train", f"arch=vanilla,{arm}", *QUICK, "seeds.max=6").code == 0
+    assert f"t at {1 - level_of_each_look(3, 6, 0.05 / 2):.2%}" in compare("study=s").out.replace(
+        "\n", " "
+    )
+
+
 def test_a_round_can_have_several_seeds_and_a_limit_in_flops(satlab, rounds):
     said = satlab("train", *ARMS, *QUICK, "seeds.max=8", "--dry-run").out
     most = float(re.search(r"its runs take (\S+) FLOPs", said)[1])

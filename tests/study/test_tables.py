@@ -80,7 +80,8 @@ def test_a_table_as_spreadsheets_save_it_reads_the_same(tmp_path, how):
         (b"", "no column arm"),
         (b"arm,seed,val_loss\n", "no rows"),
         (b"arm,seed,val_loss\na,0,3,25\n", "line 2: the row has more fields"),
-        (b"arm;seed;val_loss\na;0;3,250\n", "line 2: the comma in 3,250"),
+        (b'arm,seed,val_loss\na,0,"3,250"\n', "line 2: the comma in 3,250"),
+        (b"arm;seed;val_loss\na;0;980\na;1;1.020\n", "line 3: the point in 1.020"),
         (b"arm,seed,val_loss\n\na,0,32%\n", "line 3: val_loss is '32%'"),
         (b"arm,seed,val_loss\n,0,3\n", "line 2: the arm is empty"),
         (b"arm,seed,val_loss,Seed\na,0,3,1\n", "two columns called seed"),
@@ -115,3 +116,25 @@ def test_a_title_is_passed_over_and_a_misspelt_arm_is_refused(tmp_path):
     path.write_text(f"{rows}CAF\u00c9.,2,5\n", encoding="utf-8")
     with pytest.raises(SatlabError, match="share no seed"):
         read_table(path, ["val_loss"])
+
+
+def test_decimal_commas_with_three_digits_are_read_between_semicolons(tmp_path):
+    (path := tmp_path / "runs.csv").write_text("arm;seed;x\na;0;3,107\na;1;3\n")
+    assert read_table(path, ["x"])["x"] == {"a": {0: 3.107, 1: 3}}
+
+
+def test_the_papers_table_sets_each_arm_under_its_baseline_on_the_same_seeds(satlab):
+    runs = {"a": [*A, 2.0, 2.1], "b": [x - 0.1 - x / 1000 for x in A], "c": [*B, 2.0, 2.3]}
+    frame_of(**runs).to_csv("runs.csv", index=False)
+    assert satlab("compare", "table=runs.csv", "baseline=a", "seeds.max=6").code == 0
+    rows = json.loads(Path("runs-report/report.json").read_text())["tables"]["summary"]
+    assert [(row["arm"], row["seeds"], row["val_loss"]) for row in rows] == [
+        (arm, seeds, pytest.approx(sum(runs[arm][:seeds]) / seeds))
+        for arm, seeds in (("a", 3), ("b", 3), ("a", 5), ("c", 5))
+    ]
+    assert "& $-$0.103" in Path("runs-report/report/summary.tex").read_text()
+
+
+def test_a_gap_in_an_arms_seeds_is_named_under_the_sequential_rule():
+    frame = frame_of(a=[3, 3, 3, 3, 3, 3], b=[2, 2.01, 9, 2.02, 2.03]).query("val_loss < 9")
+    assert package.verdicts(frame, "a", max_seeds=12).note.tolist() == ["1 missing"]

@@ -24,7 +24,8 @@ def read_table(path: Path, metrics: Sequence[str]) -> dict[str, Results]:
         raise SatlabError(f'{path} is not in UTF-8. Save it as "CSV UTF-8".') from None
     except OSError as error:
         raise SatlabError(f"{path} cannot be read: {error.strerror}.") from None
-    rows = max((_rows(text, one, path) for one in DELIMITERS), key=_keys_in_header)
+    readings = {one: _rows(text, one, path) for one in DELIMITERS}
+    delimiter, rows = max(readings.items(), key=lambda reading: _keys_in_header(reading[1]))
     wanted = {name.casefold(): name for name in (*KEYS, *metrics)}
     header = [wanted.get(name.casefold(), name) for name in rows[0][1]] if rows else []
     check_columns(header, metrics, str(path))
@@ -41,7 +42,9 @@ def read_table(path: Path, metrics: Sequence[str]) -> dict[str, Results]:
         records.append((line, record))
     found = {}
     for metric in metrics:
-        values = _numbers([(line, record[metric]) for line, record in records], metric, path)
+        cells = [(line, record[metric]) for line, record in records]
+        _check_marks(cells, delimiter, metric, path)
+        values = _numbers(cells, metric, path)
         runs = [(record["arm"], _seed(record["seed"])) for _, record in records]
         found[metric] = by_arm(((*run, x) for run, x in zip(runs, values, strict=True)), str(path))
     return found
@@ -69,18 +72,30 @@ def _seed(text: str) -> int | str:
     return int(found[1]) if (found := re.fullmatch(r"(\d+)([.,]0+)?", text)) else text
 
 
+def _check_marks(cells: list[tuple[int, str]], delimiter: str, metric: str, path: Path) -> None:
+    """Refuse a comma or a point that could as well separate thousands as decimals.
+
+    Spreadsheets write semicolons where the comma is the decimal mark.
+    """
+    texts = [text for _, text in cells]
+    has_whole_numbers = any(re.fullmatch(r"[-+]?\d{3,}", text) for text in texts)
+    for mark, name, other in ((",", "comma", "."), (".", "point", ",")):
+        marked = [(line, text) for line, text in cells if mark in text]
+        grouped = rf"[-+]?[1-9]\d{{0,2}}({re.escape(mark)}\d{{3}})+"
+        could_group = all(re.fullmatch(grouped, text) for _, text in marked)
+        if delimiter == ";":
+            is_unclear = could_group and has_whole_numbers
+        else:
+            is_unclear = could_group and mark == ","
+        if marked and (is_unclear or any(other in text for text in texts)):
+            line, text = marked[0]
+            raise SatlabError(
+                f"{path}, line {line}: the {name} in {text} could be a decimal mark or separate "
+                f"thousands. Save {metric} with one decimal mark, and with no other."
+            )
+
+
 def _numbers(cells: list[tuple[int, str]], metric: str, path: Path) -> list[float]:
-    """A comma is the decimal mark, unless it could as well separate thousands in every cell."""
-    with_comma = [(line, text) for line, text in cells if "," in text]
-    could_be_thousands = (
-        re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+", text) for _, text in with_comma
-    )
-    if with_comma and (all(could_be_thousands) or any("." in text for _, text in cells)):
-        line, text = with_comma[0]
-        raise SatlabError(
-            f"{path}, line {line}: the comma in {text} could be a decimal mark or separate "
-            f"thousands. Save {metric} with a decimal point, and with no other mark."
-        )
     numbers = []
     for line, text in cells:
         plain = text.casefold().replace(",", ".").replace("\N{MINUS SIGN}", "-")

@@ -3,7 +3,8 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
@@ -88,7 +89,10 @@ def contrasts_of(
         )
         used = judgement.paired.by_seed.keys() if judgement else set()
         # Where seeds were added until a verdict, the baseline has more for the sake of others.
-        missing = (own.keys() if max_seeds else own.keys() | base.keys()) - used
+        expected = own.keys() | base.keys()
+        if max_seeds:
+            expected = own.keys() | _up_to_last(list(base), own.keys())
+        missing = expected - used
         mean = fmean(base[seed] for seed in used) if used else None
         flags = [f"{len(missing)} missing", *caveats] if missing else caveats
         return Contrast(
@@ -100,6 +104,13 @@ def contrasts_of(
         [contrast(metric, arm, str(baseline)) for arm in arms if arm != baseline]
         for metric, arms in results.items()
     ]
+
+
+def _up_to_last(seeds: list[Any], own: Collection[Any]) -> set[Any]:
+    """Those of `seeds` that come no later than the last of `own`."""
+    with suppress(TypeError):  # Seeds of several types keep the table's order.
+        seeds = sorted(seeds)
+    return set(seeds[: max((n + 1 for n, seed in enumerate(seeds) if seed in own), default=0)])
 
 
 def _baseline(arms: list[str], name: str | None) -> str:

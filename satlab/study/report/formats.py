@@ -19,6 +19,7 @@ LATEX = {
     "|": r"\textbar{}",
     "\n": " ",
 }
+MINUS = re.compile(r"(?<![^ }])-(?=\d+\.\d)")
 
 
 def as_csv(table: Table) -> str:
@@ -36,7 +37,8 @@ def as_latex(table: Table) -> str:
     """The table in LaTeX, for the booktabs package."""
 
     def line(cells: list[str]) -> str:
-        return " & ".join("".join(LATEX.get(c, c) for c in cell) for cell in cells) + r" \\"
+        escaped = ("".join(LATEX.get(c, c) for c in cell) for cell in cells)
+        return " & ".join(MINUS.sub("$-$", cell) for cell in escaped) + r" \\"
 
     align = "".join("r" if column.form else "l" for column in table.columns)
     head = [rf"\begin{{tabular}}{{{align}}}", r"\toprule", line(table.headers), r"\midrule"]

@@ -18,7 +18,7 @@ def methods_paragraph(findings: Findings) -> str:
         sentences.append(
             "The design was changed after results had been seen, which the intervals ignore."
         )
-    return " ".join(sentences)
+    return " ".join(dict.fromkeys(sentences))
 
 
 def _by_arm(arms: list[Arm], describe: Callable[[Arm], object]) -> str:
@@ -37,7 +37,9 @@ def _training(arms: list[Arm]) -> Iterator[str]:
 
     def optimizer(arm: Arm) -> str:
         optim = arm.first.definition["optim"]
-        return f"{optim.get('target', optim)['name']} at a peak learning rate of {optim['lr']:g}"
+        rest = f", and {optim['adam_lr']:g} for Adam" if optim.get("adam_lr") else ""
+        name = optim.get("target", optim)["name"]
+        return f"{name} at a peak learning rate of {optim['lr']:g}{rest}"
 
     def matching(arm: Arm) -> str:
         return f"{arm.first.match['reference']} in {arm.first.match['measure']}"
@@ -75,15 +77,22 @@ def _tuning(arms: list[Arm]) -> Iterator[str]:
             f"tune {' and '.join(tuning.values)}"
         )
 
-    yield f"An arm got {_by_arm(arms, effort)}."
+    def chosen(arm: Arm) -> str:
+        values = arm.tuning.values if arm.tuning else {}
+        return " and ".join(f"{key}={value:g}" for key, value in values.items()) or "nothing"
+
+    yield f"Each arm got {_by_arm(arms, effort)}."
+    if any(arm.tuning and len(arm.tuning.stages) > 1 for arm in arms):
+        yield f"Tuning chose {_by_arm(arms, chosen)}."
 
 
 def _seeds(findings: Findings) -> Iterator[str]:
     arms = findings.main.arms
     for plan in (sweep.plan for sweep in findings.main.sweeps if sweep.plan):
+        kind = "the last plan" if findings.has_grown else "a plan fixed beforehand"
         limit = f", or until {plan.flops:.3g} FLOPs were spent" if plan.flops else ""
         yield (
-            f"By a plan fixed beforehand, each comparison got from {plan.min} to {plan.max} seeds, "
+            f"By {kind}, each comparison got from {plan.min} to {plan.max} seeds, "
             f"until it was decided{limit}."
         )
     yield f"The number of finished seeds was {_by_arm(arms, lambda arm: len(arm.finished))}."

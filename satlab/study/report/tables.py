@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from satlab.study.comparison import Comparison
 from satlab.study.contrast import Contrast
 from satlab.study.differences import model_differences, other_differences
 from satlab.study.histories import History
+from satlab.study.metric import BITS
 from satlab.study.scaling import Estimate, Scaling
 from satlab.study.text_error import errors_of
 
@@ -67,27 +67,39 @@ def verdict_table(contrasts: Sequence[Contrast]) -> Table:
 def summary_table(by_metric: Sequence[Sequence[Contrast]]) -> Table:
     """The table for a paper: a row for each arm, and for each metric its mean and its difference.
 
-    Each metric's contrasts are of the same arms, in the same order.
+    Each metric's contrasts are of the same arms, in the same order. Above each arm stands its
+    baseline on the same seeds and in the same unit, so that the two means give the difference.
     """
-
-    def cells(one: Contrast) -> list[Any]:
-        if not one.judgement or one.baseline_mean is None:
-            return [None, one.verdict]
-        mean = one.judgement.paired.mean
-        interval = " [{:+.4f}, {:+.4f}]".format(*one.interval) if one.interval else ""
-        return [one.baseline_mean + mean, f"{mean:+.4f}{interval} {one.verdict}"]
-
-    rows: list[list[Any]] = []
-    for baseline, group in groupby(zip(*by_metric, strict=True), lambda arm: arm[0].baseline):
-        arms = list(group)
-        # The baseline's own mean is that of the comparison with the most seeds.
-        fullest = max(arms, key=lambda arm: len(j.paired.by_seed) if (j := arm[0].judgement) else 0)
-        rows.append([baseline, *(x for one in fullest for x in (one.baseline_mean, "baseline"))])
-        rows += [[arm[0].arm, *(cell for one in arm for cell in cells(one))] for arm in arms]
-    columns = [Column("arm")]
-    for name in (contrasts[0].metric.name for contrasts in by_metric if contrasts):
-        columns += [Column(name, ".4f"), Column(f"difference in {name}")]
+    headers = [_header(contrasts) for contrasts in by_metric if contrasts]
+    blocks: dict[tuple[Any, ...], list[list[Any]]] = {}
+    for arm in zip(*by_metric, strict=True):
+        seeds = len(found.paired.by_seed) if (found := arm[0].judgement) else None
+        above: list[Any] = [arm[0].baseline, seeds]
+        own: list[Any] = [arm[0].arm, seeds]
+        for one, header in zip(arm, headers, strict=True):
+            unit = "" if _header([one]) == header else f", in {_header([one])}"
+            above += [one.baseline_mean, f"baseline{unit}"]
+            own += _mean_and_difference(one)
+        blocks.setdefault(tuple(above), []).append(own)
+    columns = columns_from("arm", "seeds:d")
+    for header in headers:
+        columns += [Column(header, ".4f"), Column(f"difference in {header}")]
+    rows = [row for above, arms in blocks.items() for row in (list(above), *arms)]
     return Table("summary", "Summary", columns, rows)
+
+
+def _header(contrasts: Sequence[Contrast]) -> str:
+    """An arm with another tokenizer is compared in bits per byte, and does not name the column."""
+    metric = min((one.metric for one in contrasts), key=lambda metric: metric.name == BITS)
+    return str(metric) if metric.axis else metric.name
+
+
+def _mean_and_difference(one: Contrast) -> list[Any]:
+    if not one.judgement or one.baseline_mean is None:
+        return [None, one.verdict]
+    mean = one.judgement.paired.mean
+    interval = " [{:+.4f}, {:+.4f}]".format(*one.interval) if one.interval else ""
+    return [one.baseline_mean + mean, f"{mean:+.4f}{interval} {one.verdict}"]
 
 
 def error_table(comparison: Comparison) -> Table:
@@ -104,11 +116,11 @@ def error_table(comparison: Comparison) -> Table:
 
 
 def seed_table(comparison: Comparison) -> Table:
-    metrics = {arm: group.metric for group in comparison.groups for arm in group.arms}
+    groups = {arm: group for group in comparison.groups for arm in group.arms}
     seeds = sorted({seed for arm in comparison.arms for seed in arm.statuses})
     rows = []
     for arm in comparison.arms:
-        cells = arm.statuses | metrics.get(arm, comparison.groups[0].metric).values(arm)
+        cells = arm.statuses | groups.get(arm, comparison.groups[0]).values(arm)
         rows.append([arm.label, *map(cells.get, seeds)])
     return Table(
         "seeds",
