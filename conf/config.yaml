@@ -4,6 +4,7 @@ defaults:
   - arch: vanilla
   - size: tiny
   - match: params
+  - param: standard
   - tokenizer: bpe
   - data: stdlib
   - optim: adamw

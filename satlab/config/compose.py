@@ -31,7 +31,7 @@ from satlab.errors import SatlabError, suggest
 from satlab.files import bundled
 from satlab.log import ON_STDERR, log
 from satlab.spec.checks import field_faults, reference_faults, validate
-from satlab.spec.config import Arch, RunConfig
+from satlab.spec.config import Arch, RunConfig, Size
 from satlab.spec.plan import AnyPlan, RunPlan, make_plan
 
 COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
@@ -63,6 +63,7 @@ TRAIN = Command(
         "arch",
         "size",
         "match",
+        "param",
         "data",
         "tokenizer",
         "optim",
@@ -176,6 +177,7 @@ class Composer:
         return composed
 
     def plan_composed(self, composed: DictConfig) -> RunPlan:
+        self._adopt_base_size(composed)
         raw, reference = resolve(composed), None
         anchor_plugins(raw.get("arch"), self.config_dir)
         anchor_training_plugins(raw, self.config_dir)
@@ -195,6 +197,24 @@ class Composer:
         if faults := reference_faults(reference, config):
             raise SatlabError(*faults)
         return make_plan(config, reference)
+
+    def _adopt_base_size(self, composed: DictConfig) -> None:
+        """A size that `param.base` names gives its shape, and its rates as the defaults."""
+        if isinstance(name := OmegaConf.select(composed, "param.base"), str):
+            base = self.size(name, "param.base")
+            composed.param.base = base.model_dump(exclude={"preset"})
+            for rate in ("adamw_lr", "muon_lr"):
+                composed.size.preset[rate] = getattr(base.preset, rate)
+
+    def size(self, name: str, key: str) -> Size:
+        """The size that `key` names, as its own file has it."""
+        if name not in (known := self.options("size")):
+            raise SatlabError(f"{key}={name} is no size. {suggest(name, known)}")
+        composed = compose("config", [*self.hydra_overrides, f"size={name}"])
+        try:
+            return Size.model_validate(resolve(composed.size))
+        except ValidationError as error:
+            raise SatlabError(*field_faults(error, ("size",))) from None
 
     def reference(self, name: str) -> Arch:
         """The reference is read from its own file, so that no `arch.*` override reaches it."""

@@ -90,7 +90,7 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
         raise SatlabError(
             f"{argument} is no override. Write key=value, with no space around the =."
         )
-    if key.startswith(("data.sources.", "callbacks.")):  # the user names these, so no file has them
+    if key.startswith(("data.sources.", "callbacks.", "param.base.")):  # No file lists these.
         key, argument = f"++{key}", f"++{argument}"
     if re.fullmatch(TARGET_KEY, key.lstrip("+")) and re.fullmatch(
         r"[\w./-]+:\w+(,[\w./-]+:\w+)+", value

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
+from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from satlab.data.tokenizers.base import Tokenizer
@@ -20,7 +21,7 @@ from satlab.model import LayerSpec, ModelSpec, Transformer
 FREE_FIELDS = (
     "vocab_size", "d_model", "heads", "kv_heads", "qk_norm", "rope_base", "norm_eps",
     "head_size", "tied_head", "rope_stretch", "init_std", "depth_scaled_init",
-    "output_init_scale",
+    "output_init_scale", "base",
 )  # fmt: skip
 
 
@@ -45,7 +46,7 @@ def export(
         draft = Path(name)
         if is_vanilla(spec):
             config = _plain_config(spec, common)
-            weights = {their_name(key): weight for key, weight in model.state_dict().items()}
+            weights = {their_name(key): weight for key, weight in _folded(model).items()}
         else:
             config = _own_config(spec, common)
             tensors = model.state_dict() | dict(model.named_buffers())
@@ -65,6 +66,17 @@ def is_vanilla(spec: ModelSpec) -> bool:
     layers = (LayerSpec(d_ff=spec.d_ff),) * len(spec.layers)
     plain = ModelSpec(layers=layers, **{key: getattr(spec, key) for key in FREE_FIELDS})
     return replace(spec, gate=plain.gate) == plain
+
+
+def _folded(model: Transformer) -> dict[str, Tensor]:
+    """Llama has no multipliers, so those of muP and CompleteP go into the weights before them."""
+    weights = dict(model.state_dict())
+    for name in weights:
+        if name == "norm.weight":
+            weights[name] = weights[name] / model.spec.width_multiple
+        elif name.endswith(("mixer.out.weight", "ffn.down.weight")):
+            weights[name] = weights[name] / model.spec.depth_multiple
+    return weights
 
 
 def _plain_config(spec: ModelSpec, common: dict[str, Any]) -> PreTrainedConfig:

@@ -25,7 +25,7 @@ class Block(nn.Module):
 
     def __init__(self, spec: ModelSpec, index: int) -> None:
         super().__init__()
-        layer = spec.layers[index]
+        layer, self.depth_multiple = spec.layers[index], spec.depth_multiple
 
         def sandwich() -> nn.Module:
             return RMSNorm(spec, spec.d_model) if spec.sandwich_norm else nn.Identity()
@@ -77,7 +77,10 @@ class Block(nn.Module):
             context = context._replace(key_value_inputs=(x.key, x.value))
             x = x.query
         mixed, v = self.mixer(self.mixer_norm(x), context, v_first, cache)
-        return self.mixer_post_norm(mixed), v if self.offers_values else None
+        return self._branch(self.mixer_post_norm(mixed)), v if self.offers_values else None
 
     def run_ffn(self, x: Any) -> Tensor:
-        return self.ffn_post_norm(self.ffn(self.ffn_norm(x)))
+        return self._branch(self.ffn_post_norm(self.ffn(self.ffn_norm(x))))
+
+    def _branch(self, output: Tensor) -> Tensor:
+        return output / self.depth_multiple if self.depth_multiple != 1 else output

@@ -63,15 +63,17 @@ class Initialised(nn.Module):
         matrix: bool | None = None,
         decay: bool | None = None,
         rate: float | None = None,
+        readout: bool | None = None,
     ) -> None:
         """Say how the optimiser treats the parameter `name`, or all in the submodule `name`.
 
         Muon takes a `matrix`, which is [out, in] or a stack of them, [..., out, in]. A matrix
-        decays unless `decay` is false. `rate` multiplies the learning rate.
+        decays unless `decay` is false. `rate` multiplies the learning rate. A `readout` is no
+        matrix, but is summed over its last dimension as one is, so muP scales it alike.
         """
         if rate is not None and not 0 < rate < float("inf"):
             raise ValueError(f"the rate of {name} must be above 0, and is {rate}")
-        given = {"matrix": matrix, "decay": decay, "rate": rate}
+        given = {"matrix": matrix, "decay": decay, "rate": rate, "readout": readout}
         stated = {key: value for key, value in given.items() if value is not None}
         self.declared_roles[name] = self.declared_roles.get(name, {}) | stated
 

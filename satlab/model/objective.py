@@ -1,6 +1,5 @@
 """A training loss from outside satlab, beside the next-token loss or in its place."""
 
-import math
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from satlab.model.block import Block
 from satlab.model.context import Context, make_context
 from satlab.model.costing import measure_cost
+from satlab.model.growth import Growth
 from satlab.model.init import Initialised
 from satlab.model.loss import summed_loss
 from satlab.model.streams.base import Stream
@@ -45,6 +45,7 @@ class Objective(Initialised):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
+        self.growth: dict[str, Growth] = {}  # which training fills in under muP
 
     def targets(self, tokens: Tensor, next_tokens: Tensor) -> Tensor:
         """One target for each position, and UNSCORED where the position does not count."""
@@ -61,7 +62,7 @@ class Objective(Initialised):
     def embed(self, outputs: ModelOutputs, tokens: Tensor) -> Tensor:
         """The model's own input for these tokens. An UNSCORED one is read as token 0."""
         x = F.embedding(tokens.clamp(min=0), outputs.embedding)
-        return x * math.sqrt(self.spec.d_model) if self.spec.scale_embedding else x
+        return x * self.spec.embedding_scale if self.spec.scale_embedding else x
 
     @classmethod
     def count(cls, spec: ModelSpec, seq_len: int, **options: Any) -> Cost:

@@ -1,16 +1,17 @@
 """The one transformer. An architecture is a `ModelSpec`, not a subclass."""
 
-import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from satlab.errors import SatlabError
 from satlab.model.block import Block
 from satlab.model.context import Cache, make_context
+from satlab.model.growth import growth_of, scale_initial_values
 from satlab.model.init import Initialised, Normal, global_seed, initialise
 from satlab.model.kernels import NO_KERNELS, Kernels
 from satlab.model.layers import RMSNorm
@@ -50,7 +51,16 @@ class Transformer(Initialised):
                         )
                     blocks[source].offers_values = True
         self.build_shared_parts(seed)
-        initialise(self, seed)
+        self.growth = growth_of(self, _at_base_width(spec)) if spec.base else {}
+        for embedding in ("embedding", "own_head"):  # whose inputs are tokens, or get 1 / width
+            self.growth.pop(embedding, None)
+        self.initialise_part(self, seed)
+
+    def initialise_part(self, part: nn.Module, seed: int, prefix: str = "") -> None:
+        """`part` is the model, or the part of it whose parameters' names begin with `prefix`."""
+        initialise(part, seed, prefix)
+        if self.spec.base:
+            scale_initial_values(part, _at_base_width(self.spec), self.growth, prefix)
 
     def build_shared_parts(self, seed: int) -> None:
         """The stream, and any part of the value access that spans layers."""
@@ -81,8 +91,9 @@ class Transformer(Initialised):
 
     @property
     def head(self) -> Tensor:
-        """The output matrix, [vocab, d_model]."""
-        return self.embedding if self.own_head is None else self.own_head
+        """The output matrix, [vocab, d_model], with muP's multiplier of the logits in it."""
+        head = self.embedding if self.own_head is None else self.own_head
+        return head / self.spec.width_multiple if self.spec.width_multiple != 1 else head
 
     def forward(
         self, tokens: Tensor, *, documents: Tensor | None = None, cache: Cache | None = None
@@ -105,7 +116,7 @@ class Transformer(Initialised):
         """The input of the output head, [batch, time, d_model]."""
         x = F.embedding(tokens, self.embedding)
         if self.spec.scale_embedding:
-            x = x * math.sqrt(self.spec.d_model)
+            x = x * self.spec.embedding_scale
         context = make_context(self.spec, x, cache.length if cache else 0, documents)
         # Evaluation keeps to plain torch, so that no reported loss rests on a fast kernel.
         kernels = self.kernels if self.training and cache is None else {}
@@ -138,3 +149,10 @@ class Transformer(Initialised):
             return None
         asked = of(sources) if isinstance(sources, int) else tuple(map(of, sources))
         return self.shared_access.offer(index, asked) if self.shared_access else asked
+
+
+@lru_cache(maxsize=1)
+def _at_base_width(spec: ModelSpec) -> Transformer:
+    """It has values only if a plug-in may set its own, whose spread must then be measured."""
+    with torch.device("cpu" if spec.plugins else "meta"):
+        return Transformer(spec.at_base_width())

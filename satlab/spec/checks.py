@@ -286,11 +286,36 @@ def _schedule_has_its_keys(raw_schedule: Mapping[str, Any]) -> Faults:
         "custom": ["target"],
     }
     yield from _choice_faults("schedule", one, needed[one.name], [*needed["wsd"], "target"])
+    if one.shape and one.name != "wsd":
+        yield f"schedule.shape does not apply to schedule={one.name}. Remove it."
     if one.warmup and one.decay and one.warmup + one.decay > 1:
         yield (
             f"schedule.warmup={one.warmup} and schedule.decay={one.decay} are fractions of the "
             "budget and add up to more than 1. Lower one."
         )
+
+
+@_rule("param.name", "param.base", "param.decay")
+def _standard_has_no_base(name: str | None, base: Any, decay: str | None) -> Faults:
+    if name in (None, "standard") and (base or decay == "falling"):
+        yield "param.base and param.decay go with param=mup or param=completep."
+
+
+@_rule("param.name", "arch.depth_scaled_init")
+def _completep_alone_scales_with_depth(name: str | None, depth_scaled_init: bool | None) -> Faults:
+    if name == "completep" and depth_scaled_init:
+        yield (
+            "param=completep already scales each branch with the depth. "
+            "Add arch.depth_scaled_init=false."
+        )
+
+
+@_rule("param.name", "optim.name", "pretrained")
+def _rules_cover_the_run(name: str | None, optim: str, pretrained: str | None) -> Faults:
+    if name not in (None, "standard") and optim == "custom":
+        yield f"param={name} has rules for optim=adamw and optim=muon only."
+    if name not in (None, "standard") and pretrained:
+        yield f"param={name} would change what a pretrained model computes. Leave it out."
 
 
 @_rule("objective")

@@ -45,6 +45,12 @@ def _none_if_auto(value: Any) -> Any:
     return None if value == "auto" else value
 
 
+def _none_if_cosine(value: Any) -> Any:
+    if value not in (None, "cosine", "sqrt"):
+        raise ValueError("it should be cosine or sqrt")
+    return None if value == "cosine" else value
+
+
 def _target(value: str) -> str:
     source, _, class_name = value.rpartition(":")
     if not source or not class_name.isidentifier():
@@ -215,6 +221,22 @@ class Match(Section):
     causal_flops: StrictBool = False
 
 
+class BaseSize(Section):
+    """What is left out is as in the run's own size. Heads keep their size, and d_ff its share."""
+
+    d_model: Count | None = None
+    layers: Count | None = None
+    heads: Count | None = None
+    kv_heads: Count | None = None
+    d_ff: Count | None = None
+
+
+class Param(Section):
+    name: Literal["standard", "mup", "completep"] = "standard"
+    base: BaseSize | None = None
+    decay: Literal["fixed", "falling"] = "fixed"  # what rate x weight decay does with the width
+
+
 class Source(Section):
     name: SourceKind
     path: Text | None = None
@@ -336,6 +358,8 @@ class Schedule(Pluggable):
     warmup: Fraction | None = None
     floor: Fraction | None = None
     decay: Fraction | None = None  # wsd only
+    # Of wsd's decay. A cosine is stored as None, so that naming it changes no hash.
+    shape: Annotated[Literal["sqrt"] | None, BeforeValidator(_none_if_cosine)] = None
 
 
 class Objective(Pluggable):
@@ -414,6 +438,7 @@ class RunConfig(BaseConfig):
     arch: Arch
     size: Size
     match: Match
+    param: Param = Param()
     data: Data
     tokenizer: Tokenizer
     seq_len: Count

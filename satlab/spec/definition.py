@@ -27,6 +27,7 @@ RESOLVED_INTO = {
         *within("arch", "mixers without placement placement_seed ffn values plugins"),
         *within("size", "d_model layers heads kv_heads d_ff preset"),
         *within("match", "name reference vary pin tolerance count count_embedding causal_flops"),
+        *within("param", "name base"),
         "plugin_rules",
     },
     "data": {

@@ -3,7 +3,8 @@
 Defaults are left out of an arm's hash and of stored specs, so they must never change.
 """
 
-from dataclasses import dataclass, field, fields, is_dataclass
+import math
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, Self
 
 Axis = Literal["mixer", "ffn", "values", "residual", "stream"]
@@ -159,6 +160,17 @@ class LayerSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BaseShape:
+    """The shape at which the rates and the initial values hold, under muP or CompleteP."""
+
+    d_model: int
+    heads: int
+    kv_heads: int
+    d_ff: int  # of the widest feed-forward
+    layers: int  # the model's own under muP
+
+
+@dataclass(frozen=True, kw_only=True)
 class ArchOptions:
     """Each field is both a key under `arch` in the config and a field of `ModelSpec`."""
 
@@ -201,6 +213,7 @@ class ModelSpec(ArchOptions):
     kv_heads: int
     layers: tuple[LayerSpec, ...]
     plugins: tuple[PluginSpec, ...] = ()
+    base: BaseShape | None = None  # None where it is the model's own shape
     # Imported checkpoints set the last three.
     norm_eps: float = 1e-6
     head_size: int | None = None  # where it is not d_model / heads
@@ -237,6 +250,32 @@ class ModelSpec(ArchOptions):
         return sum(1 if layer.ffn == "none" else 2 for layer in self.layers)
 
     @property
+    def width_multiple(self) -> float:
+        """The logits are divided by it."""
+        return self.d_model / self.base.d_model if self.base else 1.0
+
+    @property
+    def depth_multiple(self) -> float:
+        """The output of every mixer and feed-forward is divided by it."""
+        return len(self.layers) / self.base.layers if self.base else 1.0
+
+    @property
+    def embedding_scale(self) -> float:
+        """What `scale_embedding` multiplies by. Under muP it must not grow with the width."""
+        return math.sqrt(self.base.d_model if self.base else self.d_model)
+
+    def at_base_width(self) -> Self:
+        """The same layers, as wide as those of the base shape."""
+        if not (base := self.base):
+            return self
+        layers = tuple(
+            replace(one, d_ff=one.d_ff and max(1, round(one.d_ff * base.d_ff / self.d_ff)))
+            for one in self.layers
+        )
+        widths: dict[str, Any] = {key: getattr(base, key) for key in ("d_model", "heads", "kv_heads")}
+        return replace(self, base=None, layers=layers, **widths)
+
+    @property
     def has_experts(self) -> bool:
         """Whether its feed-forward is the built-in mixture of experts."""
         return any(layer.ffn == "moe" for layer in self.layers) and not self.plugin("ffn", "moe")
@@ -260,6 +299,8 @@ class ModelSpec(ArchOptions):
             **{key: section(**stored.get(key, {})) for key, section in SECTIONS.items()},
             "plugins": tuple(PluginSpec(**plugin) for plugin in stored.get("plugins", ())),
         }
+        if base := stored.get("base"):
+            nested["base"] = BaseShape(**base)
         if stretch := stored.get("rope_stretch"):
             nested["rope_stretch"] = RopeStretch(**stretch)
         return cls(**stored | nested)

@@ -21,6 +21,7 @@ def narrowed(spec: ModelSpec) -> ModelSpec:
         heads=heads,
         kv_heads=kv_heads,
         head_size=None,
+        base=None,
         layers=layers,
     )
 

@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 
 from satlab.errors import SatlabError
 from satlab.files import digest
+from satlab.spec.base_shape import scaling_notes, with_base
 from satlab.spec.config import Arch, BaseConfig, Data, Facts, RunConfig
 from satlab.spec.counts import Counts, count
 from satlab.spec.definition import NOT_DEFINING, RESOLVED_INTO, other_settings
@@ -119,7 +120,7 @@ class RunPlan(BasePlan):
                 f"A token leaves {self.counts.body.inactive:,} parameters of {arch.ffn} unused. "
                 "They count as inactive, and cost no FLOPs."
             )
-        return [*notes, *self._idle_options()]
+        return [*notes, *scaling_notes(self.model, self.config.param.name), *self._idle_options()]
 
     def _idle_options(self) -> list[str]:
         """Options that this arm has no use for. A sweep may set them for its others."""
@@ -151,7 +152,8 @@ class RunPlan(BasePlan):
 def make_plan(config: RunConfig, reference_arch: Arch) -> RunPlan:
     plugins = training_plugins(config)
     matched = match(config, reference_arch, plugins.get("objective"))
-    matched = replace(matched, model=with_own_values(matched.model))
+    model = with_own_values(matched.model)
+    matched = replace(matched, model=with_base(model, config, reference_arch, plugins.get("objective")))
     counts = count(matched.model, config.seq_len, objective=plugins.get("objective"))
     steps = _steps(config, counts)
     if plugin := plugins.get("schedule"):  # so that a fault at its end shows before the run starts

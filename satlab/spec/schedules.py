@@ -22,13 +22,15 @@ def schedule_function(schedule: Schedule, plugin: PluginSpec | None) -> Callable
 
 
 def rate_factor(schedule: Schedule, step: int, steps: int) -> float:
-    """A linear warm-up, then the peak until the decay starts, then a cosine down to the floor."""
+    """A linear warm-up, then the peak until the decay starts, then a fall to the floor."""
     warmup, start = warmup_steps(schedule, steps), decay_start(schedule, steps)
     if step <= warmup:
         return step / warmup
     if step <= start:
         return 1.0
     progress, floor = (step - start) / (steps - start), schedule.floor or 0.0
+    if schedule.shape == "sqrt":
+        return floor + (1 - floor) * (1 - math.sqrt(progress))
     return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 

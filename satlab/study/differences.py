@@ -48,6 +48,9 @@ def other_differences(arm: Arm, baseline: Arm) -> list[Setting]:
         named = _differences(*(side.config.model_dump(include=wanted) for side in sides))
         named = [one for one in named if one.key != "data.workers"]
         found += named or [Setting("data", *(side.first.data_fingerprint for side in sides))]
+    if any("base" in side.first.definition["model"] for side in sides):
+        rules = (side.config.param.model_dump(exclude={"decay"}) for side in sides)
+        found += _differences(*({"param": one} for one in rules))
     return [*found, *_differences(*map(_training_settings, sides))]
 
 
@@ -88,6 +91,7 @@ def _in_effect(arm: Arm, key: str, value: Any) -> Any:
 def _model_settings(arm: Arm) -> dict[str, Any]:
     settings = asdict(_model(arm))
     layers = settings["layers"]
+    del settings["base"]  # which follows from `param`
     for field in layers[0]:
         uses = Counter(layer[field] for layer in layers)
         mix = " + ".join(f"{number} x {value}" for value, number in uses.items())

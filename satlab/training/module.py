@@ -192,7 +192,10 @@ class TrainingModule(LightningModule):
     def build_optimizer(self) -> Optimizer:
         settings, plugin = self.run.settings, self.plan.plugins.get("optim")
         ranks, optim = settings.layout.ranks, self.config.optim
-        return build_optimizer(self.model, optim, settings.precision, ranks, plugin, self.objective)
+        falls = self.config.param.decay == "falling"
+        return build_optimizer(
+            self.model, optim, settings.precision, ranks, plugin, self.objective, falls
+        )
 
     def batches(self, steps: range) -> Iterable[Any]:
         return StepBatches.of(self.run, steps)

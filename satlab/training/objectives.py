@@ -13,6 +13,7 @@ from satlab.evaluation.audit.one_result import FixedDraws
 from satlab.model import UNSCORED, ModelOutputs, ModelSpec, Transformer
 from satlab.model import Objective as Objective
 from satlab.model.context import make_context
+from satlab.model.growth import growth_of, scale_initial_values
 from satlab.model.init import global_seed, initialise
 from satlab.model.kernels import NO_KERNELS
 from satlab.model.part import build_plugin
@@ -48,6 +49,10 @@ def _new_objective(plugin: PluginSpec, spec: ModelSpec, seed: int) -> Objective:
         make = partial(load_target(plugin), spec, **plugin.options)
         objective: Objective = build_plugin(plugin, make, "objective")
     initialise(objective, seed, prefix="objective.")
+    if spec.base:
+        base = _new_objective(plugin, spec.at_base_width(), 0)
+        objective.growth = growth_of(objective, base)
+        scale_initial_values(objective, base, objective.growth)
     return objective
 
 

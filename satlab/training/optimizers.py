@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any, assert_never
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from satlab.errors import SatlabError
-from satlab.model import Transformer
+from satlab.model import Objective, Transformer
 from satlab.model.roles import roles_of
 from satlab.spec.config import Optim, Precision
 from satlab.spec.model import PluginSpec
@@ -16,6 +16,9 @@ from satlab.spec.plugins import blamed_on, load_target
 from satlab.spec.roles import DECAYING_VECTOR, MATRIX, VECTOR, Role
 from satlab.training.muon import MuonWithAdamW
 from satlab.training.sharding import whole
+from satlab.training.transfer import Multiples, outside_blocks, within_blocks
+
+ADAM_EPSILON = 1e-8
 
 Groups = list[dict[str, Any]]
 
@@ -26,9 +29,11 @@ def build_optimizer(
     precision: Precision,
     ranks: int = 1,
     plugin: PluginSpec | None = None,
-    objective: nn.Module | None = None,
+    objective: Objective | None = None,
+    decay_falls: bool = False,
 ) -> Optimizer:
-    groups = _parameter_groups(model, objective, optim.weight_decay)
+    groups = _parameter_groups(model, objective, optim, decay_falls)
+    multiples: list[Multiples] = [group.pop("multiples") for group in groups]
     roles: list[Role] = [group.pop("role") for group in groups]
     if optim.name == "custom":
         assert plugin
@@ -37,8 +42,10 @@ def build_optimizer(
                 group["lr"] = role.rate * optim.lr
         return _custom_optimizer(groups, optim, plugin)
     assert optim.betas
-    for group, role in zip(groups, roles, strict=True):
-        group["peak_lr"] = role.rate * (optim.lr if role.matrix else optim.adam_lr or optim.lr)
+    for group, role, multiple in zip(groups, roles, multiples, strict=True):
+        rate = optim.lr if role.matrix else optim.adam_lr or optim.lr
+        group["peak_lr"] = role.rate * multiple.rate * rate
+        group["eps"] = multiple.epsilon * ADAM_EPSILON
         if role.matrix and optim.name == "muon":
             group["muon_momentum"] = optim.momentum
     if optim.name == "adamw":
@@ -49,23 +56,36 @@ def build_optimizer(
     assert_never(optim.name)
 
 
-def _parameter_groups(model: Transformer, objective: nn.Module | None, decay: float) -> Groups:
-    """One group for each role. The first three always exist, and the first one's rate is logged."""
+def _parameter_groups(
+    model: Transformer, objective: Objective | None, optim: Optim, decay_falls: bool
+) -> Groups:
+    """One group for each role, and under muP for each of its multiples.
 
-    def group(name: str, role: Role) -> dict[str, Any]:
-        own_decay = decay if role.decay else 0.0
-        return {"name": name, "params": [], "weight_decay": own_decay, "role": role}
+    The first three always exist, and the first one's rate is logged.
+    """
+    groups: dict[tuple[str, Multiples], dict[str, Any]] = {}
 
-    groups = {
-        str(MATRIX): group(str(MATRIX), MATRIX),
-        "embeddings": group("embeddings", DECAYING_VECTOR),
-        str(VECTOR): group(str(VECTOR), VECTOR),
-    }
-    embeddings = set(model.parameters(recurse=False))
+    def group(name: str, role: Role, multiples: Multiples) -> dict[str, Any]:
+        decay = optim.weight_decay * multiples.decay if role.decay else 0.0
+        new = {"name": name, "params": [], "weight_decay": decay, "role": role}
+        return groups.setdefault((name, multiples), new | {"multiples": multiples})
+
+    group(str(MATRIX), MATRIX, Multiples())
+    group("embeddings", DECAYING_VECTOR, Multiples())
+    group(str(VECTOR), VECTOR, Multiples())
+    embeddings, final_norm = set(model.parameters(recurse=False)), model.norm.weight
     for owner in (model, objective) if objective else (model,):
-        for parameter, role in zip(owner.parameters(), roles_of(owner).values(), strict=True):
-            name = "embeddings" if parameter in embeddings else str(role)
-            groups.setdefault(name, group(name, role))["params"].append(parameter)
+        roles = roles_of(owner)
+        for name, parameter in owner.named_parameters():
+            role, growth = roles[name], owner.growth.get(name)
+            is_muon = role.matrix and optim.name == "muon"
+            multiples = within_blocks(model.spec, parameter, growth, is_muon, decay_falls)
+            if parameter in embeddings or parameter is final_norm:
+                multiples = outside_blocks(model.spec)
+            if parameter in embeddings:
+                group("embeddings", DECAYING_VECTOR, multiples)["params"].append(parameter)
+            else:
+                group(str(role), role, multiples)["params"].append(parameter)
     return list(groups.values())
 
 

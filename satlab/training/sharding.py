@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from satlab.errors import SatlabError
 from satlab.model import ModelSpec, Transformer
 from satlab.model.block import Block
-from satlab.model.init import global_seed, initialise
+from satlab.model.init import global_seed
 from satlab.spec.layout import Layout
 
 
@@ -36,14 +36,14 @@ def sharded_transformer(
         if name != "blocks":
             child.to_empty(device="cpu")
     model.to_empty(device="cpu", recurse=False).build_shared_parts(seed)
-    initialise(model, seed)
+    model.initialise_part(model, seed)
     blocks = model.blocks
     for index in range(len(blocks)):
         with global_seed(seed):
             block = Block(spec, index)
         block.offers_values = bool(blocks[index].offers_values)
         blocks[index] = block
-        initialise(block, seed, prefix=f"blocks.{index}.")
+        model.initialise_part(block, seed, prefix=f"blocks.{index}.")
         fully_shard(block, mesh=mesh)
     # The embedding stays gathered after `hidden_states`, because the loss needs it as the head.
     fully_shard(model, mesh=mesh, reshard_after_forward=False)

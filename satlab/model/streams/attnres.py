@@ -19,6 +19,7 @@ class AttentionResiduals(Stream):
         readers = range(spec.sublayers)  # the first sublayer has one source, and no choice
         self.queries = nn.ParameterList(torch.zeros(spec.d_model) for _ in readers)
         self.gains = nn.ParameterList(torch.ones(spec.d_model) for _ in readers)
+        self.set_role("queries", readout=True)
 
     def start(self, x: Tensor) -> State:
         return (self.source(x),)

@@ -1,0 +1,2 @@
+# No rule: every size has its own best rates.
+name: standard
