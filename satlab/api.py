@@ -25,8 +25,9 @@ from satlab.study.arms import unique_labels
 from satlab.study.compare import CompareOptions, compare_study
 from satlab.study.contrast import Contrast
 from satlab.study.metric import Metric
-from satlab.study.outside.results import by_arm, check_columns, contrasts_of
+from satlab.study.outside.results import by_arm, check_columns, contrasts_of, pairs_against
 from satlab.sweep.arguments import add_train_flags
+from satlab.sweep.targets import scale_at_size
 from satlab.sweep.train import train as train_runs
 
 VERDICT_COLUMNS = ["arm", "difference", "low", "high", "verdict", "seeds", "note"]
@@ -121,6 +122,8 @@ def compare(
     margin: float | None = None,
     tests: Sequence[str] | str | None = None,
     out: str | Path | None = None,
+    forecast_size: str | None = None,
+    forecast_flops: float | None = None,
 ) -> Report:
     """Compare a study's arms and write its report, as `satlab compare` does with these keys."""
     keys = {
@@ -132,6 +135,8 @@ def compare(
         "out": out and str(out),
         "at.tokens": at_tokens,
         "at.flops": at_flops,
+        "forecast.size": forecast_size,
+        "forecast.flops": forecast_flops,
         "margin": margin,
         "tests": [tests] if isinstance(tests, str) else tests,
     }
@@ -145,7 +150,7 @@ def compare(
     if "metric" in given:
         given["metric"] = metric if isinstance(metric, str) else f"[{','.join(options.metric)}]"
     words = [f"{key}={value}" for key, value in given.items()]
-    text, folder = compare_study(options, shlex.join(["satlab", "compare", *words]))
+    text, folder = compare_study(options, shlex.join(["satlab", "compare", *words]), scale_at_size)
     stored = json.loads((folder / "report.json").read_bytes())
     return Report(
         text,
@@ -180,10 +185,9 @@ def verdicts(
     except (TypeError, ValueError) as error:
         raise SatlabError(f"The frame's {metric} is not all numbers: {error}.") from None
     runs = zip(map(str, frame["arm"]), frame["seed"], values, strict=True)
-    own = Metric(metric)
-    (found,) = contrasts_of(
-        {own: by_arm(runs, "The frame")}, str(baseline), {own: margin}, max_seeds
-    )
+    own, arms = Metric(metric), by_arm(runs, "The frame")
+    pairs = pairs_against(arms, str(baseline))
+    (found,) = contrasts_of({own: arms}, pairs, {own: margin}, max_seeds)
     return pd.DataFrame(map(_verdict_row, found), columns=VERDICT_COLUMNS)
 
 

@@ -115,9 +115,9 @@ def joined(first, second):
     return torch.cat([first, second]) if isinstance(first, torch.Tensor) else first
 
 
-def assert_same_run(resumed, unbroken):
+def assert_same_run(resumed, unbroken, **traced):
     """Bit for bit."""
-    assert trace_of(resumed) == trace_of(unbroken)
+    assert trace_of(resumed, **traced) == trace_of(unbroken, **traced)
     for part in ("model", "optimizer"):
         assert_close(checkpoint_of(resumed)[part], checkpoint_of(unbroken)[part], rtol=0, atol=0)
     assert record_of(resumed)["status"] == "finished"

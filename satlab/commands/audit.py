@@ -1,6 +1,8 @@
 """`satlab audit`"""
 
 import argparse
+from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -19,6 +21,8 @@ keys:
   run=DIR              or a trained run, or one of `satlab distill`
   quick=true           a narrow copy with every layer, as before training
   contract=true        the small copy, with every check of the parts' contract
+  coordinates=true     whether each layer keeps its size as the model grows, under param=mup
+                       or completep; `width` or `depth` picks one, and out=DIR the plot's folder
   trust_plugins=true   let a run use its own copy of a plug-in's code
 
 Exits with 1 if a layer sees the future, if that cannot be ruled out, or if a check fails.
@@ -33,13 +37,18 @@ class Options(BaseModel):
     quick: bool = False
     contract: bool = False
     trust_plugins: bool = False
+    coordinates: Literal["width", "depth"] | bool = False
+    out: Text = "."
 
 
 def run(arguments: argparse.Namespace) -> int:
     own = [one for one in arguments.overrides if one.partition("=")[0] in Options.model_fields]
     overrides = [one for one in arguments.overrides if one not in own]
     options = read_options(own, Options)
-    if options.run and (overrides or arguments.config or options.quick or options.contract):
+    checks = [options.quick, options.contract, options.coordinates]
+    if options.coordinates and (options.quick or options.contract):
+        raise SatlabError("coordinates= is a check of its own. Leave quick and contract out.")
+    if options.run and (overrides or arguments.config or any(checks)):
         raise SatlabError(
             "run=DIR audits that run as it is, and takes no other key but trust_plugins. For "
             "anything else, give --config DIR/config.yaml in its place."
@@ -60,9 +69,17 @@ def run(arguments: argparse.Namespace) -> int:
     with composer_for(arguments.config, arguments.config_dir) as composer:
         planned = plan_jobs(composer, overrides, arguments.multirun)
 
+    plans = {job.arm: job.plan for job in planned.jobs}.values()
+    if options.coordinates:
+        from satlab.training.coordinates_report import report_coordinates
+
+        axis = None if options.coordinates is True else options.coordinates
+        out = Path(options.out).expanduser()
+        level = [report_coordinates(plan.config, axis, out) for plan in plans]
+        return int(not all(level))
+
     from satlab.evaluation.audit import report
 
     check = report.report_quick if options.quick else report.report_plan
-    plans = {job.arm: job.plan for job in planned.jobs}.values()
     passed = [(report.report_contract if options.contract else check)(plan) for plan in plans]
     return int(not all(passed))

@@ -10,6 +10,7 @@ from satlab.config.overrides import as_list, read_options
 from satlab.spec.config import Text
 from satlab.study.compare import CompareOptions, compare_study
 from satlab.study.metric import LOSS
+from satlab.sweep.targets import scale_at_size
 
 HELP = """\
 keys:
@@ -22,6 +23,7 @@ keys:
   margin=X         within which two arms are equivalent; by default the sweep file's
   tests=KEY,...    settings in which the arms are meant to differ, which are then no confounds
   out=DIR          where the report goes, so that the next one does not replace it
+  forecast.size=S  predict a larger run from a ladder; or forecast.flops, .params, .tokens
   table=FILE.csv   judge the runs of any trainer, from the columns arm, seed and the metric
   seeds.max=N      with table=, if seeds were added until a verdict appeared, up to N
   dashboard=true   also build a W&B workspace
@@ -47,5 +49,5 @@ class Options(CompareOptions):
 
 def run(arguments: argparse.Namespace) -> int:
     options = read_options(arguments.overrides, Options)
-    compare_study(options, shlex.join(["satlab", "compare", *arguments.overrides]))
+    compare_study(options, shlex.join(["satlab", "compare", *arguments.overrides]), scale_at_size)
     return 0

@@ -15,6 +15,8 @@ keys (defaults first; docs/configuration.md has them all):
                                                  compress, nsa, hybrid and gated_delta
   arch.placement=periodic|latin|blocks|shuffled|explicit
   size=tiny|24m|130m|340m|760m|1.3b              size.d_model, .layers, .heads, .kv_heads, .d_ff
+  size=12m|18m|26m|50m|86m                       the rungs of sweep=ladder
+  param=standard|mup|completep  param.base=SIZE  carry rates from a small size; docs/scaling.md
   match=params|flops|depth                       match.reference, .count, .vary, .pin, .tolerance
   data=stdlib|fineweb_edu|hf|files|tokens|mix    `satlab prepare --help` has their keys
   tokenizer=bpe|gpt2|cl100k|o200k|hf|bytes

@@ -58,7 +58,7 @@ def scale_initial_values(
             change = own.std / theirs.std if own.std and theirs.std else 1.0
         else:
             change = _measured_change(parameter, base.get_parameter(prefix + name), grown.inputs)
-        parameter /= change * math.sqrt(grown.inputs)
+        parameter.div_(change * math.sqrt(grown.inputs))
 
 
 def _measured_change(own: Tensor, base: Tensor, inputs: float) -> float:

@@ -22,6 +22,7 @@ class Tuning(BaseModel):
     seed: int
     steps: int
     further: list["Tuning"] = []
+    carried_from: str | None = None  # the smaller arm that the trials were of
 
     @property
     def stages(self) -> list["Tuning"]:
@@ -63,6 +64,7 @@ class Intent(BaseModel):
     tests: list[str] = []  # keys in which the arms are meant to differ
     claim: str | None = None
     claims: dict[str, str] = {}  # by arm
+    forecast: str | None = None  # the size that `compare` forecasts
     pairs: list[tuple[str, str]] = []  # further comparisons, each an arm and its baseline
 
 

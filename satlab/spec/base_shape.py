@@ -74,7 +74,7 @@ def scaling_notes(model: ModelSpec, name: str) -> list[str]:
     notes = [f"The rates hold at a width of {base.d_model}{depth}, and param={name} scales them."]
     if base.d_model // base.heads != model.head_dim:
         notes.append(
-            f"Heads have size {model.head_dim} here and {base.d_model // base.heads} at param.base. "
-            "The rules assume one size, so the best rate may move."
+            f"Heads have size {model.head_dim} here and {base.d_model // base.heads} at "
+            "param.base. The rules assume one size, so the best rate may move."
         )
     return notes

@@ -272,7 +272,9 @@ class ModelSpec(ArchOptions):
             replace(one, d_ff=one.d_ff and max(1, round(one.d_ff * base.d_ff / self.d_ff)))
             for one in self.layers
         )
-        widths: dict[str, Any] = {key: getattr(base, key) for key in ("d_model", "heads", "kv_heads")}
+        widths: dict[str, Any] = {
+            key: getattr(base, key) for key in ("d_model", "heads", "kv_heads")
+        }
         return replace(self, base=None, layers=layers, **widths)
 
     @property

@@ -153,7 +153,9 @@ def make_plan(config: RunConfig, reference_arch: Arch) -> RunPlan:
     plugins = training_plugins(config)
     matched = match(config, reference_arch, plugins.get("objective"))
     model = with_own_values(matched.model)
-    matched = replace(matched, model=with_base(model, config, reference_arch, plugins.get("objective")))
+    matched = replace(
+        matched, model=with_base(model, config, reference_arch, plugins.get("objective"))
+    )
     counts = count(matched.model, config.seq_len, objective=plugins.get("objective"))
     steps = _steps(config, counts)
     if plugin := plugins.get("schedule"):  # so that a fault at its end shows before the run starts

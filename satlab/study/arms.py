@@ -71,6 +71,11 @@ class Arm:
         return next((role.tuning for role in self.roles if role.tuning), None)
 
     @property
+    def trials(self) -> Tuning | None:
+        """Its tuning, unless that was carried up from a smaller arm."""
+        return self.tuning if self.tuning and not self.tuning.carried_from else None
+
+    @property
     def tokens(self) -> int:
         """The number of tokens in a whole run."""
         return self.first.steps * int(self.first.definition["batch_tokens"])

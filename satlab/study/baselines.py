@@ -9,6 +9,7 @@ from satlab.runs.sweeps import Sweep
 from satlab.study.arms import Arm
 
 DEFAULT = "vanilla"
+MIN_LADDER = 4
 
 
 def group_by_baseline(
@@ -18,6 +19,8 @@ def group_by_baseline(
     by_hash = {arm.first.arm_hash: arm for arm in arms}
     pairs = list(dict.fromkeys(_pairs(sweeps, name)))
     if all(own == baseline for own, baseline in pairs) and len(pairs) != 1:
+        if name is None and len(pairs) == len({arm.flops for arm in arms}) >= MIN_LADDER:
+            return {arm: [] for arm in arms}  # One arm's ladder can be fitted without a baseline.
         named = next((sweep.baseline for sweep in reversed(sweeps) if sweep.plan), None)
         return _against_one(arms, pick_baseline(arms, name or named))
     groups: dict[Arm, list[Arm]] = {by_hash[base]: [] for _, base in pairs if base in by_hash}

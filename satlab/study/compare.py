@@ -11,6 +11,7 @@ from satlab.lookup import find_command
 from satlab.runs.study import study_command, study_path
 from satlab.spec.config import Text
 from satlab.study.findings import find
+from satlab.study.ladders.outlook import AtSize, Wanted
 from satlab.study.metric import LOSS, Metric
 from satlab.study.outside.report import report_table
 from satlab.study.report.files import write_report
@@ -40,6 +41,19 @@ class CompareOptions(BaseModel):
     tests: tuple[Text, ...] = ()
     out: Text | None = None
     dashboard: bool = False
+    forecast_size: Text | None = Field(None, alias="forecast.size")
+    forecast_flops: Amount | None = Field(None, alias="forecast.flops")
+    forecast_params: Amount | None = Field(None, alias="forecast.params")
+    forecast_tokens: Amount | None = Field(None, alias="forecast.tokens")
+
+    def wanted(self, at_size: AtSize) -> Wanted:
+        size, flops, params = self.forecast_size, self.forecast_flops, self.forecast_params
+        if sum(map(bool, (size, flops, params))) > 1 or (flops and self.forecast_tokens):
+            raise SatlabError(
+                "Name the run to forecast in one way: forecast.flops, or else forecast.size or "
+                "forecast.params, which may have forecast.tokens beside them."
+            )
+        return Wanted(at_size, size, flops, params, self.forecast_tokens)
 
     def chosen_metrics(self) -> list[Metric]:
         if self.tokens and self.flops:
@@ -68,15 +82,16 @@ class Compared(NamedTuple):
     folder: Path  # of the report
 
 
-def compare_study(options: CompareOptions, command_line: str) -> Compared:
+def compare_study(options: CompareOptions, command_line: str, at_size: AtSize) -> Compared:
     """The report quotes `command_line`."""
     options.check_keys()
+    wanted = options.wanted(at_size)
     metrics, out = options.chosen_metrics(), Path(options.out).expanduser() if options.out else None
     if options.table:
         table = Path(options.table).expanduser()
         out = out or table.with_name(f"{table.stem}-report")
         settings = (options.primary, options.baseline, options.margin, options.max_seeds)
-        return Compared(report_table(table, out, metrics, *settings, command_line), out)
+        return Compared(report_table(table, out, metrics, *settings, wanted, command_line), out)
     study = study_path(options.runs_dir, options.study)
     if (command := study_command(study)) != "train":
         if options.model_fields_set - {"study", "runs_dir"}:
@@ -86,7 +101,7 @@ def compare_study(options: CompareOptions, command_line: str) -> Compared:
         log.info(text := str(find_command(command).compare(study)))
         return Compared(text, study)
     findings = find(
-        study, metrics, options.primary, options.baseline, options.margin, options.tests
+        study, metrics, options.primary, options.baseline, options.margin, options.tests, wanted
     )
     log.info(text := render(findings))
     out = out or study

@@ -10,6 +10,8 @@ from satlab.study.baselines import group_by_baseline
 from satlab.study.comparison import Comparison, judge_together, pair_up
 from satlab.study.confounds import check_tests
 from satlab.study.contrast import Contrast
+from satlab.study.ladders.of_study import outlook_of
+from satlab.study.ladders.outlook import Outlook, Wanted
 from satlab.study.metric import LOSS, Metric
 from satlab.study.notes import look_at, notes_on
 from satlab.study.scaling import Scaling, fit_scaling
@@ -19,6 +21,7 @@ from satlab.study.scaling import Scaling, fit_scaling
 class Findings:
     comparisons: list[Comparison]  # one for each metric, with the main one first
     scaling: Scaling
+    outlook: Outlook
     notes: list[str]
     has_grown: bool  # or changed its plan, after an earlier comparison
 
@@ -38,6 +41,7 @@ def find(
     baseline: str | None,
     margin: float | None,
     tests: Sequence[str],
+    wanted: Wanted,
 ) -> Findings:
     """`margin` is for the primary metric, or else for the first."""
     sweeps = read_sweeps(study)
@@ -58,4 +62,6 @@ def find(
     notes = notes_on(study, comparisons[0], margin)
     notes += [note for one in comparisons[1:] for note in notes_on(study, one, None)]
     has_grown = any(look_at(study, one) for one in comparisons)
-    return Findings(comparisons, fit_scaling(comparisons[0]), list(dict.fromkeys(notes)), has_grown)
+    scaling, outlook = fit_scaling(comparisons[0]), outlook_of(study, comparisons[0], wanted)
+    notes = list(dict.fromkeys([*notes, *outlook.notes]))
+    return Findings(comparisons, scaling, outlook, notes, has_grown)

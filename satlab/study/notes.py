@@ -112,6 +112,10 @@ def _may_rest_on_its_text(row: Row) -> bool:
 def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
     if arm.audit_gap:
         yield arm.audit_gap
+    if arm.tuning and arm.tuning.carried_from:
+        rule = arm.config.param.name
+        how = "with no rule to scale them" if rule == "standard" else f"under param={rule}"
+        yield f"{arm.label} has the values that were tuned for {arm.tuning.carried_from}, {how}."
     uniform = math.log(arm.first.definition["model"]["vocab_size"])
     if poor := [str(seed) for seed, loss in Metric().values(arm).items() if loss > uniform]:
         yield f"{arm.label} ended worse than a uniform guess on seed {', '.join(poor)}."

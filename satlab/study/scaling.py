@@ -21,8 +21,13 @@ from satlab.study.statistics import Paired
 MIN_POINTS = 4  # one more than the law has parameters
 MIN_RANGE = 4
 EXPONENTS = np.geomspace(0.005, 2, 40)
-RECIPE = {"arch", "match", "data", "tokenizer", "optim", "schedule", "mask_documents", "z_loss"}
+RECIPE = {
+    "arch", "match", "param", "data", "tokenizer", "optim", "schedule", "objective",
+    "mask_documents", "z_loss",
+}  # fmt: skip
 WITH_SIZE = {"optim": {"lr", "adam_lr"}, "data": {"max_tokens", "workers"}}
+# Branches share their steps of warm-up, which are then another share of each budget.
+WITH_BUDGET = WITH_SIZE | {"schedule": {"warmup"}}
 
 Array = NDArray[np.float64]
 
@@ -35,7 +40,7 @@ class Law(NamedTuple):
     residual: float  # root mean square
 
     def loss(self, flops: ArrayLike) -> Array:
-        return self.floor + self.scale * (np.asarray(flops) / self.unit) ** -self.exponent
+        return self.floor + self.scale * (np.asarray(flops, np.float64) / self.unit) ** -self.exponent
 
     def flops(self, loss: float) -> float:
         """Infinite for a loss that it never reaches."""
@@ -92,10 +97,11 @@ class Scaling:
 
 def fit_law(flops: Sequence[float], losses: Sequence[float]) -> Law:
     """Least squares. For a given exponent, the other two are linear, and not negative."""
-    unit = float(np.exp(np.log(flops).mean()))
+    amounts = np.array(flops, np.float64)
+    unit = float(np.exp(np.log(amounts).mean()))
 
     def solve(exponent: float) -> tuple[Array, float]:
-        columns = np.column_stack((np.ones(len(flops)), (np.array(flops) / unit) ** -exponent))
+        columns = np.column_stack((np.ones(len(flops)), (amounts / unit) ** -exponent))
         return nnls(columns, np.array(losses))
 
     best = int(np.argmin([solve(exponent)[1] for exponent in EXPONENTS]))
@@ -124,7 +130,7 @@ def compute_ratio(arm: dict[int, Law], baseline: dict[int, Law], flops: float) -
 
 
 def fit_scaling(comparison: Comparison) -> Scaling:
-    curves = [_fit_curve(name, arms) for name, arms in _series(comparison.arms)]
+    curves = [_fit_curve(name, arms) for name, arms in series_of(comparison.arms)]
     pairs = [(row.arm, row.baseline) for row in comparison.rows if row.is_comparable]
     equivalences = []
     for curve, base in permutations((one for one in curves if one.laws), 2):
@@ -137,17 +143,33 @@ def fit_scaling(comparison: Comparison) -> Scaling:
     return Scaling(curves, equivalences)
 
 
-def _series(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Arm]]]:
+def series_of(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Arm]]]:
     """Arms of one name and recipe, at several sizes or budgets."""
-    series = defaultdict(list)
-    for arm in arms:
-        name = arm.roles[0].name if arm.roles else arm.first.arm.partition(",")[0]
-        series[name, arm.config.model_dump_json(include=RECIPE, exclude=WITH_SIZE)].append(arm)
+    series: dict[tuple[str, str], list[Arm]] = {}
+    for key, own in _by_recipe(arms, WITH_BUDGET).items():
+        has_twins = len({arm.flops for arm in own}) < len(own)
+        series |= _by_recipe(own, WITH_SIZE) if has_twins else {key: own}
     ladders = {key: own for key, own in series.items() if len({arm.flops for arm in own}) > 1}
     uses = Counter(name for name, _ in ladders)
     for (name, _), own in ladders.items():
         own.sort(key=lambda arm: arm.flops)
         yield name if uses[name] == 1 else f"{own[0].label} and larger", own
+
+
+def _by_recipe(arms: Sequence[Arm], free: dict[str, set[str]]) -> dict[tuple[str, str], list[Arm]]:
+    found = defaultdict(list)
+    for arm in arms:
+        name = arm.roles[0].name if arm.roles else arm.first.arm.partition(",")[0]
+        found[name, arm.config.model_dump_json(include=RECIPE, exclude=free)].append(arm)
+    return found
+
+
+def series_obstacle(arms: Sequence[Arm]) -> str | None:
+    """Why no one law can describe these arms."""
+    if len({(arm.first.params, arm.flops) for arm in arms}) < len(arms):
+        return "several of its arms have the same size and budget"
+    texts = {(a.first.val_fingerprint, a.first.definition.get("mask_documents")) for a in arms}
+    return "its runs are scored on different tokens" if len(texts) > 1 else None
 
 
 def _fit_curve(name: str, arms: list[Arm]) -> Curve:
@@ -157,14 +179,10 @@ def _fit_curve(name: str, arms: list[Arm]) -> Curve:
     laws, refusal = {}, None
     if (points := len(set(flops))) < MIN_POINTS:
         refusal = f"it has {points} sizes or budgets, and a fit needs {MIN_POINTS}"
-    elif points < len(arms):
-        refusal = "several of its arms have the same size and budget"
+    elif obstacle := series_obstacle(arms):
+        refusal = obstacle
     elif flops[-1] < MIN_RANGE * flops[0]:
         refusal = f"its largest run has less than {MIN_RANGE} times the compute of its smallest"
-    elif (
-        len({(a.first.val_fingerprint, a.first.definition.get("mask_documents")) for a in arms}) > 1
-    ):
-        refusal = "its runs are scored on different tokens"
     elif not seeds:
         refusal = "no seed has finished at every size or budget"
     else:

@@ -10,7 +10,9 @@ from satlab.study.comparison import Group
 from satlab.study.contrast import Contrast
 from satlab.study.differences import model_differences, other_differences
 from satlab.study.findings import Findings
+from satlab.study.ladders.outlook import Outlook
 from satlab.study.metric import BITS, LOSS, Metric
+from satlab.study.report import outlook as ahead
 from satlab.study.report.prose import absence, confound_lines, method, scaling_notes
 from satlab.study.report.tables import Table, error_table, scaling_tables, seed_table, summary_table
 
@@ -38,10 +40,16 @@ def render(findings: Findings) -> str:
     if comparison.rows:
         sections.append("\n  ".join(["Confounds", *confound_lines(findings.comparisons)]))
     sections += [f"{one.title}\n{as_text(one)}" for one in scaling_tables(scaling)]
+    sections += outlook_sections(findings.outlook)
     sections.append(
         "\n".join(f"Note: {note}" for note in (*findings.notes, *scaling_notes(scaling)))
     )
     return "\n\n".join(filter(None, sections))
+
+
+def outlook_sections(outlook: Outlook) -> list[str]:
+    shown = [f"{one.title}\n{as_text(one)}" for one in ahead.tables(outlook) if one.rows]
+    return [*shown, *(textwrap.fill(line, WIDTH) for line in ahead.sentences(outlook))]
 
 
 def _several_metrics(findings: Findings) -> str:

@@ -16,7 +16,7 @@ from satlab.log import log
 from satlab.runs.sweeps import SeedPlan, Sweep, read_sweeps, save_sweep
 from satlab.runs.task import Task
 from satlab.spec.plan import RunPlan
-from satlab.sweep.launching import launch
+from satlab.sweep.branches import Launch
 from satlab.sweep.seeds import Seeds
 
 if TYPE_CHECKING:
@@ -42,7 +42,11 @@ def check_plan(sweeps: Mapping[Path, Sweep]) -> None:
 
 
 def run_until_decided(
-    composer: Composer, seeds: Seeds, sweeps: Mapping[Path, Sweep], first: Sequence[Task[RunPlan]]
+    composer: Composer,
+    seeds: Seeds,
+    sweeps: Mapping[Path, Sweep],
+    first: Sequence[Task[RunPlan]],
+    launch: Launch,
 ) -> tuple[Counter[str], list[Task[RunPlan]]]:
     """`first` has the first seeds. Returns how the runs ended, and all of them."""
     ((study, sweep),) = sweeps.items()

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from tabulate import tabulate
 
+from satlab.config.compose import Composer
 from satlab.data.cache import corpus_folder
 from satlab.data.manifest import Manifest
 from satlab.errors import counted
@@ -11,29 +12,44 @@ from satlab.runs.record import BaseRecord
 from satlab.runs.sweeps import Tuning
 from satlab.runs.task import Task
 from satlab.spec.plan import RunPlan
+from satlab.sweep.branches import inherited_steps
+from satlab.sweep.carrying import family_of
 from satlab.sweep.device_hours import Pace, assumed_pace, explain, measured_pace
+from satlab.sweep.jobs import Jobs, tuned_arms
 from satlab.sweep.tuning import References, Search, Tune, with_values
 from satlab.training.extension import check_extension
 
 HEADERS = ["arm", "seed", "nodes x devices", "steps", "tokens", "FLOPs", "device hours", "state"]
 
 
-def dry_run(plans: list[RunPlan], tune: Tune | None, references: References) -> str:
+def dry_run(planned: Jobs[RunPlan], plans: list[RunPlan], composer: Composer) -> str:
+    """`plans` are those of the jobs, after any `extend`."""
+    tune = planned.sweep.tune if planned.sweep else None
     rows, total, left = [], [0, 0], [0, 0]
     hours_left: defaultdict[tuple[str, str], float] = defaultdict(float)
-    jobs = _with_tuning(plans, tune, references) if tune else [(p, *_state(p)) for p in plans]
-    for plan, state, steps_left in jobs:
+    jobs = [(plan, *_state(plan)) for plan in plans]
+    if tune:
+        jobs = _with_tuning(planned, plans, tune, composer.reference)
+    inherited = inherited_steps(plans) if planned.has_branches else []
+    inherited = [0] * (len(jobs) - len(inherited)) + inherited  # The trials come first.
+    for (plan, state, all_left), shared in zip(jobs, inherited, strict=True):
+        own_steps = plan.steps - shared
+        steps_left, branch = min(all_left, own_steps), f", from step {shared:,}" if shared else ""
         config, flops = plan.config, plan.counts.flops_per_token
-        for sums, steps in ((total, plan.steps), (left, steps_left)):
+        for sums, steps in ((total, own_steps), (left, steps_left)):
             sums[0] += steps * config.batch.tokens
             sums[1] += steps * config.batch.tokens * flops
         devices = f"{config.trainer.num_nodes or 1} x {config.trainer.devices or 'auto'}"
-        sizes = [f"{plan.steps:,}", f"{plan.tokens:,}", f"{plan.tokens * flops:.3g}"]
+        sizes = [
+            f"{plan.steps:,}",
+            f"{plan.tokens:,}",
+            f"{own_steps * config.batch.tokens * flops:.3g}",
+        ]
         pace = _pace(plan)
         if steps_left:
             hours_left[pace.device, explain(pace)] += pace.hours(steps_left * config.batch.tokens)
-        hours = _figure(pace.hours(plan.tokens))
-        rows.append([config.label, str(config.seed), devices, *sizes, hours, state])
+        hours = _figure(pace.hours(own_steps * config.batch.tokens))
+        rows.append([config.label, str(config.seed), devices, *sizes, hours, state + branch])
     table = tabulate(
         rows, HEADERS, disable_numparse=True, colalign=("left", *["right"] * 6, "left")
     )
@@ -45,10 +61,26 @@ def dry_run(plans: list[RunPlan], tune: Tune | None, references: References) -> 
         estimates += (
             "Tuning adds trials for each further key, and where a best value is at an edge.\n"
         )
+    if planned.sweep and (size := planned.sweep.forecast):
+        share = total[1] / _flops_at_size(planned, composer, size)
+        estimates += f"This costs {share:.2%} of training the same arms and seeds at {size}.\n"
     return (
         f"{table}\n\n{estimates}{counted(len(jobs), 'job')}: {total[0]:,} tokens, "
         f"{total[1]:.3g} FLOPs. Left to do: {left[0]:,} tokens, {left[1]:.3g} FLOPs."
     )
+
+
+def _flops_at_size(planned: Jobs[RunPlan], composer: Composer, name: str) -> float:
+    """Each arm and seed counts once, at that size's default budget and with this context."""
+    from satlab.sweep.targets import counts_at_size  # loads SciPy
+
+    size = composer.size(name, "forecast")
+    arms = {
+        (family_of(job.plan.config.label, job.cell), job.plan.config.seed): job.plan.config
+        for job in planned.asked
+    }
+    per_token = (counts_at_size(composer, config, size)[1] for config in arms.values())
+    return size.preset.budget_tokens * sum(per_token)
 
 
 def _pace(plan: RunPlan) -> Pace:
@@ -61,13 +93,15 @@ def _figure(hours: float) -> str:
 
 
 def _with_tuning(
-    plans: list[RunPlan], tune: Tune, references: References
+    planned: Jobs[RunPlan], plans: list[RunPlan], tune: Tune, references: References
 ) -> list[tuple[RunPlan, str, int]]:
     """The trials that are needed next, and then the runs. Later trials cannot be foreseen."""
     trials, runs, states = [], [], {}
-    for plan in plans:
-        if (arm := (plan.config.study, plan.config.label)) not in states:
-            states[arm] = state = Search(plan, tune, _record, references).next()
+    in_place = tuned_arms(planned)
+    by_arm = {job.arm: plan for job, plan in zip(planned.jobs, plans, strict=True)}
+    for job, plan in zip(planned.jobs, plans, strict=True):
+        if (arm := (plan.config.study, in_place[job.arm])) not in states:
+            states[arm] = state = Search(by_arm[arm[1]], tune, _record, references).next()
             trials += state if isinstance(state, list) else []
         if isinstance(state := states[arm], Tuning):
             runs.append((plan, *_state(with_values(plan, state.values, references))))

@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, StrictBool, ValidationError
 
 from satlab.config.compose import read_yaml
 from satlab.errors import SatlabError, suggest
@@ -27,6 +27,8 @@ class SweepFile(Intent):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     tune: Tune | None = None
     seeds: Seeds | None = None
+    branch: StrictBool = False  # whether budgets share their steps up to the decay
+    takes_archs: StrictBool = False  # whether each `arch` on the command line is a further arm
     margin: Positive | None = None
 
     def grid_overrides(self) -> list[str]:

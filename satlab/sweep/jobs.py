@@ -4,15 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic
+from typing import Any, Generic
 
 from satlab.config.compose import COMPOSE_ERRORS, TRAIN, Composer
 from satlab.config.overrides import Override, take_text, text_override
 from satlab.errors import SatlabError
 from satlab.files import digest
 from satlab.spec.plan import AnyPlan, RunPlan
+from satlab.sweep.branches import on_trunks
+from satlab.sweep.carrying import check_base, family_of, tuned_in_place_of
 from satlab.sweep.file import SweepFile, find_sweep, read_sweep
-from satlab.sweep.layering import Combination, from_command, from_sweep
+from satlab.sweep.layering import Combination, from_command, from_sweep, with_given_archs
 from satlab.sweep.seeds import Seeds, combined, take_seed_keys
 from satlab.sweep.tuning import Search
 
@@ -45,10 +47,24 @@ class Jobs(Generic[AnyPlan]):
     sweep: SweepFile | None
     seeds: Seeds | None = None  # if it adds seeds until it has decided; `jobs` has the first ones
 
+    @property
+    def has_branches(self) -> bool:
+        return bool(self.sweep and self.sweep.branch)
+
+
+def tuned_arms(planned: Jobs[RunPlan]) -> dict[str, str]:
+    """By `arm`, the arm whose trials decide its values."""
+    plans = {job.arm: job.plan for job in planned.jobs}
+    families = {job.arm: family_of(job.plan.config.label, job.cell) for job in planned.asked}
+    carry = bool(planned.sweep and planned.sweep.tune and planned.sweep.tune.carry)
+    return tuned_in_place_of(plans, families, carry, planned.has_branches)
+
 
 def plan_jobs(composer: Composer, arguments: Sequence[str], multirun: bool) -> Jobs[RunPlan]:
     planned = expand(composer, composer.plan, arguments, multirun)
     if planned.sweep and (tune := planned.sweep.tune):  # so that a bad key costs no trial
+        if tune.carry:
+            check_base([job.plan for job in planned.jobs])
         for plan in {job.arm: job.plan for job in planned.jobs}.values():
             Search(plan, tune, lambda _: None, composer.reference).next()
     return planned
@@ -85,6 +101,9 @@ def expand(
             faults += error.faults
     if faults:
         raise SatlabError(*faults)
+    if sweep and sweep.branch:
+        trunked: Any = on_trunks([job.plan for job in jobs if isinstance(job.plan, RunPlan)])
+        jobs = [replace(job, plan=plan) for job, plan in zip(jobs, trunked, strict=True)]
     distinct = _label(_drop_duplicates(jobs))
     notes = [note for combination in combinations for note in combination.notes]
     kept = {job.arm: job for job in distinct}
@@ -126,6 +145,10 @@ def _combine(
     seeds = combined(sweep.seeds if sweep else None, seed_keys)
     if seeds and composer.command != TRAIN:
         raise SatlabError(f"`satlab {composer.command.name}` cannot add seeds. Give seed=0,1,2.")
+    if sweep and composer.command != TRAIN and (sweep.branch or (sweep.tune and sweep.tune.carry)):
+        raise SatlabError(f"{path}: only `satlab train` can branch, or carry what it has tuned.")
+    if sweep and sweep.takes_archs:
+        sweep, command = with_given_archs(sweep, command)
     if any(one.key == "seed" for one in command):
         if seed_keys:
             raise SatlabError(

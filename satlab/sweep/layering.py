@@ -79,6 +79,24 @@ def from_sweep(
             yield one._replace(swept={"rung": rung} | one.swept) if sweep.rungs else one
 
 
+def with_given_archs(sweep: SweepFile, command: list[Override]) -> tuple[SweepFile, list[Override]]:
+    """Make an arm of each `arch` on the command line. Only those get its `arch.*` keys."""
+    options = [one for one in command if one.key.startswith("arch.")]
+    if swept := [one.key for one in options if len(one.choices) > 1]:
+        raise SatlabError(f"{swept[0]} has several values, and this sweep takes one.")
+    lines = [one.choices[0] for one in options]
+    archs = [line for one in command if one.key == "arch" for line in one.choices]
+    arms = {}
+    for arch in archs or ["arch=vanilla"]:
+        name = arch.partition("=")[2]
+        if name not in sweep.arms:
+            arms[name] = [arch, *lines]
+        elif lines:
+            arms[f"{name}_changed"] = [arch, *lines]
+    rest = [one for one in command if _group(one.key) != "arch"]
+    return sweep.model_copy(update={"arms": sweep.arms | arms}), rest
+
+
 def _group(key: str) -> str:
     return key.partition(".")[0]
 

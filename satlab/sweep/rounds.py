@@ -17,12 +17,13 @@ from satlab.runs.sweeps import Intent, Role, Sweep, Tuning, save_sweep
 from satlab.runs.task import Task
 from satlab.spec.config import BaseConfig
 from satlab.spec.plan import AnyPlan, BasePlan, RunPlan
+from satlab.sweep.branches import launch_branches
 from satlab.sweep.deciding import check_plan, run_until_decided
-from satlab.sweep.jobs import Jobs
+from satlab.sweep.jobs import Jobs, tuned_arms
 from satlab.sweep.launching import launch
 from satlab.sweep.tuning import Search, Tune, with_values
 
-UNDER_WAY = {"queued", "running"}
+UNDER_WAY = {"queued", "running", "waiting"}
 
 ArmKey = tuple[Path, str]  # its study, and the planned job's stand-in for a hash
 State = list[BasePlan] | Tuning | None  # of its search
@@ -39,7 +40,14 @@ def run_sweep(
     states: dict[ArmKey, State] = {}
     outcomes: Counter[str] = Counter()
     if planned.sweep and (tune := planned.sweep.tune):
-        states, outcomes = tune_rates(composer, dict(zip(keys, tasks, strict=True)), tune)
+        untuned, in_place = dict(zip(keys, tasks, strict=True)), tuned_arms(planned)
+        tried = {key: task for key, task in untuned.items() if in_place[key[1]] == key[1]}
+        states, outcomes = tune_rates(composer, tried, tune)
+        for study, arm in untuned.keys() - tried.keys():
+            states[study, arm] = source = states[study, in_place[arm]]
+            if isinstance(source, Tuning):
+                label = tried[study, in_place[arm]].plan.config.label
+                states[study, arm] = source.model_copy(update={"carried_from": label})
         tasks = [
             replace(task, plan=with_values(task.plan, found.values, composer.reference))
             if isinstance(found := states[key], Tuning)
@@ -54,12 +62,13 @@ def run_sweep(
         tasks = [
             task for key, task in zip(keys, tasks, strict=True) if isinstance(states[key], Tuning)
         ]
+    start = launch_branches if planned.has_branches else launch
     if planned.seeds:
-        ended, tasks = run_until_decided(composer, planned.seeds, sweeps, tasks)
+        ended, tasks = run_until_decided(composer, planned.seeds, sweeps, tasks, start)
     else:
         for study, sweep in sweeps.items():
             save_sweep(study, sweep)
-        ended = launch(composer, tasks) if tasks else Counter()
+        ended = start(composer, tasks) if tasks else Counter()
     if tasks:
         where = where_to_look(tasks[0].plan.config)
         log.info(f"\nRuns: {', '.join(f'{number} {status}' for status, number in ended.items())}.")

@@ -45,9 +45,7 @@ def train(arguments: argparse.Namespace) -> Outcome:
         for note in planned.notes:
             log.info(f"Note: {note}")
         if arguments.dry_run:
-            log.info(
-                dry_run(plans, planned.sweep.tune if planned.sweep else None, composer.reference)
-            )
+            log.info(dry_run(planned, plans, composer))
             if seeds := planned.seeds:
                 each = sum(plan.tokens * plan.counts.flops_per_token for plan in plans) / seeds.min
                 most = min(each * seeds.max, seeds.flops or math.inf)

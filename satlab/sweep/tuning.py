@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Generic
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from satlab.errors import SatlabError
 from satlab.runs.record import BaseRecord
@@ -36,13 +36,14 @@ Grid = Annotated[tuple[Whole | NonNegative, ...], AfterValidator(_has_an_interio
 
 
 class Tune(BaseModel):
-    """Every key but these two is a key of the config, with the values to try."""
+    """Every key but these three is a key of the config, with the values to try."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
     __pydantic_extra__: dict[str, Grid]
 
     seed: Seed = 100
     budget_share: Annotated[Fraction, Field(gt=0)] = 0.2
+    carry: StrictBool = False  # tune each arm's smallest run alone, and use its values for all
 
     @property
     def grids(self) -> dict[str, tuple[float, ...]]:

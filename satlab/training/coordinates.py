@@ -60,19 +60,21 @@ class Coordinates:
                     found[name, what] = float(np.polyfit(np.log(self.scales), logs, 1)[0])
         return found
 
-    def excess(self, name: str, what: str, slope: float) -> float:
+    def worst(self) -> tuple[str, str, float]:
+        """The tensor that is furthest from level, what was measured of it, and its slope."""
+        found = [(name, what, slope) for (name, what), slope in self.slopes().items()]
+        return max(found, key=lambda one: self._excess(one[0], one[2]))
+
+    @property
+    def is_level(self) -> bool:
+        name, _, slope = self.worst()
+        return self._excess(name, slope) <= LEVEL_WITHIN
+
+    def _excess(self, name: str, slope: float) -> float:
         """A random sum rightly fades, as the root of its size: the untrained part of the logits
         with the width, and that of the branches with the depth."""
         may_fade = self.axis == "depth" or name == LOGITS
         return max(slope, -slope - 0.5 * may_fade)
-
-    def worst(self) -> tuple[str, str, float]:
-        (name, what), slope = max(self.slopes().items(), key=lambda item: self.excess(*item[0], item[1]))
-        return name, what, slope
-
-    @property
-    def is_level(self) -> bool:
-        return self.excess(*self.worst()) <= LEVEL_WITHIN
 
 
 def check_coordinates(config: RunConfig, axis: Axis) -> Coordinates:
@@ -137,7 +139,9 @@ def _train(spec: ModelSpec, optim: Optim, seed: int, axis: Axis) -> dict[str, li
                 optimizer.step()
                 model.zero_grad()
             for name, output in (_outputs(model, probe, axis) if step else first).items():
-                found[name].append([one.abs().mean().item() for one in (output, output - first[name])])
+                found[name].append(
+                    [one.abs().mean().item() for one in (output, output - first[name])]
+                )
     return found
 
 

@@ -38,6 +38,8 @@ AS_THEY_ARE = {
     "schedule.warmup": "0.5",
     "schedule.floor": "0.5",
     "schedule.decay": "0.5 schedule=wsd",
+    "schedule.shape": "sqrt schedule=wsd",
+    "param.decay": "falling param=mup",
 }
 # tests/training/test_plugins.py changes these.
 OF_PLUGINS = {

@@ -85,7 +85,7 @@ def rounds(store, monkeypatch):
             store(label, {seed: 3 + seed / 10 + GAPS[label][seed]}, task.arm_hash)
         return deciding.Counter(finished=len(tasks))
 
-    monkeypatch.setattr(deciding, "launch", launch)
+    monkeypatch.setattr("satlab.sweep.rounds.launch", launch)
     return launched
 
 

@@ -30,6 +30,10 @@ SAVED = {
 }
 
 
+def results_in(path, metric="val_loss"):
+    return read_table(path, [metric]).results(metric, str(path))
+
+
 def frame_of(**arms):
     rows = [(arm, seed, x) for arm, own in arms.items() for seed, x in enumerate(own)]
     return pd.DataFrame(rows, columns=["arm", "seed", "val_loss"])
@@ -70,7 +74,7 @@ def test_a_bad_frame_is_an_exception(frame, options, message):
 def test_a_table_as_spreadsheets_save_it_reads_the_same(tmp_path, how):
     (path := tmp_path / "runs.csv").write_bytes(SAVED[how].encode())
     expected = {"a": dict(enumerate(A)), "b é": dict(enumerate(B))}
-    assert read_table(path, ["val_loss"]) == {"val_loss": expected}
+    assert results_in(path) == expected
 
 
 @pytest.mark.parametrize(
@@ -108,19 +112,19 @@ def test_a_title_is_passed_over_and_a_misspelt_arm_is_refused(tmp_path):
     path = tmp_path / "runs.csv"
     rows = "arm,seed,val_loss\ncaf\u00e9,0,1\ncafe\u0301,1,2\na+,0,3\na-,0,4\n"
     path.write_text(f"My runs,,\n\n{rows}", encoding="utf-8")
-    assert read_table(path, ["val_loss"])["val_loss"] == {
+    assert results_in(path) == {
         "caf\u00e9": {0: 1, 1: 2},
         "a+": {0: 3},
         "a-": {0: 4},
     }
     path.write_text(f"{rows}CAF\u00c9.,2,5\n", encoding="utf-8")
     with pytest.raises(SatlabError, match="share no seed"):
-        read_table(path, ["val_loss"])
+        results_in(path)
 
 
 def test_decimal_commas_with_three_digits_are_read_between_semicolons(tmp_path):
     (path := tmp_path / "runs.csv").write_text("arm;seed;x\na;0;3,107\na;1;3\n")
-    assert read_table(path, ["x"])["x"] == {"a": {0: 3.107, 1: 3}}
+    assert results_in(path, "x") == {"a": {0: 3.107, 1: 3}}
 
 
 def test_the_papers_table_sets_each_arm_under_its_baseline_on_the_same_seeds(satlab):

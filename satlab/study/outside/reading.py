@@ -7,17 +7,30 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from satlab.errors import SatlabError
 from satlab.study.outside.results import KEYS, Results, by_arm, check_columns
 
+SCALES = ("params", "tokens", "flops")
 DELIMITERS = ",;\t"
 NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "diverged", "failed")
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?"
 
 
-def read_table(path: Path, metrics: Sequence[str]) -> dict[str, Results]:
-    """Each metric's results. A column's name matches in any case."""
+class Rows(NamedTuple):
+    runs: list[tuple[str, int | str]]  # each row's arm and seed
+    numbers: dict[str, list[float]]  # by column: the metrics, and those of SCALES that it has
+
+    def results(self, metric: str, source: str, labels: Sequence[str] | None = None) -> Results:
+        """`labels` replace the rows' arms."""
+        arms = labels or [arm for arm, _ in self.runs]
+        rows = zip(arms, self.runs, self.numbers[metric], strict=True)
+        return by_arm(((arm, seed, value) for arm, (_, seed), value in rows), source)
+
+
+def read_table(path: Path, metrics: Sequence[str]) -> Rows:
+    """A column's name matches in any case."""
     try:
         text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -26,7 +39,7 @@ def read_table(path: Path, metrics: Sequence[str]) -> dict[str, Results]:
         raise SatlabError(f"{path} cannot be read: {error.strerror}.") from None
     readings = {one: _rows(text, one, path) for one in DELIMITERS}
     delimiter, rows = max(readings.items(), key=lambda reading: _keys_in_header(reading[1]))
-    wanted = {name.casefold(): name for name in (*KEYS, *metrics)}
+    wanted = {name.casefold(): name for name in (*KEYS, *SCALES, *metrics)}
     header = [wanted.get(name.casefold(), name) for name in rows[0][1]] if rows else []
     check_columns(header, metrics, str(path))
     records = []
@@ -40,14 +53,15 @@ def read_table(path: Path, metrics: Sequence[str]) -> dict[str, Results]:
         if lacking := [key for key in KEYS if not record[key]]:
             raise SatlabError(f"{path}, line {line}: the {lacking[0]} is empty. Fill it in.")
         records.append((line, record))
-    found = {}
-    for metric in metrics:
-        cells = [(line, record[metric]) for line, record in records]
-        _check_marks(cells, delimiter, metric, path)
-        values = _numbers(cells, metric, path)
-        runs = [(record["arm"], _seed(record["seed"])) for _, record in records]
-        found[metric] = by_arm(((*run, x) for run, x in zip(runs, values, strict=True)), str(path))
-    return found
+    runs = [(record["arm"], _seed(record["seed"])) for _, record in records]
+    # With one row for each arm and seed there is no ladder, and such a column may hold anything.
+    scales = [name for name in SCALES if name in header and len(set(runs)) < len(runs)]
+    numbers = {}
+    for name in (*metrics, *scales):
+        cells = [(line, record[name]) for line, record in records]
+        _check_marks(cells, delimiter, name, path)
+        numbers[name] = _numbers(cells, name, path)
+    return Rows(runs, numbers)
 
 
 def _rows(text: str, delimiter: str, path: Path) -> list[tuple[int, list[str]]]:

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from satlab.log import log
+from satlab.study.ladders.outlook import Wanted, look_ahead
 from satlab.study.metric import Metric
 from satlab.study.outside.reading import read_table
-from satlab.study.outside.results import Results, contrasts_of
-from satlab.study.report import figures, prose
-from satlab.study.report.files import OWN_PARTS, TEMPLATE, verdict_in_words
+from satlab.study.outside.results import Results, contrasts_of, pairs_against
+from satlab.study.outside.scales import TableLadders, ladders_of, scales_of
+from satlab.study.report import figures, outlook, prose
+from satlab.study.report.files import OWN_PARTS, TEMPLATE, outlook_picture, verdict_in_words
 from satlab.study.report.pages import save_data, save_figure, save_pages, save_tables
 from satlab.study.report.tables import Column, Table, summary_table, verdict_table
-from satlab.study.terminal import WIDTH, as_text
+from satlab.study.terminal import WIDTH, as_text, outlook_sections
 
 UNCHECKED = (
     "satlab has only the table, so it could not check for confounds: whether the arms had the same "
@@ -35,18 +37,26 @@ def report_table(
     baseline: str | None,
     margin: float | None,
     max_seeds: int | None,
+    wanted: Wanted,
     command: str,
 ) -> str:
     """Returns the verdicts as text, which is also logged."""
     first, *others = ordered = sorted(metrics, key=lambda metric: metric.name != primary)
-    results = read_table(path, [metric.name for metric in ordered])
+    rows = read_table(path, [metric.name for metric in ordered])
+    pairs = pairs_against(dict.fromkeys(arm for arm, _ in rows.runs), baseline)
+    ladders = TableLadders(None, pairs, {}, [])
+    if scales := scales_of(rows, str(path)):
+        ladders = ladders_of(rows, scales, first.name, pairs, has_plan=bool(max_seeds))
+        pairs = ladders.compared
+    results = {one.name: rows.results(one.name, str(path), ladders.labels) for one in ordered}
     main = {metric: results[metric.name] for metric in ([first] if primary else ordered)}
-    by_metric = contrasts_of(main, baseline, {first: margin}, max_seeds)
+    by_metric = contrasts_of(main, pairs, {first: margin}, max_seeds)
     if primary and others:
         secondary = {metric: results[metric.name] for metric in others}
-        by_metric += contrasts_of(secondary, baseline, {}, max_seeds, ["secondary"])
+        by_metric += contrasts_of(secondary, pairs, {}, max_seeds, ["secondary"])
     contrasts = [contrast for own in by_metric for contrast in own]
-    notes = [] if max_seeds else [UNPLANNED]
+    ahead = look_ahead(ladders.series, ladders.pairs, first, margin, wanted, out)
+    notes = [*([] if max_seeds else [UNPLANNED]), *ahead.notes]
     for metric in (metric for metric in ordered if not metric.better):
         notes.append(
             f"To say which direction of {metric.name} is better, add better=lower or higher."
@@ -57,26 +67,30 @@ def report_table(
         textwrap.fill(line, WIDTH)
         for line in (method, *(f"Note: {n}" for n in (UNCHECKED, *notes)))
     ]
-    log.info(
-        text := "\n\n".join([*(as_text(one) for one in (verdicts, seeds) if one.rows), *lines])
-    )
+    shown_tables = [as_text(one) for one in (verdicts, seeds) if one.rows]
+    log.info(text := "\n\n".join([*shown_tables, *outlook_sections(ahead), *lines]))
 
-    by_name = save_tables(out, [verdicts, summary_table(by_metric), seeds], OWN_PARTS)
+    found = [verdicts, summary_table(by_metric), seeds, *outlook.tables(ahead)]
+    by_name = save_tables(out, found, OWN_PARTS)
     with figures.styled():
-        forest = save_figure(out, "forest", figures.forest(by_metric[0]), "Forest plot")
+        forest = None
+        if pairs:
+            forest = save_figure(out, "forest", figures.forest(by_metric[0]), "Forest plot")
+        picture = outlook_picture(out, ahead)
     words: dict[str, Any] = {
         "study": path.name,
         "claims": [],
         "verdicts": list(map(verdict_in_words, contrasts)),
+        "outlook": outlook.sentences(ahead),
         "method": method,
         "methods": f"We compared the results in {path.name} with satlab. {method} {UNCHECKED}",
         "notes": [UNCHECKED, *notes],
         "commands": [command],
     }
     absent: dict[str, Any] = {"curves": [], "laws": None, "rates": None, "evaluations": {}}
-    shown = {"confounds": ["Not checked."], "tables": by_name, "forest": forest}
+    shown = {"confounds": ["Not checked."], "tables": by_name, "forest": forest, "ahead": picture}
     save_pages(out, TEMPLATE, words | absent | shown)
-    save_data(out, words | {"confounds": []}, by_name)
+    save_data(out, words | {"confounds": []} | outlook.data(ahead), by_name)
     log.info(f"\nReport: {out / 'report.html'}")
     return text
 

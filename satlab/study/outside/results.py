@@ -34,7 +34,7 @@ def by_arm(rows: Iterable[tuple[str, Any, float]], source: str) -> Results:
         if seed in results.setdefault(arm, {}):
             raise SatlabError(
                 f"{source} has two rows for seed {seed} of {arm}. Keep one row for each run, and "
-                "give each size or setting an arm of its own."
+                "give each setting an arm of its own. Sizes need the columns params and tokens."
             )
         results[arm][seed] = value if math.isfinite(value) else math.nan
     if not results:
@@ -58,21 +58,21 @@ def _check_spelling(results: Results, source: str) -> None:
 
 def contrasts_of(
     results: Mapping[Metric, Results],
-    baseline: str | None,
+    pairs: Sequence[tuple[str, str]],
     margins: Mapping[Metric, float | None],
     max_seeds: int | None,
     caveats: Sequence[str] = (),
 ) -> list[list[Contrast]]:
-    """For each metric, every arm against the baseline. All of them are judged as one family."""
+    """For each metric, each arm against its baseline. All are judged as one family."""
     found: dict[tuple[Metric, str], Paired] = {}
     for metric, arms in results.items():
-        base = arms[baseline := _baseline(list(arms), baseline)]
-        for arm, own in arms.items():
+        for arm, baseline in pairs:
+            own, base = arms[arm], arms[baseline]
             gaps = {seed: own[seed] - base[seed] for seed in own if seed in base}
             gaps = {seed: gap for seed, gap in gaps.items() if not math.isnan(gap)}
-            if arm != baseline and gaps:
+            if gaps:
                 found[metric, arm] = Paired(gaps, margins.get(metric))
-    size = sum(len(arms) - 1 for arms in results.values())
+    size = len(pairs) * len(results)
     if max_seeds and found:
         _check_within_plan(found, max_seeds)
         level = level_of_each_look(MIN_SEEDS, max_seeds, ALPHA / size)
@@ -100,10 +100,12 @@ def contrasts_of(
             obstacle="no seed in common",
         )  # fmt: skip
 
-    return [
-        [contrast(metric, arm, str(baseline)) for arm in arms if arm != baseline]
-        for metric, arms in results.items()
-    ]
+    return [[contrast(metric, *pair) for pair in pairs] for metric in results]
+
+
+def pairs_against(arms: Collection[str], baseline: str | None) -> list[tuple[str, str]]:
+    name = _baseline(list(arms), baseline)
+    return [(arm, name) for arm in arms if arm != name]
 
 
 def _up_to_last(seeds: list[Any], own: Collection[Any]) -> set[Any]:
@@ -116,6 +118,8 @@ def _up_to_last(seeds: list[Any], own: Collection[Any]) -> set[Any]:
 def _baseline(arms: list[str], name: str | None) -> str:
     if (name or "vanilla") in arms:
         return name or "vanilla"
+    if name is None and len(arms) == 1:
+        return arms[0]
     if name is None:
         raise SatlabError(f"Give baseline= one of: {', '.join(arms)}.")
     raise SatlabError(f"The baseline {name} is no arm of this table. {suggest(name, arms)}")

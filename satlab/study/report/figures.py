@@ -78,7 +78,7 @@ def overview(group: Group, histories: Histories, title: str) -> Figure:
 
 def tuning_curves(arms: Sequence[Arm]) -> Figure:
     """Each arm's loss against each tuned key. A cross at the top is a trial that diverged."""
-    tuned = {arm.label: arm.tuning for arm in arms if arm.tuning}
+    tuned = {arm.label: arm.trials for arm in arms if arm.trials}
     keys = list(dict.fromkeys(key for tuning in tuned.values() for key in tuning.values))
     figure = Figure(figsize=(4 + 4.5 * len(keys), 4.2), layout="constrained")
     panels = dict(zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True))

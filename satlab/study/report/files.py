@@ -11,13 +11,16 @@ from satlab.study.comparison import Comparison
 from satlab.study.contrast import Contrast
 from satlab.study.findings import Findings
 from satlab.study.histories import History
-from satlab.study.report import figures, prose, tables
+from satlab.study.ladders.outlook import Outlook
+from satlab.study.report import figures, outlook, prose, tables
 from satlab.study.report.methods import methods_paragraph
+from satlab.study.report.outlook_figure import draw_outlook
 from satlab.study.report.pages import Picture, save_data, save_figure, save_pages, save_tables
 
 OWN_PARTS = (
     "curves-*", "forest.*", "scaling.*", "compute.*", "tuning.*", "rates.*", "settings.*",
-    "summary.*", "errors.*",
+    "summary.*", "errors.*", "trends.*", "forecasts.*", "forecast_differences.*", "scores.*",
+    "outlook.*",
 )  # fmt: skip
 TEMPLATE = Path(__file__).with_name("report")
 
@@ -35,6 +38,7 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
         tables.tuning_table(comparison),
         tables.cost_table(comparison, histories),
         *tables.scaling_tables(scaling),
+        *outlook.tables(findings.outlook),
     ]
     by_name = save_tables(out, found, OWN_PARTS)
     pictures: dict[str, Any] = dict.fromkeys(("forest", "laws", "rates"))
@@ -56,6 +60,7 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
         if "tuning" in by_name:
             rates = figures.tuning_curves(comparison.arms)
             pictures["rates"] = save_figure(out, "rates", rates, "Loss against learning rate")
+        pictures["ahead"] = outlook_picture(out, findings.outlook)
         overview = figures.overview(comparison.groups[0], histories, f"Study: {study.name}")
         write_bytes(out / "loss_curves.png", figures.render(overview, "png"))
     absent = [
@@ -66,6 +71,7 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
         "study": study.name,
         "claims": list(dict.fromkeys(sweep.claim for sweep in comparison.sweeps if sweep.claim)),
         "verdicts": [*map(verdict_in_words, findings.contrasts), *absent],
+        "outlook": outlook.sentences(findings.outlook),
         "method": prose.method(findings.contrasts),
         "methods": methods_paragraph(findings),
         "notes": [*findings.notes, *prose.scaling_notes(scaling)],
@@ -85,7 +91,13 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
     )
     keys = ("arm", "baseline", "key", "detail")
     listed = [dict(zip(keys, confound, strict=True)) for confound in confounds]
-    save_data(out, words | {"confounds": listed}, by_name)
+    save_data(out, words | {"confounds": listed} | outlook.data(findings.outlook), by_name)
+
+
+def outlook_picture(out: Path, found: Outlook) -> Picture | None:
+    if not found.trends and not found.forecasts:
+        return None
+    return save_figure(out, "outlook", draw_outlook(found), "Trends and forecasts")
 
 
 def verdict_in_words(contrast: Contrast) -> dict[str, str | None]:

@@ -72,6 +72,8 @@ def _tuning(arms: list[Arm]) -> Iterator[str]:
     def effort(arm: Arm) -> str:
         if not (tuning := arm.tuning):
             return "no tuning"
+        if tuning.carried_from:
+            return f"the values of its smallest size, under {arm.config.param.name} parametrisation"
         return (
             f"{tuning.number_of_trials} trials of {tuning.steps:,} steps on seed {tuning.seed} to "
             f"tune {' and '.join(tuning.values)}"

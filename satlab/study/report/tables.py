@@ -163,7 +163,7 @@ def difference_table(comparison: Comparison) -> Table:
 
 def tuning_table(comparison: Comparison) -> Table:
     """A trial has its value in the column of the key that it tried."""
-    stages = [(arm, one) for arm in comparison.arms if arm.tuning for one in arm.tuning.stages]
+    stages = [(arm, one) for arm in comparison.arms if arm.trials for one in arm.trials.stages]
     keys = list(dict.fromkeys(stage.key for _, stage in stages))
     rows = [
         [
@@ -195,7 +195,7 @@ def cost_table(comparison: Comparison, histories: Mapping[Arm, list[History]]) -
             / 3600
         )
         trials = (
-            arm.tuning.number_of_trials * arm.tuning.steps / arm.first.steps if arm.tuning else 0
+            arm.trials.number_of_trials * arm.trials.steps / arm.first.steps if arm.trials else 0
         )
         names = ", ".join(sorted({run.record.hardware["name"] for run in arm.runs}))
         flops = float(tokens * arm.first.flops_per_token)

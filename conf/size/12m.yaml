@@ -1,0 +1,14 @@
+# A rung of the `ladder` sweep, with the vocabulary, context and head size of the larger sizes.
+d_model: 256
+layers: 4
+heads: 4
+kv_heads: ${.heads}
+d_ff: 1024
+preset: # what other keys default to at this size
+  reference: vanilla
+  vocab_size: 32000
+  seq_len: 4096
+  batch_tokens: 131_072
+  budget_tokens: 250_000_000
+  adamw_lr: 2.0e-3
+  muon_lr: 0.02

@@ -1,0 +1,1 @@
+"""What arms at several sizes say about larger ones: trends and forecasts."""

@@ -1,0 +1,109 @@
+"""forecasts.json: every forecast that was made, so that the real run can later judge it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from satlab.errors import SatlabError
+from satlab.files import read_json, write_json
+from satlab.study.ladders.forecast import Forecast, Range
+from satlab.study.ladders.ladder import Rung, Scale
+
+FORECASTS_FORMAT = 1
+FORECASTS_FILE = "forecasts.json"
+REMEDY = "Restore it, or delete it and lose the earlier forecasts."
+# A run is the one that was forecast if its counts are this close.
+SAME_WITHIN = 0.05
+
+
+class Stored(BaseModel):
+    made: date
+    arm: str
+    target: Scale
+    baseline: str | None = None  # if it is of a difference
+    baseline_target: Scale | None = None
+    largest_fitted: float  # in FLOPs
+    forecast: Range
+
+
+class Score(NamedTuple):
+    stored: Stored
+    real: float
+    seeds: int
+
+    @property
+    def error(self) -> float:
+        return self.stored.forecast.value - self.real
+
+    @property
+    def is_covered(self) -> bool:
+        return self.stored.forecast.low <= self.real <= self.stored.forecast.high
+
+
+def keep(folder: Path, forecasts: Sequence[Forecast]) -> list[Stored]:
+    """Add those that reach beyond their ladder, and return all. No earlier one is changed."""
+    kept, path = _read(folder), folder / FORECASTS_FILE
+    known, today = {_key(one) for one in kept}, datetime.now(UTC).date()
+    new = []
+    for one in forecasts:
+        largest = one.ladder.rungs[-1].scale.flops
+        loss = Stored(
+            made=today,
+            arm=one.ladder.name,
+            target=one.target,
+            largest_fitted=largest,
+            forecast=one.loss,
+        )
+        gaps = (
+            {"baseline": gap.baseline, "baseline_target": gap.baseline_target, "forecast": gap.nats}
+            for gap in one.differences
+        )
+        if one.target.flops > (1 + SAME_WITHIN) * largest:
+            made = (loss, *(loss.model_copy(update=gap) for gap in gaps))
+            new += [stored for stored in made if _key(stored) not in known]
+    if new:
+        content = [one.model_dump(mode="json") for one in (*kept, *new)]
+        with suppress(PermissionError):  # A study may be read-only.
+            folder.mkdir(parents=True, exist_ok=True)
+            write_json(path, {"format": FORECASTS_FORMAT, "forecasts": content})
+    return [*kept, *new]
+
+
+def score(stored: Sequence[Stored], rungs: dict[str, list[Rung]]) -> list[Score]:
+    """`rungs` has all of each arm's results, with every seed that has finished."""
+    scores = []
+    for one in stored:
+        losses = _at(rungs.get(one.arm, []), one.target)
+        if one.baseline and one.baseline_target:
+            base = _at(rungs.get(one.baseline, []), one.baseline_target)
+            losses = {seed: loss - base[seed] for seed, loss in losses.items() if seed in base}
+        if losses:
+            scores.append(Score(one, fmean(losses.values()), len(losses)))
+    return scores
+
+
+def _at(rungs: Sequence[Rung], target: Scale) -> dict[int, float]:
+    for rung in rungs:
+        counts = zip(rung.scale, target, strict=True)
+        if all(abs(own / wanted - 1) <= SAME_WITHIN for own, wanted in counts if own and wanted):
+            return dict(rung.losses)
+    return {}
+
+
+def _key(one: Stored) -> tuple[object, ...]:
+    return one.arm, one.baseline, one.target, one.largest_fitted, round(one.forecast.value, 6)
+
+
+def _read(folder: Path) -> list[Stored]:
+    if not (path := folder / FORECASTS_FILE).exists():
+        return []
+    try:
+        stored = read_json(path, FORECASTS_FORMAT, REMEDY)["forecasts"]
+        return list(map(Stored.model_validate, stored))
+    except (ValidationError, KeyError, TypeError):
+        raise SatlabError(f"{path} is damaged. {REMEDY}") from None

@@ -1,0 +1,94 @@
+"""Budgets that share one trunk: each run takes over the next shorter one's steps before its decay.
+
+A branch is the same run as one trained from the start, so it has the same hash.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from satlab.config.compose import Composer
+from satlab.errors import SatlabError, counted
+from satlab.files import digest
+from satlab.log import log
+from satlab.runs.task import Task
+from satlab.spec.plan import RunPlan
+from satlab.spec.schedules import decay_start, warmup_steps
+from satlab.sweep.launching import launch
+
+Launch = Callable[[Composer, Sequence[Task]], Counter[str]]
+
+
+def trunk_of(plan: RunPlan) -> str:
+    """What the runs on one trunk have in common, which is all but what follows from the budget."""
+    config, shared = plan.config, plan.definition("")
+    del shared["steps"], shared["schedule"]["warmup"]
+    shared.get("facts", {}).pop("per_tokens", None)
+    sized: Any = {"max_tokens": True, "sources": {"__all__": {"max_tokens"}}}
+    data = config.data.model_dump(exclude=sized)
+    return digest([shared, data, config.tokenizer.model_dump(), config.runs_dir, config.study])
+
+
+def on_trunks(plans: Sequence[RunPlan]) -> list[RunPlan]:
+    """Give a trunk's runs the shortest one's steps of warm-up, and the longest one's data."""
+    if other := next((one for one in plans if one.config.schedule.name != "wsd"), None):
+        raise SatlabError(
+            f"branch: true needs schedule=wsd, and {other.config.label} has "
+            f"schedule={other.config.schedule.name}, whose every step depends on the budget."
+        )
+    trunks = defaultdict(list)
+    for plan in sorted(plans, key=lambda plan: plan.steps):
+        trunks[trunk_of(plan)].append(plan)
+    changed = []
+    for plan in plans:
+        shortest, longest = (trunks[trunk_of(plan)][end] for end in (0, -1))
+        warmup = shortest.config.schedule.warmup
+        if plan.steps > shortest.steps:
+            warmup = warmup_steps(shortest.config.schedule, shortest.steps) / plan.steps
+        shared = {
+            "schedule": plan.config.schedule.model_copy(update={"warmup": warmup}),
+            "data": longest.config.data,
+            "facts": longest.config.facts,
+        }
+        changed.append(replace(plan, config=plan.config.model_copy(update=shared)))
+    return changed
+
+
+def parents_of(plans: Sequence[RunPlan]) -> list[int | None]:
+    """For each plan, the number of the next shorter one on its trunk and with its seed."""
+    parents: list[int | None] = [None] * len(plans)
+    last: dict[tuple[str, int], int] = {}
+    for number in sorted(range(len(plans)), key=lambda number: plans[number].steps):
+        key = trunk_of(plans[number]), plans[number].config.seed
+        parents[number], last[key] = last.get(key), number
+    return parents
+
+
+def inherited_steps(plans: Sequence[RunPlan]) -> list[int]:
+    parents = (None if number is None else plans[number] for number in parents_of(plans))
+    return [decay_start(one.config.schedule, one.steps) if one else 0 for one in parents]
+
+
+def launch_branches(composer: Composer, tasks: Sequence[Task]) -> Counter[str]:
+    """Launch in waves, since a run needs its parent's checkpoint. Returns how they ended."""
+    parents = parents_of([task.plan for task in tasks if isinstance(task.plan, RunPlan)])
+    outcomes: Counter[str] = Counter()
+    wave = {number: task for number, task in enumerate(tasks) if parents[number] is None}
+    while wave:
+        outcomes += launch(composer, list(wave.values()))
+        ended, wave = wave.keys(), {}
+        for number, parent in enumerate(parents):
+            if parent is None or parent not in ended:
+                continue
+            record, folder = tasks[parent].record(), tasks[parent].folder().path
+            if record and record.status == "finished":
+                wave[number] = tasks[number].with_config(extend=str(folder.absolute()))
+            elif record and record.is_done:  # It diverged, perhaps only in its decay.
+                wave[number] = tasks[number]
+    if waiting := len(tasks) - outcomes.total():
+        log.info(
+            f"\n{counted(waiting, 'longer run')} must wait. The same command goes on from here."
+        )
+        outcomes["waiting"] = waiting
+    return outcomes

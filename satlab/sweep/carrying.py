@@ -1,0 +1,42 @@
+"""Tune each arm at its smallest size and budget, and carry the result up to the others."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from satlab.errors import SatlabError
+from satlab.spec.plan import RunPlan
+from satlab.sweep.branches import trunk_of
+
+Key = TypeVar("Key")
+
+
+def family_of(name: str, cell: Mapping[str, str]) -> str:
+    """What an arm's runs at all sizes and budgets have in common."""
+    scales = ("rung", "size", "budget")
+    return repr((name, {k: one for k, one in cell.items() if k.partition(".")[0] not in scales}))
+
+
+def tuned_in_place_of(
+    plans: Mapping[Key, RunPlan], families: Mapping[Key, str], carry: bool, branch: bool
+) -> dict[Key, Key]:
+    """For each arm, the one whose trials decide its values. A trunk can have only one rate."""
+
+    def group(key: Key) -> object:
+        return families[key] if carry else trunk_of(plans[key]) if branch else key
+
+    smallest: dict[object, Key] = {}
+    for key in sorted(plans, key=lambda key: (plans[key].counts.params, plans[key].tokens)):
+        smallest.setdefault(group(key), key)
+    return {key: smallest[group(key)] for key in plans}
+
+
+def check_base(plans: Sequence[RunPlan]) -> None:
+    """With each size as its own base, muP would scale nothing."""
+    unset = [
+        one for one in plans if one.config.param.name != "standard" and not one.config.param.base
+    ]
+    if len({(one.config.size.d_model, one.config.size.layers) for one in unset}) > 1:
+        raise SatlabError(
+            f"To carry values from one size to another, param={unset[0].config.param.name} needs "
+            "param.base. Name the smallest size there."
+        )

@@ -1,0 +1,43 @@
+"""How large an arm would be at a size that it has not been run at."""
+
+from satlab.config.compose import Composer, composer_for
+from satlab.spec.config import Match, Pin, RunConfig, Size
+from satlab.spec.counts import count
+from satlab.spec.matching import match
+from satlab.study.arms import Arm
+from satlab.study.ladders.ladder import Scale
+
+
+def scale_at_size(arm: Arm | None, name: str, tokens: float | None) -> Scale:
+    with composer_for(None) as composer:
+        size = composer.size(name, "forecast.size")
+        tokens = tokens or size.preset.budget_tokens
+        if arm is None:
+            params, flops = counts_at_size(
+                composer, composer.plan(composer.parse([f"size={name}"])[0]).config, size
+            )
+        elif arm.has_plugins or arm.config.objective.target:
+            params, flops = _estimated_counts(composer, arm, size)
+        else:
+            params, flops = counts_at_size(composer, arm.config, size)
+    return Scale(flops * tokens, params, tokens)
+
+
+def counts_at_size(composer: Composer, config: RunConfig, size: Size) -> tuple[float, float]:
+    """The parameters and the FLOPs per token. Context and vocabulary stay, as the loss needs."""
+    unpinned: Match = config.match.model_copy(update={"pin": Pin()})
+    resized = config.model_copy(update={"size": size, "match": unpinned})
+    model = match(resized, composer.reference(config.match.reference), None).model
+    counts = count(model, config.seq_len)
+    return counts.params, counts.flops_per_token
+
+
+def _estimated_counts(composer: Composer, arm: Arm, size: Size) -> tuple[float, float]:
+    """`compare` runs no plug-in, so such an arm is taken to keep its ratio to vanilla."""
+    options = arm.config.match.model_copy(update={"reference": "vanilla"})
+    plain = arm.config.model_copy(update={"arch": composer.reference("vanilla"), "match": options})
+    small, large = (
+        counts_at_size(composer, plain, arm.config.size),
+        counts_at_size(composer, plain, size),
+    )
+    return arm.first.params * large[0] / small[0], arm.first.flops_per_token * large[1] / small[1]

@@ -1,0 +1,184 @@
+"""Trends and forecasts, on published results and on ladders whose truth is known."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from benchmarks.ladders import DESIGNS, TRUTHS, coverage, false_trends, in_compute
+from satlab.study.ladders import laws
+from satlab.study.ladders.forecast import make_forecasts
+from satlab.study.ladders.ladder import Ladder, Pair, Rung, Scale
+from satlab.study.ladders.trends import find_trends
+from satlab.study.report.files import write_report
+
+# The last C4 validation losses of the OLMo ladder (arXiv 2412.04403, allenai/OLMo-ladder), by
+# parameters, at 20, 40, 100 and 200 tokens per parameter.
+OLMO = {
+    190_354_176: (3.6010, 3.4965, 3.3905, 3.3367),
+    371_262_464: (3.3943, 3.2879, 3.1880, 3.1326),
+    758_220_288: (3.2020, 3.1043, 3.0045, 2.9549),
+    1_279_395_840: (3.0631, 2.9712, 2.8785, 2.8323),
+    3_169_537_280: (2.8743, 2.7880, 2.7057, 2.6644),
+}
+SIZES = (1e7, 2e7, 4e7, 8e7)
+NOISE = np.random.default_rng(0).normal(0, 0.0005, (2, 5, 4))
+
+
+def olmo(sizes=5, largest_off_by=0.0):
+    rungs = [
+        Rung(Scale(6 * ratio * n * n, n, ratio * n), {0: loss + largest_off_by * (n > 3e9)})
+        for n, losses in list(OLMO.items())[:sizes]
+        for ratio, loss in zip((20, 40, 100, 200), losses, strict=True)
+    ]
+    return Ladder.of("olmo", rungs)
+
+
+def forecast_of(ladder):
+    (found,), _ = make_forecasts([ladder], [], {"olmo": Scale(1.68e23, 7e9, 4e12)})
+    return found
+
+
+def rows_of(arm, sizes=SIZES):
+    """`arm` gives the loss of the arm `b`, from its parameters and tokens."""
+    return [
+        (name, seed, n, 20 * n, truth(n, 20 * n) + noise[at, seed])
+        for name, truth, noise in zip("ab", (in_compute, arm), NOISE, strict=True)
+        for at, n in enumerate(sizes)
+        for seed in range(4)
+    ]
+
+
+def pair_of(arm):
+    rungs = {name: {} for name in "ab"}
+    for name, seed, n, d, loss in rows_of(arm):
+        rungs[name].setdefault(Scale(6 * n * d, n, d), {})[seed] = loss
+    return Pair(*(Ladder.of(name, [Rung(*one) for one in rungs[name].items()]) for name in "ba"))
+
+
+def with_gap(at_smallest, per_doubling):
+    return lambda n, d: in_compute(n, d) + at_smallest + per_doubling * np.log2(n / SIZES[0])
+
+
+def twice_the_compute(n, d):
+    return in_compute(n, 2 * d)
+
+
+def test_the_law_in_parameters_and_tokens_finds_itself():
+    truth = TRUTHS["A law in parameters and tokens"]
+    ladder = Ladder.of("", [Rung(s, {0: truth(s.params, s.tokens)}) for s, _ in olmo().rungs])
+    predict = laws.fit(ladder, "parameters and tokens")
+    assert predict(Scale(0, 7e10, 1.4e12)) == pytest.approx(truth(7e10, 1.4e12), rel=1e-4)
+
+
+def test_olmos_largest_size_is_predicted_without_being_seen():
+    found = forecast_of(olmo())
+    assert found.held_out_error <= 0.011
+    assert found.loss.high - found.loss.value > found.held_out_error * found.loss.value
+    # A law that was chosen on the largest size would have less than half of this error.
+    assert found.held_out_error > 2 * laws.relative_error(olmo(), "compute")
+    assert forecast_of(olmo(largest_off_by=0.05)).held_out_error > found.held_out_error + 0.015
+
+
+@pytest.mark.parametrize(
+    ("arm", "direction", "is_crossing"),
+    [
+        (with_gap(-0.05, -0.01), "grows", False),
+        (with_gap(0.05, 0.01), "grows", False),
+        (with_gap(0.05, -0.01), "shrinks", False),
+        (with_gap(-0.05, 0.01), "shrinks", False),
+        (with_gap(-0.01, 0.01), "shrinks", True),
+        (with_gap(-0.05, 0), "unresolved", False),
+    ],
+)
+def test_a_trend_is_of_the_size_of_the_gap(arm, direction, is_crossing):
+    pair = pair_of(arm)
+    (trend,) = find_trends([pair])
+    assert (trend.direction, trend.is_crossing) == (direction, is_crossing)
+    assert not trend.fits_constant_multiple
+    decades = np.log10([120 * n * n for n in SIZES])
+    slopes = [stats.linregress(decades, pair.gaps(seed)).slope for seed in range(4)]
+    assert trend.slope.interval == pytest.approx(stats.ttest_1samp(slopes, 0).confidence_interval())
+
+
+def test_false_trends_are_rare():
+    assert false_trends(DESIGNS[0]._replace(sizes=SIZES[:3]), -0.05, 400) < 0.05 + 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("truth", TRUTHS)
+def test_intervals_cover_the_truth_even_where_the_law_is_wrong(truth):
+    found = coverage(TRUTHS[truth], DESIGNS[0], 100)
+    assert min(found["loss"], found["difference"]) >= 0.9
+
+
+def test_a_table_is_forecast_and_later_scored(satlab):
+    def compare(sizes, *keys):
+        columns = ["arm", "seed", "params", "tokens", "val_loss"]
+        pd.DataFrame(rows_of(twice_the_compute, sizes), columns=columns).to_csv("t.csv")
+        result = satlab("compare", "table=t.csv", "baseline=a", *keys)
+        assert result.code == 0, result
+        return " ".join(result.out.split()), json.loads(Path("t-report/report.json").read_text())
+
+    out, report = compare(SIZES, "forecast.params=3.2e8")
+    assert [(one["arm"], one["trend"]) for one in report["trends"]] == [("b", "shrinks")]
+    assert "as it does for a constant multiple of compute" in out
+    assert len(report["tables"]["verdicts"]) == len(SIZES)
+    base, own = report["forecasts"]
+    assert base["loss"] == pytest.approx(in_compute(3.2e8, 6.4e9), abs=0.005)
+    assert own["differences"][0]["compute_multiple"] == pytest.approx(2, rel=0.1)
+
+    scores = compare((*SIZES, 3.2e8))[1]["tables"]["scores"]
+    assert [one["of"] for one in scores] == ["loss", "loss", "difference from a"]
+    assert scores[0]["error"] == pytest.approx(
+        base["loss"] - in_compute(3.2e8, 6.4e9) - NOISE[0, 4].mean()
+    )
+
+
+@pytest.mark.parametrize(
+    ("ladder", "target", "reason"),
+    [
+        (olmo(3), 1e22, "it has 3 sizes"),
+        (olmo(), 1e28, "times the compute of its largest run"),
+        (olmo(largest_off_by=0.3), 1e23, "miss the loss of its largest"),
+        (olmo(largest_off_by=2), 1e23, "not positive and falling"),
+    ],
+)
+def test_a_ladder_that_cannot_carry_a_forecast_says_why(ladder, target, reason):
+    largest = ladder.rungs[-1].scale
+    found, refused = make_forecasts([ladder], [], {"olmo": largest.times(target / largest.flops)})
+    assert (found, reason in refused["olmo"]) == ([], True)
+
+
+def test_a_studys_ladder_is_forecast_at_a_named_size(satlab, compare, store, monkeypatch):
+    for name, truth, noise in zip(
+        ("vanilla", "b"), (in_compute, twice_the_compute), NOISE, strict=True
+    ):
+        for at, n in enumerate(SIZES):
+            counts = {"params": int(n), "flops_per_token": int(6 * n), "steps": int(20 * n / 128)}
+            store(f"{name},{at}", list(truth(n, 20 * n) + noise[at]), f"{len(name)}{at}", **counts)
+    roles = [
+        {"name": name, "cell": {"size": str(at)}, "arm_hash": f"{len(name)}{at}", "seeds": [0]}
+        for name in ("vanilla", "b")
+        for at in range(4)
+    ]
+    sweeps = [{"command": "", "roles": roles, "forecast": "340m"}]
+    Path("runs/s/study.json").write_text(json.dumps({"format": 1, "sweeps": sweeps}))
+    assert "Did you mean 130m" in compare("study=s", "forecast.size=130n").err
+    assert (
+        "no forecast from the middle"
+        in compare("study=s", "forecast.flops=1e20", "at.tokens=common").out
+    )
+    monkeypatch.setattr("satlab.study.compare.write_report", write_report)
+    assert satlab("compare", "study=s").code == 0
+    report = json.loads(Path("runs/s/report.json").read_text())
+    keys = ["size=340m", "tokenizer.vocab_size=300", "seq_len=16", "format=json"]
+    described = json.loads(satlab("describe", *keys).out)
+    target = report["forecasts"][0]
+    assert target["params"] == described["params"]
+    assert target["flops"] == described["flops_per_token"] * target["tokens"]
+    assert report["trends"][0]["trend"] == "shrinks"
+    assert Path("runs/s/report/outlook.svg").exists()

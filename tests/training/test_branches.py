@@ -1,0 +1,86 @@
+"""Budgets that share a trunk, and values that are carried up from the smallest run."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from satlab.errors import SatlabError
+from satlab.spec.schedules import rate_factor
+from tests.helpers import SMALL, assert_same_run, crash, jobs_of, plan_of, record_of
+
+COMMON = [*(key for key in SMALL if not key.startswith("budget")), "data.val_tokens=256"]
+SWEEP = """
+common: [schedule=wsd, schedule.warmup=0.25, schedule.decay=0.25, schedule.shape=sqrt]
+arms: {vanilla: []}
+grid: {budget.steps: [16, 4, 8]}
+branch: true
+"""
+
+
+def runs_of(study):
+    return sorted(Path("runs", study).glob("*-seed*"), key=lambda run: record_of(run)["steps"])
+
+
+def test_the_sqrt_decay_is_that_of_transformers():
+    from transformers.optimization import _get_wsd_scheduler_lambda as theirs
+
+    schedule = plan_of("schedule=wsd schedule.shape=sqrt schedule.decay=0.2").config.schedule
+    steps = {"num_warmup_steps": 5, "num_stable_steps": 75, "num_decay_steps": 20}
+    shape = {"warmup_type": "linear", "decay_type": "1-sqrt", "num_cycles": 0.5}
+    for step in range(5, 100):
+        expected = theirs(step, **steps, **shape, min_lr_ratio=0.05)
+        assert rate_factor(schedule, step, 100) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("launcher", ["basic", pytest.param("parallel", marks=pytest.mark.slow)])
+def test_a_branch_equals_the_same_budget_from_the_start(satlab, train, launcher):
+    Path("b.yaml").write_text(SWEEP)
+    command = ["train", "sweep=b.yaml", *COMMON]
+    # 4 steps, then 8 from step 3, and 16 from step 6.
+    assert f"3 jobs: {(4 + 5 + 10) * 128:,} tokens" in satlab(*command, "--dry-run").out
+    assert satlab(*command, f"hydra/launcher={launcher}").code == 0
+    _, middle, long = runs_of("b")
+    assert [record_of(run)["extended_from"]["step"] for run in (middle, long)] == [3, 6]
+    keys = ["schedule=wsd", "schedule={warmup:0.0625,decay:0.25,shape:sqrt}", "budget.steps=16"]
+    whole = train(*keys, "data.val_tokens=256")
+    assert record_of(whole)["arm_hash"] == record_of(long)["arm_hash"]
+    assert_same_run(long, whole, keys=("step", "train_loss", "lr", "grad_norm"))
+
+
+def test_branches_wait_for_a_trunk_that_failed(satlab, after_step):
+    Path("b.yaml").write_text(SWEEP)
+    after_step(2, crash)
+    result = satlab("train", "sweep=b.yaml", *COMMON)
+    assert (result.code, "2 longer runs must wait" in result.out) == (1, True)
+    assert satlab("train", "sweep=b.yaml", *COMMON).code == 0
+    assert len(runs_of("b")) == 3
+    with pytest.raises(SatlabError, match="needs schedule=wsd"):
+        jobs_of("sweep=b.yaml schedule=cosine")
+
+
+def test_values_are_tuned_at_the_smallest_rung_and_carried_up(satlab):
+    Path("c.yaml").write_text(
+        "rungs: {wide: [size.d_model=32, size.heads=4], narrow: [size.d_model=16, size.heads=2]}\n"
+        "arms: {vanilla: []}\n"
+        "tune: {optim.lr: [0.01, 0.04, 4], budget_share: 1, carry: true}\n"
+    )
+    keys = [key for key in COMMON if not re.match("size.(d_model|heads|kv_heads)", key)]
+    command = ["train", "sweep=c.yaml", *keys, "budget.steps=3", "param=mup"]
+    assert "needs param.base" in satlab(*command).err
+    assert satlab(*command, "param.base.d_model=16").code == 0
+    trials, runs = ([*map(record_of, runs_of(study))] for study in ("c/c-tuning", "c"))
+    assert {trial["definition"]["model"]["d_model"] for trial in trials} == {16}
+    assert len({run["definition"]["optim"]["lr"] for run in runs}) == 1 < len(runs)
+    out = satlab("compare", "study=c", "baseline=vanilla,rung=narrow").out
+    assert "tuned for vanilla,rung=narrow, under param=mup" in out
+    report = json.loads(Path("runs/c/report.json").read_text())
+    assert len(report["tables"]["tuning"]) == len(trials)
+
+
+@pytest.mark.slow
+def test_the_ladder_takes_any_architecture_and_costs_under_two_percent(satlab):
+    out = satlab("train", "sweep=ladder", "arch=satformer", "arch.gate.bias=true", "--dry-run").out
+    assert float(re.search(r"This costs ([\d.]+)% of training", out)[1]) <= 2
+    assert out.count("\nsatformer,rung=") == out.count("\nvanilla,rung=") == 15 * 3 + 3
