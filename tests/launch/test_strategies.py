@@ -40,6 +40,7 @@ from tests.launch.helpers import OWN_DATA, on_ranks, task_of, train_each
 RECIPE = "budget.steps=20 batch.micro=2 optim.clip=0.25 mask_documents=true val_every=10"
 SPANS = "size.d_model=32 size.heads=2 arch.window=6 arch.block=4 arch.top_blocks=2"
 LATIN = f"arch=latin size.layers=4 {SPANS}"
+GROWN = "param=completep param.base={d_model:16,layers:2}"
 EVERY_ARCH = [
     *(f"arch={arch}" for arch in ARCHS),
     LATIN,
@@ -63,6 +64,7 @@ def train_three_ways(variants, ranks=2):
     [
         ["arch=san optim=muon"],
         pytest.param([f"{LATIN} arch.values=selective optim=adamw"], marks=pytest.mark.slow),
+        pytest.param([f"arch=satformer {GROWN}", f"arch=attnres {GROWN}"], marks=pytest.mark.slow),
         *(
             pytest.param([f"{arch} optim={optim}" for arch in EVERY_ARCH], marks=pytest.mark.slow)
             for optim in ("adamw", "muon")
@@ -71,6 +73,7 @@ def train_three_ways(variants, ranks=2):
     ids=[
         "quick",
         "selective latin",
+        "completep",
         "every architecture with adamw",
         "every architecture with muon",
     ],
