@@ -2,9 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from satlab.config.compose import composer_for
 from satlab.config.overrides import read_options
@@ -22,7 +22,8 @@ keys:
   quick=true           a narrow copy with every layer, as before training
   contract=true        the small copy, with every check of the parts' contract
   coordinates=true     whether each layer keeps its size as the model grows, under param=mup
-                       or completep; `width` or `depth` picks one, and out=DIR the plot's folder
+                       or completep; `width` or `depth` picks one
+  width=32  out=DIR    that check's smallest width, and the folder of its plot
   trust_plugins=true   let a run use its own copy of a plug-in's code
 
 Exits with 1 if a layer sees the future, if that cannot be ruled out, or if a check fails.
@@ -38,6 +39,7 @@ class Options(BaseModel):
     contract: bool = False
     trust_plugins: bool = False
     coordinates: Literal["width", "depth"] | bool = False
+    width: Annotated[int, Field(ge=8, le=1024, multiple_of=8)] = 32
     out: Text = "."
 
 
@@ -75,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         axis = None if options.coordinates is True else options.coordinates
         out = Path(options.out).expanduser()
-        level = [report_coordinates(plan.config, axis, out) for plan in plans]
+        level = [report_coordinates(plan.config, axis, options.width, out) for plan in plans]
         return int(not all(level))
 
     from satlab.evaluation.audit import report

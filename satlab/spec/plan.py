@@ -79,6 +79,8 @@ class RunPlan(BasePlan):
             if plugin := self.plugins.get(key):  # its code counts, and not where that lies
                 value["target"] = {"name": plugin.class_name, "sha256": plugin.source_sha256}
             found[f"other_{key}" if key in found else key] = value
+        if not self.model.base:  # Then no rule of `param` changes anything.
+            found.pop("param", None)
         return found
 
     def match_report(self) -> str:

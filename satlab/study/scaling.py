@@ -40,7 +40,9 @@ class Law(NamedTuple):
     residual: float  # root mean square
 
     def loss(self, flops: ArrayLike) -> Array:
-        return self.floor + self.scale * (np.asarray(flops, np.float64) / self.unit) ** -self.exponent
+        return (
+            self.floor + self.scale * (np.asarray(flops, np.float64) / self.unit) ** -self.exponent
+        )
 
     def flops(self, loss: float) -> float:
         """Infinite for a loss that it never reaches."""

@@ -20,8 +20,17 @@ from satlab.sweep.launching import launch
 Launch = Callable[[Composer, Sequence[Task]], Counter[str]]
 
 
-def trunk_of(plan: RunPlan) -> str:
-    """What the runs on one trunk have in common, which is all but what follows from the budget."""
+def trunk_of(plan: RunPlan) -> tuple[str, float]:
+    """Runs are on one trunk if they take the same steps up to the shorter one's decay."""
+    return _recipe(plan), warmup_steps(plan.config.schedule, plan.steps)
+
+
+def _as_asked(plan: RunPlan) -> tuple[str, float | None]:
+    return _recipe(plan), plan.config.schedule.warmup
+
+
+def _recipe(plan: RunPlan) -> str:
+    """All but the warm-up and what follows from the budget."""
     config, shared = plan.config, plan.definition("")
     del shared["steps"], shared["schedule"]["warmup"]
     shared.get("facts", {}).pop("per_tokens", None)
@@ -39,10 +48,10 @@ def on_trunks(plans: Sequence[RunPlan]) -> list[RunPlan]:
         )
     trunks = defaultdict(list)
     for plan in sorted(plans, key=lambda plan: plan.steps):
-        trunks[trunk_of(plan)].append(plan)
+        trunks[_as_asked(plan)].append(plan)
     changed = []
     for plan in plans:
-        shortest, longest = (trunks[trunk_of(plan)][end] for end in (0, -1))
+        shortest, longest = (trunks[_as_asked(plan)][end] for end in (0, -1))
         warmup = shortest.config.schedule.warmup
         if plan.steps > shortest.steps:
             warmup = warmup_steps(shortest.config.schedule, shortest.steps) / plan.steps
@@ -58,7 +67,7 @@ def on_trunks(plans: Sequence[RunPlan]) -> list[RunPlan]:
 def parents_of(plans: Sequence[RunPlan]) -> list[int | None]:
     """For each plan, the number of the next shorter one on its trunk and with its seed."""
     parents: list[int | None] = [None] * len(plans)
-    last: dict[tuple[str, int], int] = {}
+    last: dict[object, int] = {}
     for number in sorted(range(len(plans)), key=lambda number: plans[number].steps):
         key = trunk_of(plans[number]), plans[number].config.seed
         parents[number], last[key] = last.get(key), number

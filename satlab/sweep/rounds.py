@@ -17,7 +17,7 @@ from satlab.runs.sweeps import Intent, Role, Sweep, Tuning, save_sweep
 from satlab.runs.task import Task
 from satlab.spec.config import BaseConfig
 from satlab.spec.plan import AnyPlan, BasePlan, RunPlan
-from satlab.sweep.branches import launch_branches
+from satlab.sweep.branches import launch_branches, on_trunks
 from satlab.sweep.deciding import check_plan, run_until_decided
 from satlab.sweep.jobs import Jobs, tuned_arms
 from satlab.sweep.launching import launch
@@ -54,6 +54,9 @@ def run_sweep(
             else task
             for key, task in zip(keys, tasks, strict=True)
         ]
+        if planned.has_branches:  # Tuning may have set the warm-up anew.
+            plans = on_trunks([task.plan for task in tasks])
+            tasks = [replace(task, plan=plan) for task, plan in zip(tasks, plans, strict=True)]
     arms = dict(zip(keys, tasks, strict=True))
     sweeps = sweeps_of(
         planned, lambda key, _: role_fields(arms[key], states.get(key), key in states), command

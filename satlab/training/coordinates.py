@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from satlab.evaluation.audit.small_copy import failures_explained
 from satlab.model import ModelSpec, Transformer
 from satlab.model.init import global_seed
 from satlab.spec.config import Optim, RunConfig
@@ -27,7 +28,7 @@ from satlab.training.optimizers import build_optimizer, set_rate
 Axis = Literal["width", "depth"]
 
 MULTIPLES = (1, 2, 4, 8)
-HEAD_SIZE, BASE_HEADS, VOCAB_SIZE, SEQUENCES, SEQ_LEN = 8, 4, 256, 8, 32
+BASE_WIDTH, BASE_HEADS, VOCAB_SIZE, SEQUENCES, SEQ_LEN = 32, 4, 256, 8, 32
 BASE_DEPTH, STEPS, SEEDS = 4, 6, 2
 RATE = 0.001
 # The most that the logarithm of a size may change with that of the width or depth.
@@ -77,13 +78,14 @@ class Coordinates:
         return max(slope, -slope - 0.5 * may_fade)
 
 
-def check_coordinates(config: RunConfig, axis: Axis) -> Coordinates:
-    specs = list(_copies(config, axis))
+def check_coordinates(config: RunConfig, axis: Axis, width: int = BASE_WIDTH) -> Coordinates:
+    specs = list(_copies(config, axis, width))
     adam_lr = RATE if config.optim.adam_lr else None
     optim = config.optim.model_copy(update={"lr": RATE, "adam_lr": adam_lr, "weight_decay": 0.0})
     sizes, changes = defaultdict(list), defaultdict(list)
     for spec in specs:
-        runs = [_train(spec, optim, seed, axis) for seed in range(SEEDS)]
+        with failures_explained(spec):
+            runs = [_train(spec, optim, seed, axis) for seed in range(SEEDS)]
         for name in runs[0]:
             own_sizes, own_changes = np.mean([run[name] for run in runs], axis=0).T
             sizes[name].append(own_sizes)
@@ -96,13 +98,12 @@ def check_coordinates(config: RunConfig, axis: Axis) -> Coordinates:
     )
 
 
-def _copies(config: RunConfig, axis: Axis) -> Iterator[ModelSpec]:
+def _copies(config: RunConfig, axis: Axis, width: int) -> Iterator[ModelSpec]:
     """The smallest is the base. It has each of the mixers, and one more layer that reads values."""
     arch, size = config.arch, config.size
     mixers = arch.parts["mixer"]
     stack = mixers if len(mixers) > 1 else mixers * 2
     kv_heads = BASE_HEADS if size.heads == size.kv_heads else BASE_HEADS // 2
-    width = BASE_HEADS * HEAD_SIZE
     depth = len(stack) if axis == "width" else len(stack) * math.ceil(BASE_DEPTH / len(stack))
     base = Shape(depth, width, BASE_HEADS, kv_heads, 2 * width)
     arch = arch.model_copy(update={"mixers": stack, "without": (), "placement": "periodic"})

@@ -14,13 +14,16 @@ from satlab.spec.config import RunConfig
 from satlab.training.coordinates import LEVEL_WITHIN, STEPS, Axis, Coordinates, check_coordinates
 
 
-def report_coordinates(config: RunConfig, axis: Axis | None, out: Path) -> bool:
+def report_coordinates(config: RunConfig, axis: Axis | None, width: int, out: Path) -> bool:
     """Returns whether every layer is level."""
     if config.optim.name == "custom":
         raise SatlabError("The coordinate check takes optim=adamw or optim=muon.")
-    found = check_coordinates(
-        config, axis or ("depth" if config.param.name == "completep" else "width")
-    )
+    axis = axis or ("depth" if config.param.name == "completep" else "width")
+    try:
+        found = check_coordinates(config, axis, width)
+    except SatlabError as error:
+        hint = f"The check begins at a width of {width}. If that does not suit, give width=N."
+        raise SatlabError(*error.faults, hint) from None
     title = f"{config.label}, with param={config.param.name} and optim={config.optim.name}"
     slopes = found.slopes()
     kinds = list(dict.fromkeys(what for _, what in slopes))

@@ -39,7 +39,7 @@ AS_THEY_ARE = {
     "schedule.floor": "0.5",
     "schedule.decay": "0.5 schedule=wsd",
     "schedule.shape": "sqrt schedule=wsd",
-    "param.decay": "falling param=mup",
+    "param.decay": "falling param=mup param.base.d_model=16",
 }
 # tests/training/test_plugins.py changes these.
 OF_PLUGINS = {

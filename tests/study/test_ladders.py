@@ -90,7 +90,9 @@ def test_olmos_largest_size_is_predicted_without_being_seen():
         (with_gap(0.05, 0.01), "grows", False),
         (with_gap(0.05, -0.01), "shrinks", False),
         (with_gap(-0.05, 0.01), "shrinks", False),
-        (with_gap(-0.01, 0.01), "shrinks", True),
+        (with_gap(-0.01, 0.01), "grows", True),
+        (with_gap(-0.02, 0.01), "shrinks", True),
+        (lambda n, d: in_compute(n, d) - 0.3 * (n / SIZES[0]) ** -2, "shrinks", False),
         (with_gap(-0.05, 0), "unresolved", False),
     ],
 )
@@ -165,7 +167,7 @@ def test_a_studys_ladder_is_forecast_at_a_named_size(satlab, compare, store, mon
         for name in ("vanilla", "b")
         for at in range(4)
     ]
-    sweeps = [{"command": "", "roles": roles, "forecast": "340m"}]
+    sweeps = [{"command": "", "roles": roles, "forecast": "760m"}]
     Path("runs/s/study.json").write_text(json.dumps({"format": 1, "sweeps": sweeps}))
     assert "Did you mean 130m" in compare("study=s", "forecast.size=130n").err
     assert (
@@ -175,10 +177,51 @@ def test_a_studys_ladder_is_forecast_at_a_named_size(satlab, compare, store, mon
     monkeypatch.setattr("satlab.study.compare.write_report", write_report)
     assert satlab("compare", "study=s").code == 0
     report = json.loads(Path("runs/s/report.json").read_text())
-    keys = ["size=340m", "tokenizer.vocab_size=300", "seq_len=16", "format=json"]
+    keys = ["size=760m", "tokenizer.vocab_size=300", "seq_len=16", "format=json"]
     described = json.loads(satlab("describe", *keys).out)
     target = report["forecasts"][0]
     assert target["params"] == described["params"]
     assert target["flops"] == described["flops_per_token"] * target["tokens"]
     assert report["trends"][0]["trend"] == "shrinks"
     assert Path("runs/s/report/outlook.svg").exists()
+
+
+def test_a_target_beside_the_ladders_path_needs_the_law_in_parameters_and_tokens():
+    truth = TRUTHS["A law in parameters and tokens"]
+
+    def forecast(counts, n, d):
+        rungs = [Rung(Scale(6 * a * b, a, b), {0: truth(a, b)}) for a, b in counts]
+        return make_forecasts([Ladder.of("a", rungs)], [], {"a": Scale(6 * n * d, n, d)})
+
+    assert "100 times the tokens" in forecast([(n, 20 * n) for n in SIZES], 4e7, 8e10)[1]["a"]
+    one_budget = [(n, 1e9) for n in (*SIZES, 1.6e8, 3.2e8, 6.4e8)]
+    assert "30 times the tokens" in forecast(one_budget, 1.3e9, 3e10)[1]["a"]
+    for counts, target in (
+        (one_budget, (1.3e9, 1e9)),
+        ([(n, ratio * n) for n in SIZES for ratio in (20, 40)], (4e7, 8e10)),
+    ):
+        assert forecast(counts, *target)[0][0].loss.value == pytest.approx(truth(*target), rel=1e-3)
+
+
+def test_a_table_keeps_its_own_flops_and_names_what_it_leaves_out(satlab):
+    frame = pd.DataFrame(
+        rows_of(with_gap(-0.01, 0)), columns=["arm", "seed", "params", "tokens", "val_loss"]
+    )
+    frame["flops"] = frame.params * frame.tokens * np.where(frame.arm == "a", 6, 8)
+    frame["other_loss"] = frame.val_loss / 3
+
+    def compare(table, *keys):
+        table.to_csv("t.csv")
+        out = satlab("compare", "table=t.csv", "baseline=a", *keys).out
+        return " ".join(out.split()), json.loads(Path("t-report/report.json").read_text())
+
+    _, own = compare(frame, "forecast.size=130m", "forecast.tokens=2.5e9")[1]["forecasts"]
+    assert own["differences"][0]["difference"] == pytest.approx(-0.01, abs=0.003)
+    real = frame[frame.params == SIZES[0]].assign(params=own["params"], tokens=own["tokens"])
+    longer = pd.concat([frame, real.assign(flops=own["flops"])])
+    assert "scores" not in compare(longer, "metric=other_loss")[1]["tables"]
+
+    frame.loc[(frame.arm == "b") & (frame.params == SIZES[-1]), "val_loss"] = np.nan
+    assert "b has no trend and no forecast, since none of its runs" in compare(frame)[0]
+    frame.loc[frame.arm == "b", "params"] *= 100
+    assert "is not compared, since a has no run within" in compare(frame)[0]

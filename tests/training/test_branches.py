@@ -1,13 +1,14 @@
 """Budgets that share a trunk, and values that are carried up from the smallest run."""
 
 import json
+import math
 import re
 from pathlib import Path
 
 import pytest
 
 from satlab.errors import SatlabError
-from satlab.spec.schedules import rate_factor
+from satlab.spec.schedules import rate_factor, warmup_steps
 from tests.helpers import SMALL, assert_same_run, crash, jobs_of, plan_of, record_of
 
 COMMON = [*(key for key in SMALL if not key.startswith("budget")), "data.val_tokens=256"]
@@ -84,3 +85,15 @@ def test_the_ladder_takes_any_architecture_and_costs_under_two_percent(satlab):
     out = satlab("train", "sweep=ladder", "arch=satformer", "arch.gate.bias=true", "--dry-run").out
     assert float(re.search(r"This costs ([\d.]+)% of training", out)[1]) <= 2
     assert out.count("\nsatformer,rung=") == out.count("\nvanilla,rung=") == 15 * 3 + 3
+
+
+def test_a_trunk_has_one_warm_up_whether_it_is_set_or_tuned(satlab):
+    Path("b.yaml").write_text(SWEEP.replace("vanilla: []", "a: [], b: [schedule.warmup=0.5]"))
+    plans = [job.plan for job in jobs_of("sweep=b.yaml", *COMMON).jobs]
+    assert [warmup_steps(one.config.schedule, one.steps) for one in plans] == [1, 1, 1, 2, 2, 2]
+    tuned = SWEEP.replace("schedule.warmup=0.25, ", "").replace("16, ", "")
+    Path("b.yaml").write_text(tuned + "tune: {schedule.warmup: [0.25, 0.5, 0.75], budget_share: 1}")
+    assert satlab("train", "sweep=b.yaml", *COMMON).code == 0
+    runs = [record_of(run) for run in runs_of("b")]
+    short, long = (math.ceil(run["definition"]["schedule"]["warmup"] * run["steps"]) for run in runs)
+    assert (long, runs[1]["extended_from"]["step"]) == (short, 3)

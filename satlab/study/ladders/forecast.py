@@ -58,6 +58,13 @@ class _Procedure(NamedTuple):
     tested_law: Kind  # as chosen without the largest size
 
 
+def _choose(ladders: Sequence[Ladder], targets: Mapping[str, Scale]) -> _Procedure:
+    if all(laws.is_on_path(one, targets[one.name]) for one in ladders):
+        smaller = [one.without_largest() for one in ladders]
+        return _Procedure(laws.choose(ladders), laws.choose(smaller))
+    return _Procedure("parameters and tokens", "parameters and tokens")
+
+
 def refusal(ladder: Ladder, target: Scale) -> str | None:
     """Why the ladder cannot carry this forecast."""
     if not ladder.seeds:
@@ -73,6 +80,12 @@ def refusal(ladder: Ladder, target: Scale) -> str | None:
         return "its loss is not positive and falling with compute"
     if (beyond := target.flops / last.scale.flops) > MAX_EXTRAPOLATION:
         return f"the target has {beyond:,.0f} times the compute of its largest run"
+    can_leave_path = laws.can_fit(ladder.without_largest(), "parameters and tokens")
+    if not can_leave_path and not laws.is_on_path(ladder, target):
+        return (
+            f"the target has {math.exp(ladder.off_path(target)):.3g} times the tokens that its "
+            "runs lead to at that size. That takes several budgets for each size"
+        )
     if target.flops < first.scale.flops:
         return "the target is smaller than its smallest run"
     return None
@@ -83,9 +96,15 @@ def make_forecasts(
 ) -> tuple[list[Forecast], dict[str, str]]:
     """The forecasts, and by arm the reason for each that is refused."""
     refused = {one.name: why for one in ladders if (why := refusal(one, targets[one.name]))}
+    if not all(
+        laws.is_on_path(one, targets[one.name]) for one in ladders if one.name not in refused
+    ):
+        for one in ladders:
+            if not laws.can_fit(one.without_largest(), "parameters and tokens"):
+                refused.setdefault(one.name, "another arm needs a law that its runs cannot fit")
     if not (able := [one for one in ladders if one.name not in refused]):
         return [], refused
-    procedure = _Procedure(laws.choose(able), laws.choose([one.without_largest() for one in able]))
+    procedure = _choose(able, targets)
     errors = {one.name: laws.relative_error(one, procedure.tested_law) for one in able}
     for name, error in errors.items():
         if error > MAX_HELD_OUT_ERROR:
@@ -111,7 +130,7 @@ def make_forecasts(
 
 
 def _difference(pair: Pair, targets: Mapping[str, Scale]) -> Difference:
-    procedure = _Procedure(laws.choose(pair), laws.choose([one.without_largest() for one in pair]))
+    procedure = _choose(pair, targets)
     own_target, base_target = (targets[side.name] for side in pair)
     own, base = (laws.fit(side, procedure.law) for side in pair)
     ours, theirs = (_by_seed(side, procedure.law, targets[side.name]) for side in pair)

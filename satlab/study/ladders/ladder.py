@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from statistics import fmean, linear_regression
 from typing import Any, NamedTuple, Self
 
 
@@ -14,10 +14,10 @@ class Scale(NamedTuple):
     params: float | None = None
     tokens: float | None = None
 
-    def times(self, multiple: float) -> "Scale":
-        """That multiple of the compute, at the same tokens per parameter."""
-        root = math.sqrt(multiple)
-        params, tokens = self.params and self.params * root, self.tokens and self.tokens * root
+    def times(self, multiple: float, to_params: float = 0.5) -> "Scale":
+        """That multiple of the compute. The parameters grow by its power `to_params`."""
+        params = self.params and self.params * multiple**to_params
+        tokens = self.tokens and self.tokens * multiple ** (1 - to_params)
         return Scale(self.flops * multiple, params, tokens)
 
     def __str__(self) -> str:
@@ -60,6 +60,24 @@ class Ladder:
     @property
     def largest(self) -> list[Rung]:
         return [rung for rung in self.rungs if self._size(rung) == self.sizes[-1]]
+
+    @property
+    def tokens_growth(self) -> float:
+        """The power of the parameters that its tokens grow as. That is the ladder's path."""
+        return self._path()[0] if self.has_sizes else 1.0
+
+    def off_path(self, scale: Scale) -> float:
+        """The logarithm of a run's tokens, over those that the ladder's path has at its size."""
+        if not self.has_sizes or not scale.params or not scale.tokens:
+            return 0.0
+        power, offset = self._path()
+        return math.log(scale.tokens) - power * math.log(scale.params) - offset
+
+    def _path(self) -> tuple[float, float]:
+        counts = [(rung.scale.params or 1, rung.scale.tokens or 1) for rung in self.rungs]
+        logs = ([math.log(one) for one in column] for column in zip(*counts, strict=True))
+        power, offset = linear_regression(*logs)
+        return power, offset
 
     def without_largest(self) -> Self:
         return replace(self, rungs=[rung for rung in self.rungs if rung not in self.largest])

@@ -1,5 +1,6 @@
 """Fit a ladder's losses by a law in compute, or in parameters and tokens, and test the fit."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import product
 from statistics import fmean
@@ -16,8 +17,9 @@ Kind = Literal["parameters and tokens", "compute"]
 Prediction = Callable[[Scale], float]
 
 FITTED_SIZES = 3
-# Below this spread in tokens per parameter, the two terms of the law cannot be told apart.
-LEAST_RATIO_RANGE = 1.5
+# Within this factor in tokens, runs lie on one path. Then the terms of the law in parameters and
+# tokens cannot be told apart, and the law in compute says nothing of runs beside the path.
+PATH_WIDTH = math.log(1.5)
 HUBER_DELTA = 1e-3
 STARTING_EXPONENTS = (0.05, 0.1, 0.2, 0.35, 0.6, 1.0)
 
@@ -66,10 +68,13 @@ def can_fit(ladder: Ladder, kind: Kind) -> bool:
         return False
     if kind == "compute":
         return True
-    scales = [rung.scale for rung in ladder.rungs]
-    ratios = [scale.tokens / scale.params for scale in scales if scale.params and scale.tokens]
-    has_enough = ladder.has_sizes and len(ratios) == len(scales) > 5
-    return has_enough and max(ratios) >= LEAST_RATIO_RANGE * min(ratios)
+    offsets = [ladder.off_path(rung.scale) for rung in ladder.rungs]
+    return len(offsets) > 5 and max(offsets) - min(offsets) >= PATH_WIDTH
+
+
+def is_on_path(ladder: Ladder, target: Scale) -> bool:
+    offsets = [ladder.off_path(rung.scale) for rung in ladder.rungs]
+    return min(offsets) - PATH_WIDTH <= ladder.off_path(target) <= max(offsets) + PATH_WIDTH
 
 
 def choose(ladders: Sequence[Ladder]) -> Kind:

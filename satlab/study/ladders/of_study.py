@@ -1,8 +1,10 @@
 """The ladders in a study's runs."""
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
+from satlab.errors import SatlabError
 from satlab.study.arms import Arm
 from satlab.study.comparison import Comparison, Row
 from satlab.study.ladders.ladder import Pair, Rung, Scale
@@ -12,16 +14,19 @@ from satlab.study.scaling import series_obstacle, series_of
 
 
 def outlook_of(study: Path, comparison: Comparison, wanted: Wanted) -> Outlook:
-    metric = comparison.groups[0].metric
+    metric, notes = comparison.groups[0].metric, []
     if metric.axis:
         note = "There is no forecast from the middle of runs. Leave at.tokens and at.flops out."
         return Outlook(notes=[note] if wanted.is_given else [])
-    if not wanted.is_given:
-        size = next((one.forecast for one in reversed(comparison.sweeps) if one.forecast), None)
-        wanted = wanted._replace(size=size if metric == Metric() else None)
+    planned = next((one.forecast for one in reversed(comparison.sweeps) if one.forecast), None)
+    if planned and not wanted.is_given and metric == Metric():
+        try:
+            return outlook_of(study, comparison, wanted._replace(size=planned))
+        except SatlabError as error:  # The verdicts do not depend on it.
+            notes.append(f"The sweep's forecast could not be made: {error}")
     by_name = dict(series_of(comparison.arms))
     series = {
-        name: Series([_rung(arm, metric) for arm in arms], arms[-1], series_obstacle(arms))
+        name: Series([_rung(arm, metric) for arm in arms], arms[-1], _obstacle(arms))
         for name, arms in by_name.items()
     }
     names = {arm: name for name, arms in by_name.items() for arm in arms}
@@ -38,10 +43,17 @@ def outlook_of(study: Path, comparison: Comparison, wanted: Wanted) -> Outlook:
     outlook = look_ahead(series, pairs, metric, margin, wanted, study)
     for (arm, baseline), own in rows.items():
         if keys := sorted({confound.key for row in own for confound in row.confounds}):
-            outlook.notes.append(
+            notes.append(
                 f"The trend of {arm} against {baseline} is confounded by {', '.join(keys)}."
             )
-    return outlook
+    return replace(outlook, notes=[*outlook.notes, *notes])
+
+
+def _obstacle(arms: list[Arm]) -> str | None:
+    for arm in arms:
+        if not arm.finished and "diverged" in arm.statuses.values():
+            return f"{arm.label} has diverged, and has no finished run"
+    return series_obstacle(arms)
 
 
 def _rung(arm: Arm, metric: Metric) -> Rung:

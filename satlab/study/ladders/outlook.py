@@ -1,6 +1,6 @@
 """All that a study's or a table's ladders say about larger runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -31,17 +31,25 @@ class Wanted(NamedTuple):
     def is_given(self) -> bool:
         return bool(self.size or self.flops or self.params or self.tokens)
 
-    def scale(self, largest: Scale, arm: Arm | None) -> Scale:
-        if self.size:
-            return self.at_size(arm, self.size, self.tokens)
+    def scale(self, ladder: Ladder, arm: Arm | None) -> Scale:
+        """What is not given follows the ladder's path from its largest run."""
+        largest, power = ladder.rungs[-1].scale, ladder.tokens_growth
         if self.flops:
-            return largest.times(self.flops / largest.flops)
+            to_params = 1 / (1 + max(0, power)) if ladder.has_sizes else 0
+            return largest.times(self.flops / largest.flops, to_params)
+        params, tokens = self.params, self.tokens
+        if self.size:
+            _, params, tokens = named = self.at_size(arm, self.size, self.tokens)
+            if arm:
+                return named
         if not largest.params or not largest.tokens:
             raise SatlabError("The table has no params and tokens, so give forecast.flops.")
-        params = self.params or largest.params
-        tokens = self.tokens or largest.tokens * params / largest.params
-        flops = largest.flops * params / largest.params * tokens / largest.tokens
-        return Scale(flops, params, tokens)
+        # Another trainer may count FLOPs in another way, so they are scaled from its own.
+        params = params or largest.params
+        tokens = tokens or largest.tokens * (params / largest.params) ** power
+        return Scale(
+            largest.flops * params / largest.params * tokens / largest.tokens, params, tokens
+        )
 
 
 class Series(NamedTuple):
@@ -49,7 +57,7 @@ class Series(NamedTuple):
 
     rungs: list[Rung]
     largest_arm: Arm | None = None  # None in a table
-    obstacle: str | None = None  # to any forecast
+    obstacle: str | None = None  # to any trend or forecast
 
 
 @dataclass(frozen=True)
@@ -72,38 +80,34 @@ def look_ahead(
 ) -> Outlook:
     """Forecasts are stored in `folder`, and earlier ones there are scored."""
     ladders = [Ladder.of(name, own.rungs) for name, own in series.items()]
-    refused = {name: own.obstacle for name, own in series.items() if own.obstacle}
-    refused |= {one.name: "none of its runs has finished" for one in ladders if not one.rungs}
-    able = [one for one in ladders if one.name not in refused]
+    blocked = {name: own.obstacle for name, own in series.items() if own.obstacle}
+    able = [one for one in ladders if one.rungs and one.name not in blocked]
+    paired = {side.name for pair in pairs for side in pair}
+    notes = [
+        f"{name} has no trend and no forecast, since {why}."
+        for name, why in blocked.items()
+        if wanted.is_given or name in paired
+    ]
+    notes += [note for one in able for note in _left_out(one, series[one.name].rungs)]
+    sound = [pair for pair in pairs if {side.name for side in pair} <= {one.name for one in able}]
     forecasts: list[Forecast] = []
-    notes = []
     if wanted.is_given and not series:
         notes.append("There is no forecast, since no arm has runs at several sizes or budgets.")
     elif wanted.is_given and metric.better != "lower":
         notes.append(f"There is no forecast, since {metric.name} is no loss that should fall.")
     elif wanted.is_given:
-        targets = {one.name: _target(one, wanted, series[one.name].largest_arm) for one in able}
-        sound = [pair for pair in pairs if all(side.name in targets for side in pair)]
-        forecasts, more = make_forecasts(able, sound, targets)
-        notes += [f"{name} has no forecast, since {why}." for name, why in (refused | more).items()]
-    for one in able:
-        if left_out := {seed for rung in series[one.name].rungs for seed in rung.losses} - {
-            *one.seeds
-        }:
-            seeds = ", ".join(sorted(map(str, left_out)))
-            notes.append(
-                f"{one.name}: trends and forecasts leave out seed {seeds}, which some sizes lack."
-            )
+        targets = {one.name: wanted.scale(one, series[one.name].largest_arm) for one in able}
+        forecasts, refused = make_forecasts(able, sound, targets)
+        notes += [f"{name} has no forecast, since {why}." for name, why in refused.items()]
     rungs = {name: own.rungs for name, own in series.items()}
-    scores = stored.score(stored.keep(folder, forecasts), rungs)
+    scores = stored.score(stored.keep(folder, metric.name, forecasts), rungs)
     drawn = [one for one in able if one.seeds]
-    return Outlook(metric, drawn, find_trends(pairs, margin), forecasts, scores, notes)
+    return Outlook(metric, drawn, find_trends(sound, margin), forecasts, scores, notes)
 
 
-def _target(ladder: Ladder, wanted: Wanted, arm: Arm | None) -> Scale:
-    """Where only the budget grows, more compute means more tokens."""
-    largest = ladder.rungs[-1].scale
-    if wanted.flops and not ladder.has_sizes:
-        tokens = largest.tokens and largest.tokens * wanted.flops / largest.flops
-        return Scale(wanted.flops, largest.params, tokens)
-    return wanted.scale(largest, arm)
+def _left_out(ladder: Ladder, rungs: Sequence[Rung]) -> Iterator[str]:
+    if seeds := {seed for rung in rungs for seed in rung.losses} - set(ladder.seeds):
+        listed = ", ".join(sorted(map(str, seeds)))
+        yield f"{ladder.name}: trends and forecasts leave out seed {listed}, which some sizes lack."
+    for rung in (rung for rung in rungs if not rung.losses):
+        yield f"{ladder.name}: trends and forecasts leave out {rung.scale}, which has no result."

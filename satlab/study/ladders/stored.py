@@ -23,6 +23,7 @@ SAME_WITHIN = 0.05
 
 class Stored(BaseModel):
     made: date
+    metric: str
     arm: str
     target: Scale
     baseline: str | None = None  # if it is of a difference
@@ -45,8 +46,8 @@ class Score(NamedTuple):
         return self.stored.forecast.low <= self.real <= self.stored.forecast.high
 
 
-def keep(folder: Path, forecasts: Sequence[Forecast]) -> list[Stored]:
-    """Add those that reach beyond their ladder, and return all. No earlier one is changed."""
+def keep(folder: Path, metric: str, forecasts: Sequence[Forecast]) -> list[Stored]:
+    """Add those that reach beyond their ladder, and return all of this metric."""
     kept, path = _read(folder), folder / FORECASTS_FILE
     known, today = {_key(one) for one in kept}, datetime.now(UTC).date()
     new = []
@@ -54,6 +55,7 @@ def keep(folder: Path, forecasts: Sequence[Forecast]) -> list[Stored]:
         largest = one.ladder.rungs[-1].scale.flops
         loss = Stored(
             made=today,
+            metric=metric,
             arm=one.ladder.name,
             target=one.target,
             largest_fitted=largest,
@@ -71,7 +73,7 @@ def keep(folder: Path, forecasts: Sequence[Forecast]) -> list[Stored]:
         with suppress(PermissionError):  # A study may be read-only.
             folder.mkdir(parents=True, exist_ok=True)
             write_json(path, {"format": FORECASTS_FORMAT, "forecasts": content})
-    return [*kept, *new]
+    return [one for one in (*kept, *new) if one.metric == metric]
 
 
 def score(stored: Sequence[Stored], rungs: dict[str, list[Rung]]) -> list[Score]:
@@ -96,7 +98,14 @@ def _at(rungs: Sequence[Rung], target: Scale) -> dict[int, float]:
 
 
 def _key(one: Stored) -> tuple[object, ...]:
-    return one.arm, one.baseline, one.target, one.largest_fitted, round(one.forecast.value, 6)
+    return (
+        one.metric,
+        one.arm,
+        one.baseline,
+        one.target,
+        one.largest_fitted,
+        round(one.forecast.value, 6),
+    )
 
 
 def _read(folder: Path) -> list[Stored]:

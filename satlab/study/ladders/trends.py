@@ -60,7 +60,7 @@ def find_trends(pairs: Sequence[Pair], margin: float | None = None) -> list[Tren
     ]
     slopes = [_slopes(pair, {seed: pair.gaps(seed) for seed in pair.arm.seeds}) for pair in pairs]
     return [
-        Trend(pair, gap, slope, *_direction(pair, gap.paired, slope), _multiple(pair))
+        Trend(pair, gap, slope, *_direction(pair, slope), _multiple(pair))
         for pair, gap, slope in zip(pairs, judge(pooled), judge(slopes), strict=True)
     ]
 
@@ -74,24 +74,26 @@ def _slopes(pair: Pair, by_seed: dict[int, list[float]]) -> Paired:
     return Paired({seed: float(np.polyfit(at, own, 1)[0]) for seed, own in by_seed.items()})
 
 
-def _direction(pair: Pair, pooled: Paired, slope: Judgement) -> tuple[Direction, bool]:
-    """A slope says what the gap's size does only together with the gap's sign at either end."""
+def _direction(pair: Pair, slope: Judgement) -> tuple[Direction, bool]:
+    """A slope says what the gap's size does only together with the gap's sign at either end.
+
+    The ends are the measured ones, since a line through a fading gap would overshoot zero.
+    """
     if slope.outcome not in ("lower", "higher"):
         return "unresolved", False
-    at, sign = np.array(_decades(pair)), math.copysign(1, slope.paired.mean)
-    first, last = (
-        Paired(
-            {
-                seed: sign * (mean + slope.paired.by_seed[seed] * (end - at.mean()))
-                for seed, mean in pooled.by_seed.items()
-            }
-        )
-        for end in (at[0], at[-1])
-    )
-    ends_beyond_zero = last.interval()[0] > 0
-    if first.interval()[1] < 0:
-        return "shrinks", ends_beyond_zero
-    return "grows" if ends_beyond_zero and last.mean > -first.mean else "unresolved", False
+    sign = math.copysign(1, slope.paired.mean)
+    ends = {
+        seed: (-sign * pair.gaps(seed)[0], sign * pair.gaps(seed)[-1]) for seed in pair.arm.seeds
+    }
+    first, last = (Paired({seed: both[end] for seed, both in ends.items()}) for end in (0, 1))
+    began_apart, ends_apart = first.interval()[0] > 0, last.interval()[0] > 0
+    is_crossing = began_apart and ends_apart
+    growth = Paired({seed: after - before for seed, (before, after) in ends.items()})
+    if is_crossing and growth.p_value() >= ALPHA:
+        return "unresolved", True
+    if growth.mean > 0:
+        return "grows" if ends_apart else "unresolved", is_crossing
+    return "shrinks" if began_apart else "unresolved", is_crossing
 
 
 def _multiple(pair: Pair) -> Multiple | None:

@@ -44,7 +44,7 @@ def report_table(
     first, *others = ordered = sorted(metrics, key=lambda metric: metric.name != primary)
     rows = read_table(path, [metric.name for metric in ordered])
     pairs = pairs_against(dict.fromkeys(arm for arm, _ in rows.runs), baseline)
-    ladders = TableLadders(None, pairs, {}, [])
+    ladders = TableLadders(None, pairs, {}, [], [])
     if scales := scales_of(rows, str(path)):
         ladders = ladders_of(rows, scales, first.name, pairs, has_plan=bool(max_seeds))
         pairs = ladders.compared
@@ -56,7 +56,7 @@ def report_table(
         by_metric += contrasts_of(secondary, pairs, {}, max_seeds, ["secondary"])
     contrasts = [contrast for own in by_metric for contrast in own]
     ahead = look_ahead(ladders.series, ladders.pairs, first, margin, wanted, out)
-    notes = [*([] if max_seeds else [UNPLANNED]), *ahead.notes]
+    notes = [*([] if max_seeds else [UNPLANNED]), *ladders.notes, *ahead.notes]
     for metric in (metric for metric in ordered if not metric.better):
         notes.append(
             f"To say which direction of {metric.name} is better, add better=lower or higher."

@@ -20,6 +20,7 @@ class TableLadders(NamedTuple):
     compared: list[tuple[str, str]]  # the labels of an arm and its baseline, at each size
     series: dict[str, Series]
     pairs: list[Pair]
+    notes: list[str]
 
 
 def scales_of(rows: Rows, source: str) -> list[Scale] | None:
@@ -44,15 +45,28 @@ def ladders_of(
 ) -> TableLadders:
     """`arms` has each arm with its baseline."""
     rungs, compared, pairs = _rungs(rows, scales, metric), [], []
+    notes = []
     for arm, baseline in arms:
         both = _paired(rungs[arm], rungs[baseline])
         compared += [(_label(arm, own.scale), _label(baseline, base.scale)) for own, base in both]
+        for own in (own for own in rungs[arm] if not any(own is one for one, _ in both)):
+            notes.append(
+                f"{_label(arm, own.scale)} is not compared, since {baseline} has no run within "
+                f"{PAIRED_WITHIN} times its counts. To pair runs by compute alone, give only flops."
+            )
         pair = Pair.of(arm, baseline, both)
         if has_plan:  # Later seeds were added for what the earlier ones showed.
             pair = Pair(*(side.with_seeds(side.seeds[:MIN_SEEDS]) for side in pair))
         pairs.append(pair)
     labels = [_label(arm, scale) for (arm, _), scale in zip(rows.runs, scales, strict=True)]
-    return TableLadders(labels, compared, {arm: Series(own) for arm, own in rungs.items()}, pairs)
+    series = {arm: Series(own, obstacle=_obstacle(own)) for arm, own in rungs.items()}
+    return TableLadders(labels, compared, series, pairs, notes)
+
+
+def _obstacle(rungs: Sequence[Rung]) -> str | None:
+    """A size without any result may be where the arm breaks down."""
+    empty = next((rung for rung in rungs if not rung.losses), None)
+    return empty and f"none of its runs at {empty.scale} has a result"
 
 
 def _label(arm: str, scale: Scale) -> str:

@@ -34,7 +34,7 @@ def _trend_in_words(trend: Trend, outlook: Outlook) -> str:
         f"{pooled.arm} against {pooled.baseline}, over {rungs} sizes or budgets: {pooled.verdict}."
     ]
     if trend.is_crossing:
-        words.append("There is a crossing: the gap shrinks with compute, and then changes sign.")
+        words.append("There is a crossing: the gap changes sign with compute.")
     elif trend.direction == "unresolved":
         words.append("Whether the gap grows or shrinks with compute is unresolved.")
     else:
