@@ -64,6 +64,8 @@ def _plot(found: Coordinates, title: str, path: Path) -> None:
             axes.set(title=name, xlabel=found.axis)
             axes.set_xticks(found.scales, list(map(str, found.scales)))
             axes.set_xticks([], minor=True)
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
         figure.axes[0].set_ylabel("mean absolute value")
         figure.legend(figure.axes[0].lines, list(found.sizes), loc="outside right center")
         figure.savefig(file, format="png", dpi=100)

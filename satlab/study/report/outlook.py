@@ -19,7 +19,7 @@ def sentences(outlook: Outlook) -> list[str]:
         found.append(
             f"{one.ladder.name} is forecast to reach {one.loss.value:.4f} ({one.loss.low:.4f} to "
             f"{one.loss.high:.4f}) at {one.target}, by a law in {one.law}. That is {beyond:,.3g} "
-            f"times its largest run. Without that size, it was missed by {one.held_out_error:.2%}."
+            f"times its largest run. The held-out error is {one.held_out_error:.2%}."
         )
     return found
 

@@ -20,6 +20,8 @@ def draw_outlook(outlook: Outlook) -> Figure:
         _draw_gaps(others[0], others[1], outlook, colours)
     for axes in (losses, *others):
         axes.set(xscale="log", xlabel="training FLOPs")
+        axes.xaxis.set_major_formatter("{x:.0e}")
+        axes.xaxis.set_minor_formatter("")
     handles = [Line2D([], [], color=colour, marker="o") for colour in colours.values()]
     labels = list(colours)
     if outlook.forecasts:
