@@ -168,6 +168,7 @@ def test_multi_token_prediction_resumes_and_is_dropped_for_evaluation(train, sat
     assert f"{record_of(whole)['val_loss']:.4f}" in satlab("eval", f"run={whole}").out
 
 
+@pytest.mark.slow
 def test_compare_reads_a_callbacks_metric_and_a_measure(satlab):
     logged = ["callbacks.norm.target=weight_norm.py:WeightNorm", "callbacks.norm.every=4"]
     arms = ["-m", "arch=vanilla,satformer", "seed=0,1", "audit=false", "budget.steps=8"]

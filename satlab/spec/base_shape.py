@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from satlab.errors import SatlabError
-from satlab.spec.config import Arch, Pin, RunConfig
+from satlab.spec.config import Arch, BaseSize, Pin, RunConfig, Size
 from satlab.spec.matching import match
 from satlab.spec.model import BaseShape, ModelSpec, PluginSpec
 from satlab.spec.shape import Shape
@@ -13,7 +13,9 @@ def with_base(
     model: ModelSpec, config: RunConfig, reference: Arch, objective: PluginSpec | None
 ) -> ModelSpec:
     """The arm is matched at the base size too, since that is the model that a user has tuned."""
-    own, size = Shape.of(config.size), _base_size(config)
+    if not config.param.base:
+        return model
+    own, size = Shape.of(config.size), _base_size(config.param.base, config.size)
     if size == own:
         return model
     options = config.match.model_copy(update={"pin": _scaled_pins(config.match.pin, own, size)})
@@ -37,9 +39,8 @@ def _shape_of(model: ModelSpec, layers: int) -> BaseShape:
     )
 
 
-def _base_size(config: RunConfig) -> Shape:
-    own = Shape.of(config.size)
-    given = config.param.base.model_dump(exclude_none=True) if config.param.base else {}
+def _base_size(base: BaseSize, own_size: Size) -> Shape:
+    own, given = Shape.of(own_size), base.model_dump(exclude_none=True)
     d_model = given.get("d_model", own.d_model)
     if "heads" in given:
         given.setdefault("kv_heads", max(1, given["heads"] * own.kv_heads // own.heads))

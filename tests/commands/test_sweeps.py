@@ -123,6 +123,8 @@ def test_shipped_sweeps_run_and_compare_when_shrunk(satlab, sweep):
         "size=tiny data=stdlib tokenizer.vocab_size=512 seq_len=128 batch.tokens=128 budget.steps=2"
     )
     options = [*shrink.split(), "data.val_tokens=256", "seed=0", "optim.lr=0.001", "logger=none"]
+    if sweep == "ladder":  # which has only its baseline otherwise
+        options.append("arch=satformer")
     result = satlab("train", "-m", f"sweep={sweep}", *options)
     assert result.code == 0, result.err
     assert "no verdict from one seed" in satlab("compare", f"study={sweep}").out

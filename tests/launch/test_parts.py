@@ -23,6 +23,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", slow_but(["hyper and experts"], CASES))
+@pytest.mark.slow
 def test_one_process_ddp_and_fsdp_agree(case):
     recompute = "trainer.activation_checkpointing=true"
     ways = {"one": "batch.micro=9", "ddp": "trainer=ddp", "fsdp": f"trainer=fsdp {recompute}"}

@@ -62,7 +62,7 @@ def train_three_ways(variants, ranks=2):
 @pytest.mark.parametrize(
     "variants",
     [
-        ["arch=san optim=muon"],
+        pytest.param(["arch=san optim=muon"], marks=pytest.mark.slow),
         pytest.param([f"{LATIN} arch.values=selective optim=adamw"], marks=pytest.mark.slow),
         pytest.param([f"arch=satformer {GROWN}", f"arch=attnres {GROWN}"], marks=pytest.mark.slow),
         *(
@@ -71,7 +71,7 @@ def train_three_ways(variants, ranks=2):
         ),
     ],
     ids=[
-        "quick",
+        "san",
         "selective latin",
         "completep",
         "every architecture with adamw",

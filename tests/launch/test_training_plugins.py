@@ -35,6 +35,7 @@ def refuse_and_train(refused, legs, world):
 
 
 @pytest.mark.parametrize("case", slow_but(["RAdam, an objective and a callback"], CASES))
+@pytest.mark.slow
 def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
     task = partial(task_of, RECIPE, *CASES[case])
     one, moved = task("study=one"), task("study=moved")

@@ -155,6 +155,7 @@ def test_a_ladder_that_cannot_carry_a_forecast_says_why(ladder, target, reason):
     assert (found, reason in refused["olmo"]) == ([], True)
 
 
+@pytest.mark.slow
 def test_a_studys_ladder_is_forecast_at_a_named_size(satlab, compare, store, monkeypatch):
     for name, truth, noise in zip(
         ("vanilla", "b"), (in_compute, twice_the_compute), NOISE, strict=True

@@ -53,6 +53,8 @@ def read_table(path: Path, metrics: Sequence[str]) -> Rows:
         if lacking := [key for key in KEYS if not record[key]]:
             raise SatlabError(f"{path}, line {line}: the {lacking[0]} is empty. Fill it in.")
         records.append((line, record))
+    if not records:
+        raise SatlabError(f"{path} has no rows.")
     runs = [(record["arm"], _seed(record["seed"])) for _, record in records]
     # With one row for each arm and seed there is no ladder, and such a column may hold anything.
     scales = [name for name in SCALES if name in header and len(set(runs)) < len(runs)]
