@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from satlab.evaluation import load_model
 from satlab.runtime.world import World
-from tests.helpers import assert_similar_run, metrics_of, slow_but, trace_of
+from tests.helpers import assert_similar_run, metrics_of, trace_of
 from tests.launch.helpers import on_ranks, task_of
 from tests.launch.test_strategies import train_legs
 from tests.test_parts import NEW, part
@@ -22,7 +22,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", slow_but(["hyper and experts"], CASES))
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
 def test_one_process_ddp_and_fsdp_agree(case):
     recompute = "trainer.activation_checkpointing=true"

@@ -95,5 +95,7 @@ def test_a_trunk_has_one_warm_up_whether_it_is_set_or_tuned(satlab):
     Path("b.yaml").write_text(tuned + "tune: {schedule.warmup: [0.25, 0.5, 0.75], budget_share: 1}")
     assert satlab("train", "sweep=b.yaml", *COMMON).code == 0
     runs = [record_of(run) for run in runs_of("b")]
-    short, long = (math.ceil(run["definition"]["schedule"]["warmup"] * run["steps"]) for run in runs)
+    short, long = (
+        math.ceil(run["definition"]["schedule"]["warmup"] * run["steps"]) for run in runs
+    )
     assert (long, runs[1]["extended_from"]["step"]) == (short, 3)
