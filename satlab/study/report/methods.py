@@ -92,10 +92,10 @@ def _seeds(findings: Findings) -> Iterator[str]:
     arms = findings.main.arms
     for plan in (sweep.plan for sweep in findings.main.sweeps if sweep.plan):
         kind = "the last plan" if findings.has_grown else "a plan fixed beforehand"
-        limit = f", or until {plan.flops:.3g} FLOPs were spent" if plan.flops else ""
+        limit = f" or {plan.flops:.3g} FLOPs were spent" if plan.flops else ""
         yield (
             f"By {kind}, each comparison got from {plan.min} to {plan.max} seeds, "
-            f"until it was decided{limit}."
+            f"and no more once it was decided{limit}."
         )
     yield f"The number of finished seeds was {_by_arm(arms, lambda arm: len(arm.finished))}."
     others = [status for arm in arms for status in arm.statuses.values() if status != "finished"]
