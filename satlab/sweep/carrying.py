@@ -1,13 +1,10 @@
 """Tune each arm at its smallest size and budget, and carry the result up to the others."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 from satlab.errors import SatlabError
 from satlab.spec.plan import RunPlan
 from satlab.sweep.branches import trunk_of
-
-Key = TypeVar("Key")
 
 
 def family_of(name: str, cell: Mapping[str, str]) -> str:
@@ -17,14 +14,14 @@ def family_of(name: str, cell: Mapping[str, str]) -> str:
 
 
 def tuned_in_place_of(
-    plans: Mapping[Key, RunPlan], families: Mapping[Key, str], carry: bool, branch: bool
-) -> dict[Key, Key]:
+    plans: Mapping[str, RunPlan], families: Mapping[str, str], carry: bool, branch: bool
+) -> dict[str, str]:
     """For each arm, the one whose trials decide its values. A trunk can have only one rate."""
 
-    def group(key: Key) -> object:
+    def group(key: str) -> object:
         return families[key] if carry else trunk_of(plans[key]) if branch else key
 
-    smallest: dict[object, Key] = {}
+    smallest: dict[object, str] = {}
     for key in sorted(plans, key=lambda key: (plans[key].counts.params, plans[key].tokens)):
         smallest.setdefault(group(key), key)
     return {key: smallest[group(key)] for key in plans}

@@ -27,9 +27,10 @@ def dry_run(planned: Jobs[RunPlan], plans: list[RunPlan], composer: Composer) ->
     tune = planned.sweep.tune if planned.sweep else None
     rows, total, left = [], [0, 0], [0, 0]
     hours_left: defaultdict[tuple[str, str], float] = defaultdict(float)
-    jobs = [(plan, *_state(plan)) for plan in plans]
     if tune:
         jobs = _with_tuning(planned, plans, tune, composer.reference)
+    else:
+        jobs = [(plan, *_state(plan)) for plan in plans]
     inherited = inherited_steps(plans) if planned.has_branches else []
     inherited = [0] * (len(jobs) - len(inherited)) + inherited  # The trials come first.
     for (plan, state, all_left), shared in zip(jobs, inherited, strict=True):

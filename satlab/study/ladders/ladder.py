@@ -59,12 +59,17 @@ class Ladder:
 
     @property
     def largest(self) -> list[Rung]:
-        return [rung for rung in self.rungs if self._size(rung) == self.sizes[-1]]
+        size = max(map(self._size, self.rungs), default=None)
+        return [rung for rung in self.rungs if self._size(rung) == size]
 
     @property
     def tokens_growth(self) -> float:
         """The power of the parameters that its tokens grow as. That is the ladder's path."""
         return self._path()[0] if self.has_sizes else 1.0
+
+    def along_path(self, scale: Scale, multiple: float) -> Scale:
+        """That multiple of its compute, shared between parameters and tokens as on the ladder."""
+        return scale.times(multiple, 1 / (1 + max(0, self.tokens_growth)) if self.has_sizes else 0)
 
     def off_path(self, scale: Scale) -> float:
         """The logarithm of a run's tokens, over those that the ladder's path has at its size."""
@@ -80,7 +85,8 @@ class Ladder:
         return power, offset
 
     def without_largest(self) -> Self:
-        return replace(self, rungs=[rung for rung in self.rungs if rung not in self.largest])
+        largest = self.largest
+        return replace(self, rungs=[rung for rung in self.rungs if rung not in largest])
 
     def with_seeds(self, seeds: Sequence[Any]) -> Self:
         rungs = [Rung(one.scale, {seed: one.losses[seed] for seed in seeds}) for one in self.rungs]

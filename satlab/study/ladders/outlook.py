@@ -35,8 +35,7 @@ class Wanted(NamedTuple):
         """What is not given follows the ladder's path from its largest run."""
         largest, power = ladder.rungs[-1].scale, ladder.tokens_growth
         if self.flops:
-            to_params = 1 / (1 + max(0, power)) if ladder.has_sizes else 0
-            return largest.times(self.flops / largest.flops, to_params)
+            return ladder.along_path(largest, self.flops / largest.flops)
         params, tokens = self.params, self.tokens
         if self.size:
             _, params, tokens = named = self.at_size(arm, self.size, self.tokens)

@@ -37,8 +37,8 @@ def _draw_losses(axes: Axes, outlook: Outlook, colours: dict[str, str]) -> None:
         axes.plot(*np.transpose(points), "o", markersize=4, color=colours[ladder.name])
     for one in outlook.forecasts:
         colour, least = colours[one.ladder.name], one.ladder.rungs[0].scale.flops
-        to_params = 1 / (1 + max(0, one.ladder.tokens_growth))
-        scales = [one.target.times(x, to_params) for x in np.geomspace(least / one.target.flops, 1)]
+        multiples = np.geomspace(least / one.target.flops, 1)
+        scales = [one.ladder.along_path(one.target, multiple) for multiple in multiples]
         along = [scale.flops for scale in scales]
         axes.plot(along, list(map(one.predict, scales)), "--", color=colour, linewidth=1)
         _forecast(axes, one.target.flops, one.loss, colour)
