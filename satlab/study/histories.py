@@ -1,5 +1,6 @@
 """A run's losses over its training, thinned and smoothed for drawing."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Self
 
@@ -33,3 +34,13 @@ class History:
         last = records[-1] if records else dict.fromkeys(KEYS, 0)
         tokens, seconds, loss = points.T
         return cls(run, tokens, seconds, loss, last["tokens"], last["train_seconds"])
+
+    def cost(self, arm_hashes: Container[str]) -> tuple[int, float]:
+        """Its tokens and seconds, less those that it took over from one of these arms."""
+        record = self.run.record
+        if not (parent := record.extended_from) or parent.arm_hash not in arm_hashes:
+            return self.total_tokens, self.total_seconds
+        shared = parent.step * int(record.definition["batch_tokens"])
+        near = self.run.folder.metrics.around("train_seconds", shared)
+        seconds = max((one["train_seconds"] for one in near if one["tokens"] <= shared), default=0)
+        return max(0, self.total_tokens - shared), self.total_seconds - seconds

@@ -37,3 +37,16 @@ def check_base(plans: Sequence[RunPlan]) -> None:
             f"To carry values from one size to another, param={unset[0].config.param.name} needs "
             "param.base. Name the smallest size there."
         )
+
+
+def check_same_base(plan: RunPlan, tuned: RunPlan) -> None:
+    """Matching may give each size another base, and the carried rates would then be misscaled."""
+    if plan.config.param.name == "standard":
+        return
+    own, theirs = ((one.model.base or one.model).d_model for one in (plan, tuned))
+    if own != theirs:
+        raise SatlabError(
+            f"{plan.config.label} scales its rates from a width of {own}, but those of "
+            f"{tuned.config.label} hold at {theirs}. Matching has given them different bases. "
+            "Name a size in param.base, or give its d_model, layers, heads and d_ff."
+        )

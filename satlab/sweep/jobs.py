@@ -12,7 +12,7 @@ from satlab.errors import SatlabError
 from satlab.files import digest
 from satlab.spec.plan import AnyPlan, RunPlan
 from satlab.sweep.branches import on_trunks
-from satlab.sweep.carrying import check_base, family_of, tuned_in_place_of
+from satlab.sweep.carrying import check_base, check_same_base, family_of, tuned_in_place_of
 from satlab.sweep.file import SweepFile, find_sweep, read_sweep
 from satlab.sweep.layering import Combination, from_command, from_sweep, with_given_archs
 from satlab.sweep.seeds import Seeds, combined, take_seed_keys
@@ -63,9 +63,12 @@ def tuned_arms(planned: Jobs[RunPlan]) -> dict[str, str]:
 def plan_jobs(composer: Composer, arguments: Sequence[str], multirun: bool) -> Jobs[RunPlan]:
     planned = expand(composer, composer.plan, arguments, multirun)
     if planned.sweep and (tune := planned.sweep.tune):  # so that a bad key costs no trial
+        plans = {job.arm: job.plan for job in planned.jobs}
         if tune.carry:
-            check_base([job.plan for job in planned.jobs])
-        for plan in {job.arm: job.plan for job in planned.jobs}.values():
+            check_base(list(plans.values()))
+            for arm, tuned in tuned_arms(planned).items():
+                check_same_base(plans[arm], plans[tuned])
+        for plan in plans.values():
             Search(plan, tune, lambda _: None, composer.reference).next()
     return planned
 

@@ -44,6 +44,9 @@ def test_a_branch_equals_the_same_budget_from_the_start(satlab, train, launcher)
     assert satlab(*command, f"hydra/launcher={launcher}").code == 0
     _, middle, long = runs_of("b")
     assert [record_of(run)["extended_from"]["step"] for run in (middle, long)] == [3, 6]
+    assert satlab("compare", "study=b", "baseline=vanilla,budget.steps=4").code == 0
+    cost = json.loads(Path("runs/b/report.json").read_text())["tables"]["cost"]
+    assert cost[-1]["tokens"] == (4 + 5 + 10) * 128
     keys = ["schedule=wsd", "schedule={warmup:0.0625,decay:0.25,shape:sqrt}", "budget.steps=16"]
     whole = train(*keys, "data.val_tokens=256")
     assert record_of(whole)["arm_hash"] == record_of(long)["arm_hash"]
@@ -78,6 +81,19 @@ def test_values_are_tuned_at_the_smallest_rung_and_carried_up(satlab):
     assert "tuned for vanilla,rung=narrow, under param=mup" in out
     report = json.loads(Path("runs/c/report.json").read_text())
     assert len(report["tables"]["tuning"]) == len(trials)
+
+
+def test_rates_are_not_carried_between_different_bases(satlab):
+    """SAN misses the tolerance at a d_ff of 85, and so gets another width than at 86."""
+    Path("c.yaml").write_text(
+        "common: [size.layers=2, param=mup, 'param.base={d_model:32,layers:2}']\n"
+        "rungs: {a: [size.d_model=32, size.heads=2, size.d_ff=85],\n"
+        "  b: [size.d_model=64, size.heads=4, size.d_ff=171]}\n"
+        "arms: {san: [arch=san]}\n"
+        "tune: {optim.lr: [0.01, 0.02, 0.04], carry: true}\n"
+    )
+    with pytest.raises(SatlabError, match="from a width of 32, but those of san,rung=a hold at 16"):
+        jobs_of("sweep=c.yaml")
 
 
 @pytest.mark.slow

@@ -184,16 +184,14 @@ def tuning_table(comparison: Comparison) -> Table:
 
 def cost_table(comparison: Comparison, histories: Mapping[Arm, list[History]]) -> Table:
     rows: list[list[Any]] = []
+    hashes = {arm.first.arm_hash for arm in comparison.arms}
     for arm in comparison.arms:
-        tokens = sum(one.total_tokens for one in histories[arm])
-        devices = [
-            run.record.hardware.get("devices", 1) * run.record.hardware.get("nodes", 1)
-            for run in arm.runs
-        ]
-        hours = (
-            sum(n * one.total_seconds for n, one in zip(devices, histories[arm], strict=True))
-            / 3600
-        )
+        tokens, hours = 0, 0.0
+        for history in histories[arm]:
+            own_tokens, seconds = history.cost(hashes)
+            hardware = history.run.record.hardware
+            tokens += own_tokens
+            hours += hardware.get("devices", 1) * hardware.get("nodes", 1) * seconds / 3600
         trials = (
             arm.trials.number_of_trials * arm.trials.steps / arm.first.steps if arm.trials else 0
         )
