@@ -7,6 +7,5 @@ rungs:
 arms:
   standard: [param=standard]
   mup: [param=mup, "param.base={d_model:64,layers:2}"]
-tune: {optim.lr: [0.002, 0.004, 0.008], seed: 100, budget_share: 1}
-grid: {seed: [0]}
+grid: {optim.lr: [0.002, 0.004, 0.008, 0.016, 0.032], seed: [100, 101]}
 baseline: standard
