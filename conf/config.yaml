@@ -21,6 +21,8 @@ budget: # one of the three; with none, the size's default
   tokens: null
   steps: null
   flops: null
+data:
+  rules: 2 # 1 finds and reads files as the first release did; docs/data.md
 mask_documents: false
 z_loss: 0.0
 facts: # invented, and planted in the training data; docs/evaluation.md

@@ -1,5 +1,6 @@
 """Faults that the user can put right."""
 
+import errno
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,19 @@ from difflib import get_close_matches
 from textwrap import shorten
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130  # exit statuses
+SYSTEM_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys(
+        (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP),
+        "This file system seems to lack flock, with which satlab keeps two jobs apart. Put "
+        "runs_dir and cache_dir on another. Lustre needs the mount option flock.",
+    ),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Check the free space there."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check the path's permissions."),
+    **dict.fromkeys(
+        (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP),
+        "Check the path.",
+    ),
+}
 
 
 class SatlabError(Exception):
@@ -50,7 +64,7 @@ def explain(error: SatlabError | OSError) -> str:
         return str(error)
     if isinstance(error, BrokenPipeError):
         return "Stopped early, because the reader of its output has gone."
-    return f"{error}. Check the path, its permissions and the free space there."
+    return f"{error}. {SYSTEM_REMEDIES.get(error.errno, '')}".strip()
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

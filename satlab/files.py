@@ -12,6 +12,8 @@ from typing import IO, Any
 from satlab.errors import SatlabError
 
 PACKAGE = Path(__file__).parent
+MAX_DEPTH = 32  # of nested lists and mappings, in any JSON or YAML file
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
 @contextmanager
@@ -54,10 +56,25 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+def parse_json(content: bytes) -> Any:
+    """Raises ValueError for nesting that Python itself, or later code, could not follow."""
+    try:
+        value = json.loads(content)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        nested = (one.values() if isinstance(one, dict) else one for one in level)
+        level = [item for one in nested for item in one if isinstance(item, dict | list)]
+        if not level:
+            return value
+    raise ValueError(TOO_DEEP)
+
+
 def read_json(path: Path, newest_format: int, remedy: str) -> dict[str, Any]:
     """Read a JSON object with a `format` field. `remedy` says what to do if it is damaged."""
     try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
+        content: dict[str, Any] = parse_json(path.read_bytes())
         check_format(path, content["format"], newest_format)
     except FileNotFoundError:
         raise SatlabError(f"{path} is missing. {remedy}") from None

@@ -24,7 +24,7 @@ keys:
   coordinates=true     whether each layer keeps its size as the model grows, under param=mup
                        or completep; `width` or `depth` picks one
   width=32  out=DIR    that check's smallest width, and the folder of its plot
-  trust_plugins=true   let a run use its own copy of a plug-in's code
+  trust_plugins=true   run plug-in code that lies in the study's folder
 
 Exits with 1 if a layer sees the future, if that cannot be ruled out, or if a check fails.
 
@@ -68,8 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
         model = load_model(folder.path, trust_plugins=options.trust_plugins)
         return int(not report_model(folder.path.resolve().name, model, config))
 
+    trust = f"trust_plugins={str(options.trust_plugins).lower()}"
     with composer_for(arguments.config, arguments.config_dir) as composer:
-        planned = plan_jobs(composer, overrides, arguments.multirun)
+        planned = plan_jobs(composer, [*overrides, trust], arguments.multirun)
 
     plans = {job.arm: job.plan for job in planned.jobs}.values()
     if options.coordinates:

@@ -19,6 +19,7 @@ COMMANDS = {
     "eval": "measure a run's or a study's loss, benchmarks, recall, gates and depth",
     "audit": "check that no layer of a model or a run sees the future",
     "compare": "compare a study's arms, paired by seed",
+    "sync": "upload a study's metrics to Weights & Biases",
     "generate": "sample text from a run or a pretrained model",
     "export": "write a run as a Hugging Face model folder",
     "distill": "replace attention with feed-forward students, and score the result",

@@ -23,7 +23,7 @@ from satlab.config.overrides import as_list, take_text
 from satlab.data.paths import absolute_pattern
 from satlab.data.unseen import UnseenText, read_documents
 from satlab.errors import BAD_INPUT, FAILED, SatlabError
-from satlab.runs.evaluations import MEASURES, saved_findings
+from satlab.runs.evaluations import MEASURES
 from satlab.runs.folder import open_run
 from satlab.runs.study import list_runs, study_path
 from satlab.spec.checks import field_faults
@@ -58,7 +58,7 @@ other keys:
   cache_dir=DIR        where the prepared data is, if not where the run left it
   batch.micro=N        sequences per pass
   logger=none          add nothing to the run's W&B run
-  trust_plugins=true   let a run use its own copy of a plug-in's code
+  trust_plugins=true   run plug-in code that lies in the study's folder
 
 Results and figures are saved in the run's eval/ folder. docs/evaluation.md explains them.
 
@@ -143,7 +143,7 @@ def _take_corpus(arguments: Sequence[str]) -> tuple[UnseenText | None, Sequence[
     pattern = take_text(arguments, "corpus")[0]
     if not pattern:
         return None, arguments
-    reading: dict[str, Any] = {"name": "files", "path": pattern}
+    reading: dict[str, Any] = {"name": "files", "path": pattern, "rules": 2}
     for key in READING_KEYS:
         value, arguments = take_text(arguments, f"data.{key}")
         if value is not None:
@@ -230,10 +230,7 @@ def _mirror(loaded: "LoadedModel") -> None:
     if record and record.status != "running" and loaded.config.logger.name == "wandb":
         from satlab.training.wandb_log import WandbLog
 
-        findings = saved_findings(folder, loaded.step)
-        metrics = {k: v for one in findings.values() for k, v in one.get("metrics", {}).items()}
-        files = [path for path in sorted(folder.eval.iterdir()) if path.stem in findings]
-        WandbLog(folder, loaded.config, record).add_evaluations(metrics, files)
+        WandbLog(folder, loaded.config, record).add_evaluations(loaded.step)
 
 
 def _loss_rows(loaded: "LoadedModel", loss: dict[str, Any]) -> list[list[Any]]:

@@ -14,7 +14,7 @@ HELP = """\
 keys:
   run=DIR              a run folder
   out=DIR              a new or empty folder, for the weights and the tokenizer
-  trust_plugins=true   let a run use its own copy of a plug-in's code
+  trust_plugins=true   run plug-in code that lies in the study's folder
 
 Vanilla loads in Transformers as Qwen3, or as Llama without QK-norm. Any other
 architecture comes with its source, and loads with trust_remote_code=True.
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     loaded = LoadedModel.of_run(folder, options.trust_plugins)
     model, tokenizer = loaded.model.cpu(), loaded.tokenizer
     out.mkdir(parents=True, exist_ok=True)
-    kind = export(model, tokenizer, loaded.start_tokens, loaded.seq_len, out)
+    kind = export(model, tokenizer, loaded.start_tokens, loaded.seq_len, out, loaded.special_tokens)
     trust = "" if is_vanilla(model.spec) else ", trust_remote_code=True"
     assert loaded.record
     print(

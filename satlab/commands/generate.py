@@ -19,7 +19,7 @@ keys:
   temperature=1        0 takes the likeliest token
   top_k=N  top_p=1     draw from the N likeliest tokens, or the fewest that hold that share
   seed=0
-  trust_plugins=true   let a run use its own copy of a plug-in's code
+  trust_plugins=true   run plug-in code that lies in the study's folder
 
 example:
   satlab generate run=runs/demo/vanilla-seed0-HASH prompt="def main(" temperature=0.8

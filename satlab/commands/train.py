@@ -39,6 +39,7 @@ keys (defaults first; docs/configuration.md has them all):
   fresh=true                                     set an existing run aside and start again
   run=DIR                                        resume that folder, wherever it has moved
   extend=DIR budget.tokens=N                     a longer wsd run, from that one's start of decay
+  trust_plugins=true                             run plug-in code that lies in a stored study
   hydra/launcher=slurm|parallel                  docs/clusters.md has their keys
 
 The same command resumes an unfinished run and skips a finished one.

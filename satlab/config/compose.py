@@ -1,15 +1,16 @@
 """From overrides to a plan, through Hydra, with every fault on the way reported at once."""
 
-import copy
+import pickle
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
@@ -24,19 +25,23 @@ from satlab.config.locations import (
     anchor_plugins,
     anchor_training_plugins,
     fill_vocab_size,
+    fit_default_batch,
 )
-from satlab.config.overrides import Override, parse_overrides, quoted
+from satlab.config.overrides import Override, parse_overrides, parsed, quoted
 from satlab.config.pretrained import adopt_pretrained
-from satlab.errors import SatlabError, suggest
+from satlab.config.received import ReceivedConfig
+from satlab.errors import SatlabError, suggest, summarise
 from satlab.files import bundled
 from satlab.log import ON_STDERR, log
 from satlab.spec.checks import field_faults, reference_faults, validate
 from satlab.spec.config import Arch, RunConfig, Size
 from satlab.spec.plan import AnyPlan, RunPlan, make_plan
+from satlab.spec.yaml_reading import MAX_BYTES, IsText, parse_yaml
 
 COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
 GROUPS = {path.name for path in bundled("conf").iterdir() if path.is_dir()} - {"hydra"}
 STORED = "stored_run"
+SEED_LINE = r"seed=(0|[1-9]\d{0,17})"
 # The choices that take no plug-in. With any other, a key that its file lacks is one of its options.
 CLOSED_CHOICES = {
     "optim": ("adamw", "muon"),
@@ -83,7 +88,10 @@ class Composer:
     may_download: bool = False  # a tokenizer or a pretrained model, to learn its size
     command: Command = TRAIN
     replaced: list[Path] = field(default_factory=list)  # by the user's files, and not yet noted
-    _composed: dict[tuple[str, ...], DictConfig] = field(default_factory=dict)
+    received: ReceivedConfig | None = None  # the stored config, if it starts from one
+    _composed: dict[tuple[str, ...], bytes] = field(default_factory=dict)
+    _groups: dict[str, bool] = field(default_factory=dict)
+    _plans: dict[tuple[Override, ...], RunPlan] = field(default_factory=dict)
     _references: dict[str, Arch] = field(default_factory=dict)
 
     @property
@@ -115,13 +123,26 @@ class Composer:
             return False  # planning the job reports the choice itself
 
     def plan(self, overrides: Sequence[Override]) -> RunPlan:
+        """The seeds of an arm are planned once, unless another key follows the seed."""
+        seeds = [one for one in overrides if re.fullmatch(SEED_LINE, one.choices[0])]
+        arm = tuple(one for one in overrides if one not in seeds)
+        if seeds and (known := self._plans.get(arm)):
+            config = known.config.model_copy(update={"seed": int(seeds[-1].value)})
+            return replace(known, config=config)
+        follows_seed = False
+
         def build(composed: DictConfig) -> RunPlan:
+            nonlocal follows_seed
+            follows_seed = "seed}" in str(OmegaConf.to_container(composed))
             adopt_pretrained(composed, overrides, self.may_download)
-            return self.plan_composed(composed)
+            return self.plan_composed(composed, {one.key for one in overrides})
 
         for one in overrides:
             self._note_replaced("arch" if one.key == "match.reference" else one.key, one.value)
-        return self._plan(build, self._with_open_keys(overrides))
+        plan = self._plan(build, self._with_open_keys(overrides))
+        if not follows_seed:
+            self._plans[arm] = plan
+        return plan
 
     def _note_replaced(self, group: str, name: str) -> None:
         if self.config_dir and (path := Path(group, f"{name}.yaml")) in self.replaced:
@@ -133,7 +154,14 @@ class Composer:
         self, build: Callable[[dict[str, Any]], AnyPlan], overrides: Sequence[Override]
     ) -> AnyPlan:
         """Another command's plan, which `build` makes from the config's plain values."""
-        return self._plan(lambda composed: build(resolve(composed)), overrides)
+
+        def build_vetted(composed: DictConfig) -> AnyPlan:
+            raw = resolve(composed)
+            if self.received:
+                self.received.vet_teacher(raw, {one.key for one in overrides})
+            return build(raw)
+
+        return self._plan(build_vetted, overrides)
 
     def _with_open_keys(self, overrides: Sequence[Override]) -> list[Override]:
         """A plug-in's options need no +, since no file can list them."""
@@ -166,22 +194,31 @@ class Composer:
         return plan
 
     def _compose_job(self, lines: list[str]) -> DictConfig:
-        """Compose once for all the seeds of an arm, since Hydra takes a fifth of a second."""
-        seeds = [line for line in lines if re.fullmatch(r"seed=(0|[1-9]\d*)", line)]
-        rest = tuple(line for line in lines if line not in seeds)
-        if rest not in self._composed:
-            self._composed[rest] = self.compose(rest)
-        composed = copy.deepcopy(self._composed[rest])
-        for line in seeds:
-            composed.seed = int(line.removeprefix("seed="))
+        """Hydra takes a fifth of a second, so each choice of groups is composed only once."""
+        choices = tuple(line for line in lines if self._is_choice(line.partition("=")[0]))
+        if choices not in self._composed:
+            self._composed[choices] = pickle.dumps(self.compose(choices))
+        composed: DictConfig = pickle.loads(self._composed[choices])  # quicker than a deep copy
+        values = [parsed(line) for line in lines if line not in choices]
+        ConfigLoaderImpl._apply_overrides_to_config(values, composed)
         return composed
 
-    def plan_composed(self, composed: DictConfig) -> RunPlan:
+    def _is_choice(self, key: str) -> bool:
+        if (group := key.lstrip("+~").partition("@")[0]) not in self._groups:
+            self._groups[group] = group in GROUPS or bool(self.options(group))
+        return self._groups[group]
+
+    def plan_composed(self, composed: DictConfig, given: Container[str] = ()) -> RunPlan:
+        """`given` has the keys that the user has typed."""
         self._adopt_base_size(composed)
         raw, reference = resolve(composed), None
+        if "batch.tokens" not in given and not self.is_stored:
+            fit_default_batch(raw)
         anchor_plugins(raw.get("arch"), self.config_dir)
         anchor_training_plugins(raw, self.config_dir)
         anchor_data(raw)
+        if self.received:
+            self.received.vet_plugins(raw, given)
         faults = fill_vocab_size(raw, self.may_download)
         if isinstance(match := raw.get("match"), dict) and isinstance(match.get("reference"), str):
             try:
@@ -304,11 +341,15 @@ def composer_for(
                 "For a sweep, use sweep=."
             )
         if command == TRAIN and isinstance(stored.get("trainer"), dict):
-            stored["trainer"].setdefault(
-                "kernels", "auto"
-            )  # so that an older run takes the override
-        ConfigStore.instance().store(name=STORED, node=stored)
-        yield Composer(STORED, search_path, config_dir, may_download, command)
+            stored["trainer"].setdefault("kernels", "auto")  # so that an older run can take one
+        if "trust_plugins" in stored:  # Only the command line may give it.
+            stored["trust_plugins"] = False
+        try:
+            ConfigStore.instance().store(name=STORED, node=stored)
+        except OmegaConfBaseException as error:
+            raise SatlabError(f"{config_file} is no valid config: {summarise(error)}.") from None
+        received = ReceivedConfig(config_file.expanduser(), stored)
+        yield Composer(STORED, search_path, config_dir, may_download, command, received=received)
 
 
 @contextmanager
@@ -322,12 +363,14 @@ def _own_hydra(folder: Path) -> Iterator[None]:
         GlobalHydra.instance().hydra = theirs
 
 
-def read_yaml(path: Path) -> Any:
-    """OmegaConf's reader, unlike PyYAML's, refuses a key that is given twice."""
+def read_yaml(path: Path, is_text: IsText = lambda _keys: False) -> Any:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
     try:
-        return OmegaConf.to_container(OmegaConf.load(path))
-    except (yaml.YAMLError, UnicodeDecodeError, OmegaConfBaseException) as error:
-        raise SatlabError(f"{path} is not valid YAML in UTF-8: {error}") from None
+        return parse_yaml(content, is_text)
+    except yaml.YAMLError as error:
+        reason = str(error).replace('in "<byte string>", ', "at ")
+        raise SatlabError(f"{path} is not valid YAML in UTF-8: {reason}") from None
 
 
 def resolve(composed: DictConfig) -> dict[str, Any]:

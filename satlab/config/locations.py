@@ -1,4 +1,4 @@
-"""Complete a composed config with what depends on this machine: paths, and a tokenizer's size."""
+"""Complete a composed config with what no file can state: paths, a tokenizer's size and a batch."""
 
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,19 @@ def anchor_data(raw: dict[str, Any]) -> None:
                 is_local = key == "test_path" or section.get("name") in ("files", "tokens")
                 if is_local or Path(given).expanduser().is_dir():
                     section[key] = absolute_pattern(given)
+
+
+def fit_default_batch(raw: dict[str, Any]) -> None:
+    """Round a size's default batch to whole sequences, and a large one to a multiple of eight."""
+    try:
+        batch, seq_len = raw["batch"], int(raw["seq_len"])
+        if batch["tokens"] == raw["size"]["preset"]["batch_tokens"] and batch["tokens"] % seq_len:
+            sequences = batch["tokens"] / seq_len
+            unit = int(batch["micro"] or (8 if sequences >= 64 else 1))
+            if seq_len > 0 and unit > 0:
+                batch["tokens"] = seq_len * unit * max(1, round(sequences / unit))
+    except (KeyError, TypeError, ValueError, ArithmeticError):
+        pass  # Checking the whole config reports it.
 
 
 def fill_vocab_size(raw: dict[str, Any], may_download: bool) -> list[str]:

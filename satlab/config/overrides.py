@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,6 +15,7 @@ from hydra.errors import HydraException
 from pydantic import BaseModel, ValidationError
 
 from satlab.errors import SatlabError, suggest
+from satlab.files import MAX_DEPTH, TOO_DEEP
 from satlab.spec.checks import field_faults
 from satlab.spec.text import escape_interpolation
 
@@ -29,6 +32,7 @@ TEXT_PATTERNS = (
     + "(?:(?:val_|test_)?path|(?:val_)?split|subset|revision|column|template|group_by|separator"
     + "|encoding)",
 )
+MAX_JOBS = 10_000  # in one sweep
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 Options = TypeVar("Options", bound=BaseModel)
@@ -53,7 +57,7 @@ def text_override(key: str, text: str) -> Override:
     return Override(key.lstrip("+"), (f"{key}={quoted(text)}",))
 
 
-def _is_text(key: str, more: str) -> bool:
+def is_text_key(key: str, more: str = "") -> bool:
     key = key.lstrip("+")
     return key in TEXT_KEYS or any(re.fullmatch(one, key) for one in (*TEXT_PATTERNS, more) if one)
 
@@ -75,7 +79,7 @@ def parse_overrides(
 def _spread(argument: str, text_keys: str) -> list[str]:
     """Write `a={b:1,c:2}` as `a.b=1` and `a.c=2`, so that each can be checked or replaced alone."""
     key, _, value = argument.partition("=")
-    if _is_text(key, text_keys) or key.startswith(("hydra", "~")):
+    if is_text_key(key, text_keys) or key.startswith(("hydra", "~")):
         return [argument]
     if flat_mapping := re.fullmatch(r"\{([^{}\[\]'\"\\]+)\}", value):
         pairs = [item.split(":") for item in flat_mapping[1].split(",")]
@@ -96,19 +100,38 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
         r"[\w./-]+:\w+(,[\w./-]+:\w+)+", value
     ):
         return Override(key.lstrip("+"), tuple(f"{key}={one}" for one in value.split(",")))
-    if _is_text(key, text_keys) and value != "null":
+    if is_text_key(key, text_keys) and value != "null":
         return text_override(key, _as_text(key, value))
     try:
-        parsed = OverridesParser.create(config_loader=loader).parse_overrides([argument])[0]
-        if not parsed.is_sweep_override():
-            return Override(parsed.key_or_group, (argument,))
-        choices = [f"{parsed.get_key_element()}={one}" for one in parsed.sweep_string_iterator()]
-    except HydraException as error:
+        _check_size(key, value)
+        found = parsed(argument, loader if "glob" in value else None)
+        if not found.is_sweep_override():
+            return Override(found.key_or_group, (argument,))
+        values = islice(found.sweep_string_iterator(), MAX_JOBS + 1)
+        choices = [f"{found.get_key_element()}={one}" for one in values]
+    except (HydraException, ValueError, ArithmeticError) as error:
         reason = str(error).splitlines()[0]
         raise SatlabError(f"Hydra's override grammar cannot read {argument} ({reason}).") from None
     if not choices:
         raise SatlabError(f"{argument} sweeps over nothing. Give at least one value.")
-    return Override(parsed.key_or_group, tuple(choices))
+    if len(choices) > MAX_JOBS:
+        raise SatlabError(f"{key} has more values than the limit of {MAX_JOBS:,} jobs in a sweep.")
+    return Override(found.key_or_group, tuple(choices))
+
+
+@lru_cache(MAX_JOBS)
+def parsed(line: str, loader: ConfigLoader | None = None) -> Any:
+    """Hydra's reading of it. A sweep repeats most of its lines for every job."""
+    return OverridesParser.create(config_loader=loader).parse_overrides([line])[0]
+
+
+def _check_size(key: str, value: str) -> None:
+    """Hydra's parser is recursive, and writes a range out before it shuffles or casts it."""
+    depths = accumulate((one in "[{(") - (one in "]})") for one in value)
+    if max(depths, default=0) > MAX_DEPTH:
+        raise SatlabError(f"The value of {key} cannot be read, since {TOO_DEEP}.")
+    for inner in re.findall(r"(?<=[(= ])range\([^()]*\)", value):
+        _parse(f"{key}={inner}", None, "")
 
 
 def _as_text(key: str, value: str) -> str:

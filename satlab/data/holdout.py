@@ -79,7 +79,8 @@ def take_given(source: TextSource, options: Source, test: UnseenText) -> HeldOut
             f"The validation set shares {counted(shared, 'document')} with data.test_path, or "
             "with its groups. Tuning sees the validation set, so keep the two apart."
         )
-    held_out = HeldOut([document.text for document in sample.documents])
+    groups = {document.group for document in sample.documents if document.group is not None}
+    held_out = HeldOut([document.text for document in sample.documents], groups=groups)
     if not sample.is_whole and not options.val_tokens:
         held_out.notes.append(
             f"Validation is the first {size / 1e6:.0f} MB of its text. data.val_tokens sets more."

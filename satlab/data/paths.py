@@ -3,15 +3,22 @@
 import glob
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from satlab.errors import SatlabError
 from satlab.files import file_sha256
 
 MAX_HASHED_BYTES = 2**28  # beyond this, reading it all for every run would be slow
 VALIDATION_WORDS = {"val", "valid", "validation", "dev", "eval"}
+SPLIT_WORDS = {"train": {"train", "training"}, "val": VALIDATION_WORDS, "test": {"test", "testing"}}
+# Those of a run, a pretrained model's results and prepared data.
+OWN_NAMES = (
+    r"(-seed\d+-[0-9a-f]{10}|/pretrained/[^/]+-[0-9a-f]{10}"
+    r"|/data/\w+-[0-9a-f]{16}(\.lock|\.partial)?)$"
+)
 
 Stamp = tuple[int, int, int]
 
@@ -24,24 +31,86 @@ def absolute_pattern(given: str) -> str:
     return str(glob.escape(str(Path.cwd())) / path)
 
 
-def find_files(pattern: str, key: str) -> tuple[list[Path], list[Path]]:
-    """The files that it names itself, and those in the folders that it names; none hidden."""
-    matches = [Path(pattern)] if Path(pattern).exists() else _glob(pattern)
+class Found(NamedTuple):
+    named: list[Path]  # by the pattern itself
+    inside: list[Path]  # the folders that it names
+    notes: list[str]
+
+
+def find_files(pattern: str, key: str, rules: int) -> Found:
+    """Each file once, however many links lead to it. Hidden files and satlab's own are left out."""
+    expand = _glob if rules == 1 else _expand
+    matches = [Path(pattern)] if Path(pattern).exists() else expand(pattern)
     named = {path for path in matches if not path.is_dir()}
     inside = {
         path
         for folder in matches
         if folder.is_dir()
-        for path in _glob(f"{glob.escape(str(folder))}/**")
+        for path in expand(f"{glob.escape(str(folder))}/**")
         if not path.is_dir()
     }
     if not named | inside:
         raise SatlabError(f"{key}={pattern} matches no file. Check the path, or quote a glob.")
-    return sorted(named), sorted(inside - named)
+    again = set() if rules == 1 else repeated(named | inside)
+    notes = [f"Not read twice, through a link: {list_some(sorted(again))}."] if again else []
+    return Found(sorted(named - again), sorted(inside - named - again), notes)
 
 
 def _glob(pattern: str) -> list[Path]:
     return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+
+
+def _expand(pattern: str) -> list[Path]:
+    """`glob` would follow a link to a parent folder round and round."""
+    parts = Path(pattern).parts
+    if "**" not in parts:
+        return _without_own(_glob(pattern))
+    head, tail = parts[: parts.index("**")], parts[parts.index("**") + 1 :] or ("*",)
+    return [
+        path
+        for top in _glob(str(Path(*head)))
+        for folder in _folders_below(top)
+        for path in _expand(str(Path(glob.escape(str(folder)), *tail)))
+    ]
+
+
+def _folders_below(top: Path) -> list[Path]:
+    """Links come last, so that a folder is listed under its real name if it has one here."""
+    found: dict[Path, Path] = {}
+    waiting = deque([top] if top.is_dir() else [])
+    while waiting:
+        folder = waiting.popleft()
+        if found.setdefault(folder.resolve(), folder) is not folder:
+            continue
+        for child in sorted(_without_own(_glob(f"{glob.escape(str(folder))}/*/"))):
+            if child.is_symlink():
+                waiting.append(child)
+            else:
+                waiting.appendleft(child)
+    return list(found.values())
+
+
+def _without_own(paths: list[Path]) -> list[Path]:
+    """A corpus may lie in the working folder, beside the runs and the cache."""
+    return [path for path in paths if not (_is_own(path) or _holds_own(path))]
+
+
+def _is_own(path: Path) -> bool:
+    return bool(re.search(OWN_NAMES, path.as_posix()))
+
+
+def _holds_own(path: Path) -> bool:
+    is_report = (path / "report.json").exists() and (path / "report.html").exists()
+    return is_report or (path / ".locks").is_dir()  # which every study has
+
+
+def repeated(paths: Iterable[Path]) -> set[Path]:
+    """Those that lead to a file which another of them names, more directly or earlier."""
+    first: dict[Path, Path] = {}
+    real = {path: path.resolve() for path in paths}
+    for path in sorted(real, key=lambda path: (path.absolute() != real[path], path)):
+        first.setdefault(real[path], path)
+    return real.keys() - first.values()
 
 
 def without(paths: Iterable[Path], others: Iterable[Path]) -> list[Path]:
@@ -53,6 +122,20 @@ def named_with(words: set[str], paths: Sequence[Path]) -> list[Path]:
     """The paths with one of the words in their name, or in a folder that not all of them are in."""
     names = zip(paths, short_names(paths), strict=True)
     return [path for path, name in names if words & set(re.findall("[a-z]+", name.lower()))]
+
+
+def by_split(paths: Sequence[Path]) -> dict[str | None, list[Path]]:
+    """The paths by the split that their name gives. The outermost folder that gives one decides."""
+    splits: dict[str | None, list[Path]] = {split: [] for split in (*SPLIT_WORDS, None)}
+    for path, name in zip(paths, short_names(paths), strict=True):
+        splits[next(filter(None, map(_split_named, Path(name).parts)), None)].append(path)
+    return splits
+
+
+def _split_named(name: str) -> str | None:
+    words = set(re.findall("[a-z]+", name.lower()))
+    named = [split for split, own in SPLIT_WORDS.items() if words & own]
+    return named[0] if len(named) == 1 else None
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

@@ -15,7 +15,7 @@ from satlab.data.facts import Planter
 from satlab.data.summary import summary
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.obtain import fixed_tokenizer
-from satlab.errors import Resumable, SatlabError
+from satlab.errors import Resumable, SatlabError, explain
 from satlab.log import log
 from satlab.spec.config import RunConfig
 
@@ -60,6 +60,13 @@ def _prepare(config: RunConfig, report_found: bool) -> Corpus:
 def _shortages(config: RunConfig, corpus: Corpus) -> Iterator[str]:
     if config.facts.count:
         yield from Planter(config, corpus.tokenizer).faults()
+    tallies = [source.train_tally for source in corpus.manifest.sources.values()]
+    is_whole = all(tally.text_bytes is None and tally.documents == 1 for tally in tallies)
+    if config.mask_documents and is_whole and config.data.rules > 1:
+        yield (
+            "mask_documents=true would do nothing, since no separator divides these tokens into "
+            "documents. Check the tokenizer, or leave it out."
+        )
     for name, weight, train, _ in corpus.sources:
         needed = math.ceil(config.batch_sequences * weight)
         if count_windows(train, config.seq_len) < needed:
@@ -103,8 +110,7 @@ def _build(folder: Path, config: RunConfig) -> None:
         raise
     except OSError as error:
         raise Resumable(
-            f"Preparing stopped: {error}. Free some space or mend that, and the same command "
-            f"resumes from {draft}. Or set cache_dir to another disk."
+            f"Preparing stopped: {explain(error)} The same command resumes from {draft}."
         ) from None
     finally:
         if draft.exists() and not any(draft.iterdir()):

@@ -1,6 +1,7 @@
 """Take a user's token files as they lie: split them, and read them once to check and hash them."""
 
 import hashlib
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
@@ -15,15 +16,18 @@ from satlab.data.parallel import map_in_order
 from satlab.data.paths import list_some
 from satlab.data.shards import Span, Split, TokenStream, token_dtype
 from satlab.data.sources.text import tidy
-from satlab.data.sources.token_files import describe_shard, list_token_files
+from satlab.data.sources.token_files import list_token_files
+from satlab.data.sources.token_formats import describe_shard
 from satlab.data.summary import progress_bar
 from satlab.data.token_copies import KnownDocuments, find_separator
 from satlab.data.tokenizers.base import Tokenizer, Tokens
+from satlab.data.tokenizers.huggingface import HuggingFaceTokenizer
 from satlab.errors import SatlabError
 from satlab.files import digest
 from satlab.spec.config import Source
 
 BLOCK_TOKENS = 2**22
+SEARCHED_TOKENS = 2**22  # for a separator; more than the longest book
 MAX_HELD_OUT_TOKENS = 2**20  # by default
 MAX_GIVEN_TOKENS = 10 * 2**20  # by default; llm.c's validation files have 100M
 
@@ -41,7 +45,7 @@ class TokenJob:
         self._options, self._tokenizer = options, tokenizer
         files = list_token_files(options)
         self._train, self._val = (self._joined(paths) for paths in (files.train, files.val))
-        self._notes = []
+        self._notes = list(files.notes)
         if files.passed_over:
             self._notes.append(f"Not read: {list_some(files.passed_over, files.train)}.")
         self._origin = f"{options.path} ({len(files.train):,} for training)"
@@ -51,6 +55,7 @@ class TokenJob:
                 "their bits per byte are wrong: use data=files on the text."
             )
         self._train_stop = len(self._stream(self._train))
+        self._check_separator(files.train)
         if files.val:
             self._notes.append(f"Validation comes from {list_some(files.val, files.train)}.")
             start, wanted = 0, options.val_tokens or MAX_GIVEN_TOKENS
@@ -76,6 +81,28 @@ class TokenJob:
 
     def _stream(self, split: Split) -> TokenStream:
         return TokenStream(Path(), split, self._tokenizer.vocab_size)
+
+    def _check_separator(self, paths: Sequence[Path]) -> None:
+        """Without it, masking and the screen for copies of validation text would do nothing."""
+        tokenizer = self._tokenizer
+        ids = self._stream(self._train).read_as_stored(0, SEARCHED_TOKENS)
+        if tokenizer.separator in ids:
+            return
+        own = tokenizer.decode(np.array([tokenizer.separator]))
+        lack = f"The separator {own} does not occur in the first {len(ids):,} tokens"
+        special = ids[tokenizer.byte_lengths[ids] == 0]
+        if len(special) > 1 and ids.any() and self._options.rules > 1:
+            other = tokenizer.decode(np.array([np.bincount(special).argmax()]))
+            if isinstance(tokenizer, HuggingFaceTokenizer) and "unk" not in other.lower():
+                raise SatlabError(
+                    f"{lack} of {list_some(paths)}, but {other} does. If that stands between the "
+                    f"documents, set {shlex.quote(f'tokenizer.separator={other}')}. To take all "
+                    "the tokens as one document, set data.rules=1."
+                )
+        self._notes.append(
+            f"{lack}. Without it, copies of validation text stay in the training data, and "
+            "mask_documents has no effect. Check the tokenizer."
+        )
 
     def _tail_start(self) -> int:
         """Validation is the end of the files, from the start of a document if one is near."""

@@ -52,6 +52,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="list the arms, with their sizes")
 
 
+CONFIG = DistillConfig  # for the commands that read any run's
+
+
 def run(arguments: argparse.Namespace) -> int:
     return cluster.interruptible(partial(_run, arguments))
 

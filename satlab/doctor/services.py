@@ -10,7 +10,7 @@ from satlab.launch.partitions import Partitions
 from satlab.runtime.rank_info import RankInfo
 
 WANDB_SECONDS = 45
-WANDB_CURE = "On a node without internet, use logger.mode=offline and `wandb sync` later."
+WANDB_CURE = "On a node without internet, use logger.mode=offline and `satlab sync` later."
 
 
 def check_slurm() -> Finding:

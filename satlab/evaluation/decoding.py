@@ -78,12 +78,12 @@ def continue_prompts(
 
 
 def continue_text(loaded: LoadedModel, prompt: Sequence[int], sampler: Sampler) -> Iterator[int]:
-    """Up to the separator. A full context is cut to its later half, since the model has never
+    """Up to an end token. A full context is cut to its later half, since the model has never
     seen a longer one."""
     context = list(prompt[-loaded.seq_len :])
     while True:
         for (token,) in continue_prompts(loaded, [context.copy()], sampler):
-            if token == loaded.tokenizer.separator:
+            if token in loaded.end_tokens:
                 return
             yield token
             context.append(token)

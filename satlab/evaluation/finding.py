@@ -83,9 +83,11 @@ def _save_figure(draw: Callable[["Figure"], None], title: str, path: Path) -> No
     import matplotlib  # takes a second, which the plain loss should not wait for
     from matplotlib.figure import Figure
 
+    from satlab.figures import save_figure
+
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     with matplotlib.rc_context(style), atomic_write(path) as file:
         figure = Figure(figsize=(13, 4), layout="constrained")
         figure.suptitle(title)
         draw(figure)
-        figure.savefig(file, format="png", dpi=100)
+        save_figure(figure, file, "png", dpi=100)

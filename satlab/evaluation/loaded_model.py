@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,15 +18,15 @@ from satlab.data.corpus import Corpus
 from satlab.data.prepare import prepare
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.obtain import fixed_tokenizer
-from satlab.data.tokenizers.stored import load_tokenizer
 from satlab.errors import SatlabError
-from satlab.evaluation.loading import corpus_of, load_newest
+from satlab.evaluation.loading import corpus_of, load_newest, tokenizer_of
 from satlab.files import digest, safe_name
+from satlab.interop.special_tokens import read_special_tokens
 from satlab.interop.weights import import_model
 from satlab.model import Transformer
 from satlab.model.softmax import WITHOUT_CUDNN
-from satlab.runs.folder import REMEDY, RunFolder
-from satlab.runs.record import RunRecord
+from satlab.runs.folder import RunFolder
+from satlab.runs.record import RunRecord, SpecialTokens
 from satlab.runtime import hardware
 from satlab.spec.config import Facts, Precision, RunConfig
 from satlab.spec.plan import HASH_LENGTH, RunPlan
@@ -49,6 +49,7 @@ class LoadedModel:
     record: RunRecord | None = None  # None for a pretrained model, which is no run
     step: int = 0
     micro: int | None = None
+    measured: dict[str, Any] = field(default_factory=dict, init=False)  # what measures share
 
     @classmethod
     def of_run(
@@ -106,13 +107,31 @@ class LoadedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if self.record:
-            return load_tokenizer(self.folder.path, REMEDY)
+            return tokenizer_of(self.folder, self.config, self.record)
         return fixed_tokenizer(self.config.tokenizer)
 
     @cached_property
     def start_tokens(self) -> tuple[int, ...]:
         """The tokens that begin a text. Only an imported model has learnt to expect any."""
         return self.tokenizer.start_tokens() if self.config.pretrained else ()
+
+    @cached_property
+    def special_tokens(self) -> SpecialTokens:
+        """What a pretrained model's files say of them. A run has kept that from its start."""
+        if self.record or not self.config.pretrained:
+            return (self.record and self.record.special_tokens) or SpecialTokens()
+        return read_special_tokens(self.config)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset([self.tokenizer.separator, *self.special_tokens.ends])
+
+    @property
+    def first_token(self) -> int:
+        """The token from which a text's first is predicted."""
+        if self.special_tokens.start is not None:
+            return self.special_tokens.start
+        return self.start_tokens[0] if self.start_tokens else self.tokenizer.separator
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -122,8 +141,8 @@ class LoadedModel:
         return self.tokenizer.encode([text])[0].tolist()
 
     def prompt(self, text: str) -> list[int]:
-        """A prompt is never empty: a text's first token is predicted from the separator."""
-        return [*self.start_tokens, *self.encode(text)] or [self.tokenizer.separator]
+        """A prompt is never empty: a text's first token has to be predicted from one."""
+        return [*self.start_tokens, *self.encode(text)] or [self.first_token]
 
     @contextmanager
     def running(self) -> Iterator[None]:

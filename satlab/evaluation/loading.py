@@ -7,6 +7,8 @@ import torch
 from satlab.data.cache import find_prepared
 from satlab.data.corpus import Corpus
 from satlab.data.prepare import prepare
+from satlab.data.tokenizers.base import Tokenizer
+from satlab.data.tokenizers.stored import TOKENIZER_FILE, load_tokenizer
 from satlab.errors import SatlabError
 from satlab.model import ModelSpec, Transformer
 from satlab.runs.folder import REMEDY, RunFolder, open_run
@@ -19,7 +21,7 @@ from satlab.spec.config import RunConfig
 def load_model(run: str | Path, *, trust_plugins: bool = False) -> Transformer:
     """The model of a run folder at its newest checkpoint, on the CPU.
 
-    `trust_plugins` lets it run the folder's copy of a plug-in whose source has changed or moved.
+    `trust_plugins` lets it run code in the study's folder, such as the run's copy of a plug-in.
     """
     folder = open_run(run)
     return load_newest(folder, folder.read_record(), trust_plugins)[0]
@@ -43,6 +45,20 @@ def load_newest(
         model = Transformer(spec, record.seed)
     model.load_state_dict(checkpoint.weights(), assign=True)
     return model.eval(), checkpoint.step
+
+
+def tokenizer_of(folder: RunFolder, config: RunConfig, record: RunRecord) -> Tokenizer:
+    """A run of the first release has no hash of it, so its data in the cache is asked."""
+    tokenizer, expected = load_tokenizer(folder.path, REMEDY), record.tokenizer_sha256
+    if not expected and (corpus := find_prepared(config, record.data_fingerprint)):
+        expected = corpus.manifest.tokenizer_sha256
+    is_other = expected and tokenizer.sha256 != expected
+    if is_other or tokenizer.vocab_size > record.definition["model"]["vocab_size"]:
+        raise SatlabError(
+            f"{folder.path / TOKENIZER_FILE} is not the tokenizer that this run was trained with. "
+            "Restore it from a backup, or from the run's prepared data."
+        )
+    return tokenizer
 
 
 def corpus_of(config: RunConfig, record: RunRecord) -> Corpus:

@@ -1,6 +1,7 @@
 """Validation loss, weighted by token."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -85,8 +86,9 @@ def validation_loss(
     sequences: int,
     mask_at: int | None,
     world: World,
+    watch: Callable[[OpenSource, Batch, Tensor], None] | None = None,
 ) -> ValidationLoss:
-    """The ranks take the batches in turn, and each gets the result."""
+    """The ranks take the batches in turn, and each gets the result. `watch` sees this rank's."""
     sources, rank_info = {}, world.rank_info
     for source in corpus.sources:
         nats, tokens, text_bytes = 0.0, 0, 0
@@ -99,6 +101,8 @@ def validation_loss(
             losses = batch_losses(model, batch).double()
             sizes = [one.targets.size for one in turn]
             if rank_info.rank < len(turn):
+                if watch:
+                    watch(source, batch, losses)
                 nats += losses.sum().item()
                 is_scored = batch.targets != UNSCORED
                 tokens += int(is_scored.sum())

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from satlab.data.batches import Batch, validation_batches
+from satlab.data.batches import Batch
+from satlab.data.corpus import OpenSource
 from satlab.errors import SatlabError
 from satlab.evaluation.finding import Finding, table
 from satlab.evaluation.loaded_model import LoadedModel
-from satlab.evaluation.loss import SourceLoss, ValidationLoss, batch_losses, validation_loss
+from satlab.evaluation.loss import SourceLoss, ValidationLoss, validation_loss
 from satlab.runtime.world import World
 from satlab.spec.model import UNSCORED
 
@@ -29,14 +31,29 @@ TITLES = {
 }
 
 Parts = dict[str, dict[str, dict[str, float]]]  # split, part, and its share and loss
+Sums = dict[tuple[str, str], NDArray[np.float64]]  # the tokens and nats of each split's parts
+
+
+def _validate(loaded: LoadedModel) -> tuple[ValidationLoss, dict[str, Sums]]:
+    """The loss, and each source's sums by part. One pass serves both measures."""
+    if "validation" not in loaded.measured:
+        sums: defaultdict[str, Sums] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
+
+        def add(source: OpenSource, batch: Batch, losses: Tensor) -> None:
+            scored, nats = batch.targets != UNSCORED, losses.cpu().numpy()
+            members = {("source", source.name): scored} | _members(batch, loaded.seq_len)
+            for key, mask in members.items():
+                sums[source.name][key] += (mask & scored).sum(), nats[mask & scored].sum()
+
+        reading = (loaded.corpus, loaded.seq_len, loaded.sequences, loaded.mask_at)
+        with loaded.running():
+            result = validation_loss(loaded.model, *reading, World(), add)
+        loaded.measured["validation"] = result, sums
+    return loaded.measured["validation"]
 
 
 def measure_loss(loaded: LoadedModel) -> Finding:
-    corpus, record = loaded.corpus, loaded.record
-    with loaded.running():
-        result = validation_loss(
-            loaded.model, corpus, loaded.seq_len, loaded.sequences, loaded.mask_at, World()
-        )
+    result, record = _validate(loaded)[0], loaded.record
     if not all(one.loss < MAX_LOSS for one in result.sources.values()):
         raise SatlabError(
             f"{loaded.folder.path} had diverged by step {loaded.step}: its loss is "
@@ -68,16 +85,7 @@ def measure_splits(loaded: LoadedModel) -> Finding:
     """In each split, the parts' losses, weighted by their shares, sum to the validation loss."""
     totals: defaultdict[tuple[str, str], NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
     for source in loaded.corpus.sources:
-        own: defaultdict[tuple[str, str], NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
-        for batch in validation_batches(
-            source.val, loaded.seq_len, loaded.sequences, loaded.mask_at
-        ):
-            with loaded.running():
-                losses = batch_losses(loaded.model, batch).double().cpu().numpy()
-            scored = batch.targets != UNSCORED
-            members = {("source", source.name): scored} | _members(batch, loaded.seq_len)
-            for key, mask in members.items():
-                own[key] += (mask & scored).sum(), losses[mask & scored].sum()
+        own = _validate(loaded)[1][source.name]
         tokens = own["source", source.name][0]
         for key, sums in own.items():
             totals[key] += sums * float(source.weight) / tokens

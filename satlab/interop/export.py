@@ -1,5 +1,6 @@
 """Write a model and its tokenizer as a Hugging Face folder."""
 
+import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +11,16 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from satlab.data.tokenizers.base import Tokenizer
+from satlab.files import write_json
 from satlab.interop.modeling import SatlabConfig, SatlabForCausalLM
 from satlab.interop.remote_code import ENTRY, write_sources
 from satlab.interop.source import WHOLE
 from satlab.interop.tokenizer import for_transformers
 from satlab.interop.weights import their_name
 from satlab.model import LayerSpec, ModelSpec, Transformer
+from satlab.runs.record import SpecialTokens
 
+CONFIGS = ("config.json", "tokenizer_config.json")
 # What Llama and Qwen3 can express, and what matters only to a model that is not yet trained.
 FREE_FIELDS = (
     "vocab_size", "d_model", "heads", "kv_heads", "qk_norm", "rope_base", "norm_eps",
@@ -26,13 +30,21 @@ FREE_FIELDS = (
 
 
 def export(
-    model: Transformer, tokenizer: Tokenizer, start_tokens: tuple[int, ...], context: int, out: Path
+    model: Transformer,
+    tokenizer: Tokenizer,
+    start_tokens: tuple[int, ...],
+    context: int,
+    out: Path,
+    inherited: SpecialTokens | None = None,
 ) -> str:
     """Into an empty folder, which stays empty if this fails. Returns the class that loads it."""
     spec = model.spec
-    special = {
-        "bos_token_id": start_tokens[0] if start_tokens else None,
-        "eos_token_id": tokenizer.separator,
+    inherited = inherited or SpecialTokens()
+    start = start_tokens[0] if start_tokens else inherited.start
+    ends = list(dict.fromkeys([tokenizer.separator, *inherited.ends]))
+    special: dict[str, Any] = {
+        "bos_token_id": start,
+        "eos_token_id": ends if len(ends) > 1 else ends[0],
     }
     common = special | {
         "vocab_size": spec.vocab_size,
@@ -55,7 +67,8 @@ def export(
         save_file(weights, draft / WHOLE, metadata={"format": "pt"})
         config.save_pretrained(draft)
         GenerationConfig(**special, pad_token_id=tokenizer.separator).save_pretrained(draft)
-        for_transformers(tokenizer, start_tokens, context).save_pretrained(draft)
+        for_transformers(tokenizer, start_tokens, context, start).save_pretrained(draft)
+        _add_older_keys(draft)
         (draft / WHOLE).chmod((draft / "config.json").stat().st_mode)  # it is written as private
         for file in sorted(draft.iterdir()):
             file.rename(out / file.name)
@@ -101,9 +114,21 @@ def _plain_config(spec: ModelSpec, common: dict[str, Any]) -> PreTrainedConfig:
         rope_parameters={"rope_type": "default", "rope_theta": spec.rope_base, **(scaling or {})},
         **common,
     )
-    # Transformers 4 reads only this key, and would take its default without a word.
-    config.update({"rope_theta": spec.rope_base})
     return config
+
+
+def _add_older_keys(folder: Path) -> None:
+    """Transformers 4 knows only these, and would take its defaults for RoPE without a word."""
+    config, tokenizer = (json.loads((folder / name).read_bytes()) for name in CONFIGS)
+    config["torch_dtype"] = config["dtype"]
+    if rope := config.get("rope_parameters"):
+        config["rope_theta"] = rope["rope_theta"]
+        if rope["rope_type"] != "default":
+            config["rope_scaling"] = rope
+    tokenizer["tokenizer_class"] = "PreTrainedTokenizerFast"
+    tokenizer["model_input_names"] = ["input_ids", "attention_mask"]
+    for name, content in zip(CONFIGS, (config, tokenizer), strict=True):
+        write_json(folder / name, content)
 
 
 def _own_config(spec: ModelSpec, common: dict[str, Any]) -> PreTrainedConfig:

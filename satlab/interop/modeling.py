@@ -1,6 +1,6 @@
 """satlab's transformer behind Transformers' interface. An export holds a copy of this file."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -43,15 +43,31 @@ class SatlabForCausalLM(PreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
     ) -> CausalLMOutput:
         """Padding, on either side, counts as a document of its own, which no token reads."""
         is_padded = attention_mask is not None and not attention_mask.all()
-        logits = self.model(input_ids, documents=attention_mask if is_padded else None)
+        if output_attentions:
+            raise ValueError("satlab's mixers give no attention maps.")
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        states: list[Tensor] = []
+        with ExitStack() as hooks:
+            for block in self.model.blocks if output_hidden_states else ():
+                hook = block.mixer_norm.register_forward_pre_hook(lambda _, x: states.append(x[0]))
+                hooks.callback(hook.remove)
+            documents = attention_mask if is_padded else None
+            hidden = self.model.hidden_states(input_ids, documents=documents)
+        logits = nn.functional.linear(hidden, self.model.head)
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1])
-        return CausalLMOutput(loss=loss, logits=logits)
+        # As for Llama, these are what each block reads, and then the final norm's output.
+        hidden_states: Any = (*states, hidden) if output_hidden_states else None
+        return CausalLMOutput(loss=loss, logits=logits, hidden_states=hidden_states)
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any
     ) -> dict[str, Any]:
         """The whole sequence at every step, since Transformers' caches do not fit these mixers."""
-        return {"input_ids": input_ids, "attention_mask": attention_mask}
+        asked = {"output_hidden_states": options.get("output_hidden_states")}
+        return {"input_ids": input_ids, "attention_mask": attention_mask, **asked}

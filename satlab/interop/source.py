@@ -1,19 +1,20 @@
 """Find a Llama or Qwen3 checkpoint, in a folder or on the Hub, and read what it is."""
 
-import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from satlab.data.hub import cached_files, download, fetch_if_there, model_files
 from satlab.data.paths import Stamp, stamp
 from satlab.errors import SatlabError, summarise
-from satlab.files import digest, file_sha256
+from satlab.files import digest, file_sha256, parse_json
 from satlab.spec.shape import Shape
 
 FAMILIES = {"llama": False, "qwen3": True}  # whether each normalises queries and keys
 # Settings that change the function. satlab has none of them.
 LACKED = ("attention_bias", "mlp_bias", "quantization_config", "rope_interleaved", "auto_map")
+CONFIG, GENERATION = "config.json", "generation_config.json"
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -46,7 +47,7 @@ class Source:
         return f"{self.path}@{self.revision}" if self.revision else self.path
 
     def read_config(self, fetch: bool = True) -> Description:
-        stored = self._read_json(self._folder(("config.json",), fetch) / "config.json")
+        stored = self._read_json(self._config_folder(fetch) / CONFIG)
         if (family := str(stored.get("model_type"))) not in FAMILIES:
             raise self.refusal([f"model_type={family}"])
         if lacked := [key for key in LACKED if stored.get(key)]:
@@ -64,16 +65,28 @@ class Source:
         return _describe(config)
 
     def weight_files(self) -> list[Path]:
-        folder = self._folder((WHOLE, INDEX, "model-*.safetensors"), fetch=True)
-        names = [WHOLE]
-        if not (folder / WHOLE).exists() and (folder / INDEX).exists():
-            names = sorted(set(self._read_json(folder / INDEX).get("weight_map", {}).values()))
+        """Every rank asks for them, so a model that is in the cache makes no call to the Hub."""
+        folder = self._config_folder(fetch=True)
+        is_complete = all((folder / name).is_file() for name in self._weight_names(folder))
+        if not is_complete and not Path(self.path).is_dir():
+            # The cache names a folder by its commit, which the weights must share with the config.
+            folder = download(self.path, folder.name, [WHOLE, INDEX, "model-*.safetensors"])
+        names = self._weight_names(folder)
         if missing := [name for name in names if not (folder / name).is_file()]:
             raise SatlabError(
                 f"{self} has no {missing[0]}. satlab reads weights as safetensors only, which "
                 "Transformers' save_pretrained writes."
             )
         return [folder / name for name in names]
+
+    def end_tokens(self) -> list[int]:
+        """As in Transformers, generation_config.json replaces the model's own config."""
+        folder = self._config_folder(fetch=True)
+        if not Path(self.path).is_dir():
+            fetch_if_there(self.path, folder.name, GENERATION)
+        name = GENERATION if (folder / GENERATION).is_file() else CONFIG
+        ends = self._read_json(folder / name).get("eos_token_id")
+        return [one for one in (ends if isinstance(ends, list) else [ends]) if isinstance(one, int)]
 
     def weights_sha256(self) -> str:
         return digest([_sha256(path, stamp(path)) for path in self.weight_files()])
@@ -84,45 +97,31 @@ class Source:
             "Qwen3 checkpoints."
         )
 
-    def _folder(self, files: tuple[str, ...], fetch: bool) -> Path:
+    def _config_folder(self, fetch: bool) -> Path:
         if Path(self.path).is_dir():
             return Path(self.path)
-        try:
-            return _download(self, files, fetch)
-        except Exception as error:  # the Hub's and the network's errors have no common base
-            if not fetch:
-                raise SatlabError(
-                    f"The shape of pretrained={self} is not known without the network. "
-                    "Run `satlab prepare` with that key first."
-                ) from None
+        folder = cached_files(self.path, self.revision)
+        if not fetch and not (folder and (folder / CONFIG).is_file()):
             raise SatlabError(
-                f"pretrained={self} is no folder here, and could not be downloaded "
-                f"({summarise(error)}). Check the name, the network and `hf auth login`."
-            ) from None
+                f"The shape of pretrained={self} is not known without the network. "
+                "Run `satlab prepare` with that key first."
+            )
+        return model_files(self.path, self.revision, [CONFIG])
+
+    def _weight_names(self, folder: Path) -> list[str]:
+        if not (folder / WHOLE).exists() and (folder / INDEX).exists():
+            return sorted(set(self._read_json(folder / INDEX).get("weight_map", {}).values()))
+        return [WHOLE]
 
     def _read_json(self, path: Path) -> dict[str, Any]:
         try:
-            return dict(json.loads(path.read_bytes()))
+            return dict(parse_json(path.read_bytes()))
         except FileNotFoundError:
             raise SatlabError(
                 f"{self} has no {path.name}, so it is no Hugging Face model."
             ) from None
         except (ValueError, TypeError) as error:
             raise SatlabError(f"{path} is not a JSON object ({error}). Restore it.") from None
-
-
-@cache
-def _download(source: Source, files: tuple[str, ...], fetch: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    return Path(
-        snapshot_download(
-            source.path,
-            revision=source.revision,
-            allow_patterns=list(files),
-            local_files_only=not fetch,
-        )
-    )
 
 
 @cache

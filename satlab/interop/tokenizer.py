@@ -14,7 +14,7 @@ from satlab.data.tokenizers.ranked import RankedTokenizer
 
 
 def for_transformers(
-    tokenizer: Tokenizer, start_tokens: tuple[int, ...], context: int
+    tokenizer: Tokenizer, start_tokens: tuple[int, ...], context: int, start: int | None = None
 ) -> PreTrainedTokenizerFast:
     """The tokenizer for Transformers. It begins a text with special tokens only if given some."""
     if isinstance(tokenizer, HuggingFaceTokenizer):
@@ -26,7 +26,7 @@ def for_transformers(
     separator = backend.id_to_token(tokenizer.separator)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        bos_token=backend.id_to_token(start_tokens[0]) if start_tokens else None,
+        bos_token=None if start is None else backend.id_to_token(start),
         eos_token=separator,
         pad_token=separator,
         model_max_length=context,

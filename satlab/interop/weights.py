@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from satlab.data.sources.opening import open_stored
 from satlab.errors import SatlabError
 from satlab.interop.source import Source
 from satlab.model import ModelSpec, Transformer
@@ -50,15 +51,21 @@ def imported_weights(config: RunConfig, spec: ModelSpec) -> Iterator[tuple[str, 
     with ExitStack() as stack:
         files: dict[str, Any] = {}
         for path in source.weight_files():
+            open_stored(path).close()  # which refuses a Git LFS pointer as what it is
             try:
                 file = stack.enter_context(safe_open(path, "pt"))
             except SafetensorError as error:
                 raise SatlabError(f"{path} is damaged ({error}). Fetch it again.") from None
             files |= dict.fromkeys(file.keys(), file)
         wanted = {their_name(n): shape for n, shape in shapes.items() if not re.match(GATE, n)}
-        _check(source, files, wanted)
+        # Of two tied weights, safetensors keeps the one whose name comes first.
+        embedding = their_name("embedding")
+        stored_as = {name: name for name in wanted}
+        if spec.tied_head and embedding not in files and HEAD in files:
+            stored_as[embedding] = HEAD
+        _check(source, files, {stored_as[name]: shape for name, shape in wanted.items()})
         for name, shape in shapes.items():
-            if (theirs := their_name(name)) in wanted:
+            if theirs := stored_as.get(their_name(name)):
                 yield name, files[theirs].get_tensor(theirs)
             elif ".hidden." not in name:  # a gate's hidden layer keeps its random start
                 yield name, torch.zeros(shape)

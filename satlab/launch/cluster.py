@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
+import psutil
+
 from satlab.errors import SatlabError
 from satlab.log import at_level, log
 from satlab.runs.queue import slurm
@@ -26,6 +28,8 @@ def outer_rank() -> RankInfo | None:
     if is_under_torchrun():
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         rank, size, local_rank, local_size = (int(env[name]) for name in names)
+    elif _is_in_interactive_shell():
+        return None
     elif (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:  # unset in a batch script itself
         rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
         local_size, uneven = divmod(size, int(env["SLURM_STEP_NUM_NODES"]))
@@ -34,6 +38,20 @@ def outer_rank() -> RankInfo | None:
     else:
         return None
     return RankInfo(rank, size, local_rank, local_size)
+
+
+def _is_in_interactive_shell() -> bool:
+    """`srun --pty bash` counts all its tasks, but only the first has a shell that anyone types in.
+
+    A further srun in that shell inherits SLURM_PTY_PORT, so the task's own process decides.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID", "0") != "0":
+        return False
+    try:
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and all(one.startswith("-") for one in task.cmdline()[1:])
+    except (KeyError, psutil.Error):  # The shell may have gone, as from under tmux.
+        return True
 
 
 def meeting_address() -> str:

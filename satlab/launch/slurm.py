@@ -1,6 +1,7 @@
 """`hydra/launcher=slurm`: submit a sweep as job arrays, through submitit."""
 
 import os
+import re
 import shlex
 import sys
 import time
@@ -56,6 +57,7 @@ class SlurmLauncher(Section):
                 f"warning at hydra.launcher.signal_delay_s={self.signal_delay_s}. Raise the one "
                 "or lower the other."
             )
+        self._check_script_text({str(task.study.absolute()) for task in tasks})
         outcomes, missing = split_done(tasks)
         held: Held = []
         for study in dict.fromkeys(task.study for task in missing):
@@ -66,6 +68,19 @@ class SlurmLauncher(Section):
                 held += queued + (self._submit(new) if new else [])
         outcomes.update(_wait(held) if self.wait else ["queued"] * len(held))
         return outcomes
+
+    def _check_script_text(self, studies: set[str]) -> None:
+        """No quoting keeps these out of a batch script's lines, or out of Slurm's patterns."""
+        for study in studies:
+            if found := re.search(r"[\x00-\x1f\x7f\\]|%\d*[%AabJjNnSstux]", study):
+                raise SatlabError(
+                    f"The study's path {study!r} has {found[0]!r}, which Slurm would not take as "
+                    "text. Choose another study or runs_dir."
+                )
+        options = self.model_dump(exclude={"setup", "additional_parameters"})
+        for key, value in (options | self.additional_parameters).items():
+            if "\n" in f"{key}{value}":
+                raise SatlabError(f"The launcher's {key!r} has a line break. Remove it.")
 
     def _wants_gpus(self) -> bool:
         if str(self.gpus_per_node) == "0":

@@ -6,7 +6,7 @@ import os
 import re
 from bisect import bisect_left
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from satlab.errors import SatlabError
 from satlab.files import write_text
@@ -23,6 +23,19 @@ RESERVED = (
 def is_reserved(name: str) -> bool:
     """Whether satlab reports a metric of this name itself, so that no plug-in may."""
     return bool(re.fullmatch(RESERVED, name))
+
+
+class _Line(dict[str, Any]):
+    """Code asks a record only for keys that it must have, so a missing one is damage."""
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise self.damage(f"it has no {key}")
+
+    def damage(self, detail: str) -> SatlabError:
+        return SatlabError(f"{self.where} is damaged: {detail}. Repair or delete that line.")
 
 
 class MetricsFile:
@@ -49,20 +62,23 @@ class MetricsFile:
             return []
         lines = list(enumerate(self.path.read_bytes().split(b"\n"), start=1))
         try:
-            self._parse(lines[-1])
-        except SatlabError:
+            json.loads(lines[-1][1])
+        except (ValueError, RecursionError):
             lines.pop()
         wanted = json.dumps(key).encode() if key else b""
         return [line for line in lines if wanted in line[1] and line[1].strip()]
 
     def _parse(self, line: tuple[int, bytes]) -> Record:
+        record = _Line(f"Line {line[0]} of {self.path}")
         try:
-            record = json.loads(line[1])
-            return record | {key: int(record[key]) for key in ("step", "tokens")}
-        except (ValueError, KeyError, TypeError):
-            raise SatlabError(
-                f"Line {line[0]} of {self.path} is damaged. Repair or delete that line."
-            ) from None
+            record.update(json.loads(line[1]))
+            record.update({key: int(record[key]) for key in ("step", "tokens")})
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            raise record.damage("it is no record of a step") from None
+        for key, value in record.items():
+            if not isinstance(value, int | float | None):
+                raise record.damage(f"{key} is no number")
+        return record
 
     def append(self, record: Record) -> None:
         with self.path.open("a", encoding="utf-8") as file:

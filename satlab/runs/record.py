@@ -42,6 +42,13 @@ class Stretches(BaseModel):
     nats: list[float]
 
 
+class SpecialTokens(BaseModel):
+    """What a pretrained model's files say, beyond its tokenizer.json."""
+
+    start: int | None = None  # its bos_token, which the tokenizer need not add
+    ends: list[int] = []  # every token at which it stops generating
+
+
 class AuditRecord(BaseModel):
     """The checks of an arm's parts, on a small copy of its model, before it was trained."""
 
@@ -91,7 +98,8 @@ class BaseRecord(BaseModel):
         return self.status in ("finished", "diverged")
 
     def finish(self, last_metrics: dict[str, Any]) -> None:
-        self.status, self.val_loss = "finished", last_metrics["val_loss"]
+        """The status comes last, since another thread may save the record at any moment."""
+        self.val_loss, self.status = last_metrics["val_loss"], "finished"
 
     def outcome(self) -> str:
         if self.status == "finished":
@@ -127,7 +135,9 @@ class RunRecord(BaseRecord):
     val_stretches: list[Stretches] = []  # of the final loss; the first release lacks them
     val_fingerprint: str
     val_text_fingerprint: str | None = None  # the same under any tokenizer
+    tokenizer_sha256: str | None = None  # The first release lacks it.
     data_sources: dict[str, DataSource]
+    special_tokens: SpecialTokens | None = None  # of the pretrained model that it began as
     kernels: dict[str, list[str]] = {}  # by mixer, all that have trained it
     audit: AuditRecord | None = None  # the first release did not record it
 
@@ -140,8 +150,8 @@ class RunRecord(BaseRecord):
         return self.params_non_embedding - (self.params - self.params_used)
 
     def finish(self, last_metrics: dict[str, Any]) -> None:
-        super().finish(last_metrics)
         self.val_bits_per_byte = last_metrics["val_bits_per_byte"]
+        super().finish(last_metrics)
 
     def _result(self) -> str:
         return f"{super()._result()} ({self.val_bits_per_byte:.4f} bits per byte)"

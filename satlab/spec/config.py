@@ -59,9 +59,12 @@ def _target(value: str) -> str:
 
 
 Whole = Annotated[int, Field(strict=True), BeforeValidator(_whole)]
-Count = Annotated[Whole, Field(gt=0)]
+Count = Annotated[Whole, Field(gt=0, lt=2**63)]
+# These limits lie far above any real model. Beyond them, planning would take minutes or for ever.
+Extent = Annotated[Whole, Field(gt=0, le=2**24)]  # a width, a context or a vocabulary
+Several = Annotated[Whole, Field(gt=0, le=4096)]  # layers, heads, threads or machines
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
-CountOrAuto = Annotated[Count | None, BeforeValidator(_none_if_auto)]
+CountOrAuto = Annotated[Several | None, BeforeValidator(_none_if_auto)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
@@ -85,8 +88,8 @@ def _keys_of(spec: type) -> Any:
     """A section with a key for each field of a spec. Its numbers must be positive."""
     checked: dict[Any, Any] = {
         bool: StrictBool,
-        int: Count,
-        int | None: Count | None,
+        int: Extent,
+        int | None: Extent | None,
         float: Positive,
         float | None: Positive | None,
         str: Text,
@@ -105,7 +108,7 @@ def _keys_of(spec: type) -> Any:
 
 
 class Gate(_keys_of(GateSpec)):  # type: ignore[misc]
-    last_layers: Count | None = None
+    last_layers: Several | None = None
 
 
 class Plugin(BaseModel):
@@ -187,8 +190,8 @@ class Arch(_keys_of(ArchOptions)):  # type: ignore[misc]
 
 class Preset(Section):
     reference: Text
-    vocab_size: Count
-    seq_len: Count
+    vocab_size: Extent
+    seq_len: Extent
     batch_tokens: Count
     budget_tokens: Count
     adamw_lr: Positive
@@ -196,18 +199,18 @@ class Preset(Section):
 
 
 class Size(Section):
-    d_model: Count
-    layers: Count
-    heads: Count
-    kv_heads: Count
-    d_ff: Count
+    d_model: Extent
+    layers: Several
+    heads: Several
+    kv_heads: Several
+    d_ff: Extent
     preset: Preset
 
 
 class Pin(Section):
-    layers: Count | None = None
-    d_ff: Count | None = None
-    d_model: Count | None = None
+    layers: Several | None = None
+    d_ff: Extent | None = None
+    d_model: Extent | None = None
 
 
 class Match(Section):
@@ -224,11 +227,11 @@ class Match(Section):
 class BaseSize(Section):
     """What is left out is as in the run's own size. Heads keep their size, and d_ff its share."""
 
-    d_model: Count | None = None
-    layers: Count | None = None
-    heads: Count | None = None
-    kv_heads: Count | None = None
-    d_ff: Count | None = None
+    d_model: Extent | None = None
+    layers: Several | None = None
+    heads: Several | None = None
+    kv_heads: Several | None = None
+    d_ff: Extent | None = None
 
 
 class Param(Section):
@@ -253,7 +256,8 @@ class Source(Section):
     encoding: Text = "utf-8"
     separator: Text | None = None
     quotes: StrictBool | None = None
-    dtype: Literal["uint16", "uint32"] | None = None
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
+    rules: Literal[1, 2] = 1  # by which release's rules its files are found and read
     max_tokens: Count | None = None
     val_tokens: Annotated[Whole, Field(gt=1)] | None = None
 
@@ -272,7 +276,7 @@ class WeightedSource(Source):
 class Data(Source):
     name: Literal[SourceKind, "mix"]  # type: ignore[assignment]
     sources: dict[str, WeightedSource] = {}
-    workers: Count | None = None
+    workers: Several | None = None
 
     @property
     def weights(self) -> dict[str, Ratio]:
@@ -293,14 +297,14 @@ class Data(Source):
         if self.test_path:
             like = self.text_sources[0] if self.text_sources else self
             found.append(like.model_copy(update={"test_path": self.test_path}))
-        return found
+        return [one.model_copy(update={"rules": self.rules}) for one in found]
 
     def resolved_sources(self) -> dict[str, Source]:
         """The sources by name, each with its share of the limits that a mixture sets."""
         resolved, keys = {}, set(Source.model_fields)
         for name, weight in self.weights.items():
             own = self.sources.get(name, self).model_dump(include=keys)
-            own["test_path"] = own["test_path"] or self.test_path
+            own["test_path"], own["rules"] = own["test_path"] or self.test_path, self.rules
             if self.max_tokens and not own["max_tokens"]:
                 own["max_tokens"] = math.ceil(self.max_tokens * weight)
             if self.val_tokens and not own["val_tokens"]:
@@ -311,7 +315,7 @@ class Data(Source):
 
 class Tokenizer(Section):
     name: Literal["bpe", "gpt2", "cl100k", "o200k", "hf", "bytes"]
-    vocab_size: Count
+    vocab_size: Extent
     path: Text | None = None  # this and the next two are for hf only
     revision: Text | None = None
     separator: Text | None = None
@@ -328,7 +332,7 @@ class Imported(Section):
     """What was read from `pretrained` and has no key of its own, so that a run needs it no more."""
 
     sha256: Text | None  # of the weights; None where they were not fetched, as for `describe`
-    vocab_size: Count  # which may be padded beyond the tokenizer's
+    vocab_size: Extent  # which may be padded beyond the tokenizer's
     norm_eps: Positive
     head_size: Count | None
     tied_head: StrictBool
@@ -367,7 +371,7 @@ class Objective(Pluggable):
 
 
 class Batch(Section):
-    tokens: Count
+    tokens: Annotated[Whole, Field(gt=0, le=2**32)]
     micro: Count | None = None
 
 
@@ -441,7 +445,7 @@ class RunConfig(BaseConfig):
     param: Param = Param()
     data: Data
     tokenizer: Tokenizer
-    seq_len: Count
+    seq_len: Extent
     batch: Batch
     mask_documents: StrictBool = False
     z_loss: NonNegative = 0.0

@@ -6,6 +6,8 @@ from typing import Any
 
 import yaml
 
+from satlab.spec.yaml_reading import parse_yaml
+
 
 def escape_interpolation(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
@@ -31,7 +33,7 @@ def dump_config(config: dict[str, Any]) -> str:
 
 
 def load_config(content: bytes) -> Any:
-    return _map_text(yaml.safe_load(content), _unescape_interpolation)
+    return _map_text(parse_yaml(content), _unescape_interpolation)
 
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -1,6 +1,7 @@
 """A sweep file: the overrides that all arms share, the named arms, and a grid."""
 
 import json
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, StrictBool, ValidationError
 
 from satlab.config.compose import read_yaml
+from satlab.config.overrides import is_text_key
 from satlab.errors import SatlabError, suggest
 from satlab.files import bundled
 from satlab.runs.sweeps import Intent
@@ -31,14 +33,22 @@ class SweepFile(Intent):
     takes_archs: StrictBool = False  # whether each `arch` on the command line is a further arm
     margin: Positive | None = None
 
-    def grid_overrides(self) -> list[str]:
-        return [f"{key}={','.join(map(_spelling, values))}" for key, values in self.grid.items()]
+    def grid_overrides(self, text_keys: str) -> list[list[str]]:
+        """For each key, the lines that give its values. A comma does not divide a text key's."""
+        return [
+            [f"{key}={_spelling(value)}" for value in values]
+            if is_text_key(key, text_keys)
+            else [f"{key}={','.join(map(_spelling, values))}"]
+            for key, values in self.grid.items()
+        ]
 
 
 def _spelling(value: Any) -> str:
     """The value as it would be typed in an override."""
     if isinstance(value, list):
         return f"[{','.join(map(_spelling, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_spelling(one)}' for key, one in value.items())}}}"
     return value if isinstance(value, str) else json.dumps(value)
 
 
@@ -52,8 +62,14 @@ def find_sweep(name: str) -> Path:
     raise SatlabError(f"sweep={name} is neither a file nor a known sweep. {suggest(name, known)}")
 
 
-def read_sweep(path: Path) -> SweepFile:
-    content = read_yaml(path)
+def _is_text(text_keys: str, keys: tuple[str, ...]) -> bool:
+    if len(keys) == 2 and keys[0] == "grid":
+        return is_text_key(keys[1], text_keys)
+    return bool(keys) and keys[0] in ("baseline", "pairs", "claim", "claims", "forecast")
+
+
+def read_sweep(path: Path, text_keys: str = "") -> SweepFile:
+    content = read_yaml(path, partial(_is_text, text_keys))
     if not isinstance(content, dict):
         raise SatlabError(
             f"{path} must be a mapping, with arms and the other keys of a sweep file."

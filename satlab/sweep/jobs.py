@@ -80,6 +80,7 @@ def expand(
     multirun: bool,
 ) -> Jobs[AnyPlan]:
     """Every job is validated and matched here, before any of them starts."""
+    arguments = _with_trust_settled(composer, arguments)
     sweep_name, arguments = take_text(arguments, "sweep")
     seed_keys, arguments = take_seed_keys(arguments)
     command, faults = composer.parse(arguments)
@@ -136,11 +137,21 @@ def expand(
     return Jobs(distinct, is_sweep, list(dict.fromkeys(notes)), jobs, sweep, seeds)
 
 
+def _with_trust_settled(composer: Composer, arguments: Sequence[str]) -> Sequence[str]:
+    """`trust_plugins` is an order to the command, though `satlab distill` has it as a key too."""
+    trust, others = take_text(arguments, "trust_plugins")
+    if trust not in (None, "true", "false"):
+        raise SatlabError(f"trust_plugins={trust} is not valid: it should be true or false.")
+    if composer.received:
+        composer.received.settle(is_trusted=trust == "true")
+    return others if composer.command == TRAIN else arguments
+
+
 def _combine(
     composer: Composer, sweep_name: str | None, command: list[Override], seed_keys: dict[str, str]
 ) -> tuple[list[Combination], SweepFile | None, Seeds | None]:
     path = find_sweep(sweep_name) if sweep_name is not None else None
-    sweep = read_sweep(path) if path else None
+    sweep = read_sweep(path, composer.command.text_keys) if path else None
     if sweep and sweep.command != composer.command.name:
         raise SatlabError(
             f"{path} is a sweep for `satlab {sweep.command}`. Its key `command` says so."

@@ -1,12 +1,13 @@
 """Stack a sweep file's overrides and the command line's, and multiply out their choices."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from satlab.config.compose import Composer
-from satlab.config.overrides import Override, text_override
+from satlab.config.overrides import MAX_JOBS, Override, text_override
 from satlab.errors import SatlabError
 from satlab.sweep.file import SweepFile
 
@@ -40,7 +41,9 @@ def from_command(composer: Composer, command: list[Override]) -> Iterator[Combin
             else one
             for one in command
         ]
-    return _combinations(composer, {one.key: one for one in (*unset, *command)}, {})
+    stack = {one.key: one for one in (*unset, *command)}
+    _check_count(_count(stack))
+    return _combinations(composer, stack, {})
 
 
 def from_sweep(
@@ -50,14 +53,13 @@ def from_sweep(
         group: Override(group, (f"{group}={choice}",))
         for group, choice in composer.default_choices().items()
     }
-    for (rung, scale), (name, arm) in product(
-        (sweep.rungs or {"": []}).items(), sweep.arms.items()
-    ):
+    common, grid = _read_layer(composer, path, sweep.common), _read_grid(composer, path, sweep)
+    rungs = sweep.rungs or {"": []}
+    _check_count(len(rungs) * len(sweep.arms))
+    jobs = 0
+    for (rung, scale), (name, arm) in product(rungs.items(), sweep.arms.items()):
         stack = _push({}, [text_override("study", path.stem), text_override("arm", name)])
-        common, scaled, own, grid = (
-            _read_layer(composer, path, lines)
-            for lines in (sweep.common, scale, arm, sweep.grid_overrides())
-        )
+        scaled, own = _read_layer(composer, path, scale), _read_layer(composer, path, arm)
         _check_label_stays_true(name, own, command)
         chosen_beside: dict[str, Override | None] = {}
         for layer in (common, scaled, own, grid):
@@ -75,7 +77,9 @@ def from_sweep(
             stack = {key: one for key, one in stack.items() if key not in WIDTHS}
         if sweep.tune and (both := sorted(sweep.tune.grids.keys() & stack.keys())):
             raise SatlabError(f"{path} both sets and tunes {both[0]}. Remove one or the other.")
-        for one in _combinations(composer, _push(stack, command), written_for):
+        stack = _push(stack, command)
+        _check_count(jobs := jobs + _count(stack))
+        for one in _combinations(composer, stack, written_for):
             yield one._replace(swept={"rung": rung} | one.swept) if sweep.rungs else one
 
 
@@ -115,6 +119,25 @@ def _read_layer(composer: Composer, path: Path, lines: list[str]) -> list[Overri
     return layer
 
 
+def _read_grid(composer: Composer, path: Path, sweep: SweepFile) -> list[Override]:
+    choices: dict[str, tuple[str, ...]] = {}
+    for lines in sweep.grid_overrides(composer.command.text_keys):
+        for one in _read_layer(composer, path, lines):
+            choices[one.key] = (*choices.get(one.key, ()), *one.choices)
+    return [Override(key, lines) for key, lines in choices.items()]
+
+
+def _count(stack: Stack) -> int:
+    return math.prod(len(one.choices) for one in stack.values())
+
+
+def _check_count(jobs: int) -> None:
+    if jobs > MAX_JOBS:
+        raise SatlabError(
+            f"This sweep has at least {jobs:,} jobs, and the limit is {MAX_JOBS:,}. Split it up."
+        )
+
+
 def _check_label_stays_true(name: str, arm: list[Override], command: list[Override]) -> None:
     archs = {one.choices for one in (*arm, *command) if one.key == "arch"}
     if len(archs) > 1 and all(any(one.key == "arch" for one in side) for side in (arm, command)):
@@ -151,5 +174,5 @@ def _combinations(
 
 
 def _shown(value: str) -> str:
-    """Hydra capitalises a swept true or false."""
-    return value.lower() if value in ("True", "False") else value
+    """Hydra capitalises a swept true or false, and text has been put in quotes."""
+    return value.lower() if value in ("True", "False") else value.strip('"')

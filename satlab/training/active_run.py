@@ -4,6 +4,7 @@ import secrets
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import RLock
 from typing import Any, Generic
 
 import torch
@@ -19,6 +20,8 @@ from satlab.runtime.world import World
 from satlab.spec.plan import SomePlan
 from satlab.training.settings import Settings
 
+_SAVING = RLock()  # The watchdog's thread saves the record too.
+
 
 @dataclass(frozen=True)
 class ActiveRun(Generic[SomePlan]):
@@ -32,8 +35,9 @@ class ActiveRun(Generic[SomePlan]):
 
     def save_record(self) -> None:
         if self.claim:
-            self.claim.check()
-            self.folder.write_record(self.record)
+            with _SAVING:
+                self.claim.check()
+                self.folder.write_record(self.record)
 
 
 def new_record(

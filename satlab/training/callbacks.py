@@ -34,8 +34,11 @@ class Guarded(Callback):
 
     def __init__(self, plugin: PluginSpec) -> None:
         self.plugin = plugin
+        make = load_target(plugin)
+        # A stored config could name any class of any library, with any arguments.
+        is_other_class = isinstance(make, type) and not issubclass(make, Callback)
         with blamed_on(plugin, "could not be built"):
-            self.inner = load_target(plugin)(**plugin.options)
+            self.inner: Any = None if is_other_class else make(**plugin.options)
         if not isinstance(self.inner, Callback) or isinstance(self.inner, SavesCheckpoints):
             raise SatlabError(
                 f"{plugin.class_name} in {plugin.source} must be a lightning.pytorch.Callback, "

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 
 from satlab.errors import SatlabError
+from satlab.figures import save_figure
 from satlab.files import atomic_write, safe_name
 from satlab.log import log
 from satlab.spec.config import RunConfig
@@ -68,4 +69,4 @@ def _plot(found: Coordinates, title: str, path: Path) -> None:
             axes.yaxis.set_minor_formatter("")
         figure.axes[0].set_ylabel("mean absolute value")
         figure.legend(figure.axes[0].lines, list(found.sizes), loc="outside right center")
-        figure.savefig(file, format="png", dpi=100)
+        save_figure(figure, file, "png", dpi=100)

@@ -111,10 +111,11 @@ def _finish_from_metrics(run: ActiveRun) -> None:
 
 
 def _mark_failed(run: ActiveRun, reason: str) -> None:
+    """The watchdog exits after this, perhaps before the main thread has saved another status."""
     if run.record.status == "running":
         run.record.status, run.record.reason = "failed", reason
-        with suppress(OSError, LostClaim):  # the disk may be full, and the first error says so
-            run.save_record()
+    with suppress(OSError, LostClaim):  # the disk may be full, and the first error says so
+        run.save_record()
 
 
 def _mark_interrupted(run: ActiveRun) -> None:

@@ -6,6 +6,7 @@ from satlab.data.prepare import prepare
 from satlab.data.summary import repeats
 from satlab.data.tokenizers.stored import save_tokenizer
 from satlab.errors import SatlabError
+from satlab.interop.special_tokens import read_special_tokens
 from satlab.interop.weights import check_pretrained
 from satlab.kernels.check import PLAIN
 from satlab.log import log
@@ -134,6 +135,8 @@ def _new_record(task: Task[RunPlan], corpus: Corpus, world: World, settings: Set
         },
         val_fingerprint=corpus.val_fingerprint,
         val_text_fingerprint=corpus.val_text_fingerprint(),
+        tokenizer_sha256=corpus.manifest.tokenizer_sha256,
+        special_tokens=read_special_tokens(plan.config) if plan.config.pretrained else None,
         data_sources=_data_sources(corpus),
     )
 

@@ -17,7 +17,7 @@ class StepLog:
     def open(self) -> None:
         run = self._run
         if run.plan.config.logger.name == "wandb" and run.world.is_leader:
-            self._wandb = WandbLog(run.folder, run.plan.config, run.record)
+            self._wandb = WandbLog(run.folder, run.plan.config, run.record, run.save_record)
             self._wandb.begin_training()
 
     def show_progress(self, step: int) -> None:

@@ -1,17 +1,20 @@
 """Mirror a run's metrics in one W&B run, online or offline."""
 
 import os
+import secrets
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, Literal
 
 import wandb
 
-from satlab.errors import summarise
+from satlab.errors import SatlabError, counted, summarise
 from satlab.log import log
+from satlab.runs.claims import claim
+from satlab.runs.evaluations import saved_findings
 from satlab.runs.folder import RunFolder
 from satlab.runs.metrics import Record
 from satlab.runs.record import BaseRecord
@@ -20,14 +23,24 @@ from satlab.spec.config import BaseConfig
 LOSSES = ("train_loss", "val_loss")
 AXES = ("tokens", "flops")
 MAX_JOB_TYPE, MAX_GROUP = 64, 128
+START_SECONDS = 30  # which a node without internet waits before it goes offline
+COUNTING_WAITS = (0, 2, 8)  # in seconds, for W&B to count what it has received
 UPLOAD_SECONDS = 60  # at the end; W&B itself would wait for a server that is down for ever
 
 
 class WandbLog:
     """metrics.jsonl is the record, so no fault of W&B's stops the training."""
 
-    def __init__(self, folder: RunFolder, config: BaseConfig, record: BaseRecord) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: BaseConfig,
+        record: BaseRecord,
+        save_record: Callable[[], None] | None = None,
+    ) -> None:
+        """Only the holder of the run's claim gives `save_record`."""
         self._folder, self._config, self._record = folder, config, record
+        self._save_record = save_record or self._save_id
         self._run: wandb.Run | None = None
 
     def begin_training(self) -> None:
@@ -36,40 +49,82 @@ class WandbLog:
         for stale in self._folder.path.glob("wandb/offline-run-*"):
             shutil.rmtree(stale)
         with self._tolerated():
-            self._run = run = self._start()
-            self._first_new_step = run.step  # online, the server keeps what it already has
-            run.define_metric("*", step_metric="step")
-            for loss in LOSSES:
-                for axis in AXES:
-                    run.define_metric(f"by_{axis}/{loss}", step_metric=axis)
+            self._open(self._start())
+        self._log_earlier_steps()
+
+    def add_evaluations(self, step: int) -> None:
+        """Write a complete summary, since an offline upload replaces the earlier one."""
+        with self._tolerated():
+            self._open(run := self._start())
+            if not run.offline:
+                self._log_earlier_steps()
+            run.summary.update(self._summary(step))
+        self.finish(self._record.status, {})
+
+    def upload(self) -> int:
+        """Send what W&B lacks, and return that number of steps. Raises what W&B does."""
+        try:
+            run = self._init_online()
+            self._open(run)
+            records = self._folder.metrics.read()
+            new = [record for record in records if record["step"] >= self._first_new_step]
+            for record in new:
+                run.log(_with_axes(record), step=record["step"], commit=True)
+            run.summary.update(self._summary(self._record.checkpoint_step))
+            run.summary["status"] = self._record.status
+            path = run.path
+            run.finish(exit_code=0 if self._record.status in ("finished", "running") else 1)
+        except BaseException:
+            _release()
+            raise
+        self._check_upload(path, len(records))
+        return len(new)
+
+    def _check_upload(self, path: str, steps: int) -> None:
+        """W&B's client gives up on a lost part without an error, and no step can be replaced."""
+        for wait in COUNTING_WAITS:
+            time.sleep(wait)
+            held = wandb.Api(timeout=UPLOAD_SECONDS).run(path).history_line_count
+            # A run that has gone back to a checkpoint is behind W&B for a while.
+            if held == steps or (held > steps and not self._record.is_done):
+                return
+        raise SatlabError(
+            f"W&B's run {path} holds {counted(held, 'step')}, and metrics.jsonl {steps:,}. If that "
+            "stays so, delete the run in W&B and repeat this command."
+        )
+
+    def _open(self, run: wandb.Run) -> None:
+        """A resumed run loses its metrics' definitions, unless they are sent again."""
+        self._run = run
+        # The server keeps what it has. `run.step` would say 0 until a first step is logged.
+        self._first_new_step = run.summary.get("_step", -1) + 1 if run.resumed else 0
+        run.define_metric("*", step_metric="step")
+        for loss in LOSSES:
+            for axis in AXES:
+                run.define_metric(f"by_{axis}/{loss}", step_metric=axis)
+
+    def _log_earlier_steps(self) -> None:
         for earlier in self._folder.metrics.read():
             self.log(earlier)
 
-    def add_evaluations(self, metrics: dict[str, float], files: Sequence[Path]) -> None:
-        """Write a complete summary, since an offline upload replaces the earlier one."""
-        with self._tolerated():
-            self._run = run = self._start()
-            kinds: dict[str, Any] = {".png": wandb.Image, ".html": wandb.Html}
-            media = {
-                f"eval/{path.name.replace('.', '_')}": kinds[path.suffix](str(path))
-                for path in files
-                if path.suffix in kinds
-            }
-            figures = {f"eval/{name}": value for name, value in metrics.items()}
-            for last in self._folder.metrics.read()[-1:]:
-                figures |= last
-            run.summary.update(figures | media)
-        self.finish(self._record.status, {})
+    def _summary(self, step: int) -> dict[str, Any]:
+        """The last step's figures, and the evaluations of that step's checkpoint."""
+        findings = saved_findings(self._folder, step)
+        summary: dict[str, Any] = {}
+        for name, finding in findings.items():
+            summary |= {f"eval/{key}": one for key, one in finding.get("metrics", {}).items()}
+            for suffix, kind in (("png", wandb.Image), ("html", wandb.Html)):
+                if (path := self._folder.eval / f"{name}.{suffix}").exists():
+                    summary[f"eval/{path.name.replace('.', '_')}"] = kind(str(path))
+        for last in self._folder.metrics.read(most=2)[-1:]:
+            summary |= last
+        return summary
 
     def log(self, record: Record) -> None:
         if not self._run or record["step"] < self._first_new_step:
             return
-        # A W&B metric has one x-axis, so each loss is logged once more for each further axis.
-        copies = {
-            f"by_{axis}/{loss}": record[loss] for loss in LOSSES if loss in record for axis in AXES
-        }
         with self._tolerated():
-            self._run.log(record | copies, step=record["step"], commit=True)
+            self._run.log(_with_axes(record), step=record["step"], commit=True)
 
     def finish(self, status: str, figures: Record) -> None:
         if not self._run:
@@ -80,7 +135,12 @@ class WandbLog:
             self._run.finish(exit_code=0 if status == "finished" else 1)
             if offline:
                 files = shlex.quote(str(self._folder.path / "wandb"))
-                log.info(f"W&B ran offline. To upload: wandb sync {files}/offline-run-*")
+                study = self._folder.path.parent
+                keys = shlex.join([f"study={study.name}", f"runs_dir={study.parent}"])
+                log.info(
+                    f"W&B ran offline. To upload the study: satlab sync {keys}\n"
+                    f"Or this run alone: wandb sync {files}/offline-run-*"
+                )
 
     @contextmanager
     def _tolerated(self) -> Iterator[None]:
@@ -92,8 +152,7 @@ class WandbLog:
                 f"Warning: W&B has stopped ({summarise(error)}). satlab goes on, and the run's "
                 "folder has every figure.",
             )
-            with suppress(Exception):
-                wandb.teardown()  # so that a sweep's next job gets a new service
+            _release()
 
     def _start(self) -> wandb.Run:
         mode = self._config.logger.mode
@@ -103,7 +162,7 @@ class WandbLog:
             return self._init("offline")
         try:
             if wandb.login(prompt=False, verify=False):
-                run = self._init("online")
+                run = self._init_online()
                 log.info(f"W&B: {run.url}")
                 return run
             if mode == "online":
@@ -111,6 +170,29 @@ class WandbLog:
         except wandb.Error as error:
             log.warning(f"Warning: W&B did not start online, so it runs offline. It said: {error}")
         return self._init("offline")
+
+    def _save_id(self) -> None:
+        record = self._record
+        with claim(self._folder.home, record.seed, record.arm_hash):
+            stored = self._folder.read_any_record()
+            self._folder.write_record(stored.model_copy(update={"wandb_id": record.wandb_id}))
+
+    def _init_online(self) -> wandb.Run:
+        """W&B refuses a deleted run's id for ever, so such a run gets a new one."""
+        try:
+            return self._init("online")
+        except wandb.Error as error:
+            _release()
+            if "deleted" not in str(error):
+                raise
+        self._record.wandb_id = secrets.token_hex(6)
+        self._save_record()
+        log.info(f"W&B's run has been deleted, so this one is now {self._record.wandb_id}.")
+        try:
+            return self._init("online")
+        except wandb.Error:
+            _release()
+            raise
 
     def _init(self, mode: Literal["online", "offline", "disabled"]) -> wandb.Run:
         config, record = self._config, self._record
@@ -140,8 +222,25 @@ class WandbLog:
             mode=mode,
             resume="allow" if mode == "online" else None,
             reinit="create_new",
-            settings=wandb.Settings(silent=True, console="off", finish_timeout=UPLOAD_SECONDS),
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                finish_timeout=UPLOAD_SECONDS,
+                init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", START_SECONDS)),
+            ),
         )
+
+
+def _with_axes(record: Record) -> Record:
+    """A W&B metric has one x-axis, so each loss is logged once more for each further axis."""
+    losses = [loss for loss in LOSSES if loss in record]
+    return record | {f"by_{axis}/{loss}": record[loss] for loss in losses for axis in AXES}
+
+
+def _release() -> None:
+    """After a failure, W&B's service keeps the run's id, and would refuse it as being in use."""
+    with suppress(Exception):
+        wandb.teardown()
 
 
 def _offline_by_wandb_settings() -> bool:

@@ -13,6 +13,7 @@ class Hub(ThreadingHTTPServer):
         self.name, self.url = name, f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches = {}, {}
         self.downloads, self.withheld = [], set()
+        self.bytes_sent, self.refusals = 0, []  # The next requests get these statuses.
 
     def commit(self, files, *branches):
         """`files` are bytes, by path."""
@@ -33,6 +34,8 @@ def _entries(files):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
+        if hub.refusals:
+            return self._send(hub.refusals.pop(), {})
         pattern = r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?"
         match = re.fullmatch(pattern, url.path)
         if not match or unquote(match[1]) != hub.name:
@@ -76,6 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
+            self.server.bytes_sent += len(body)
             self.wfile.write(body)
 
     def log_message(self, *_):

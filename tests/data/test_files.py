@@ -1,7 +1,10 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -52,6 +55,10 @@ TEXT_FORMATS = {
     "strings.json": json.dumps(TEXTS).encode() + b"\n",
     "a.csv": as_table(","),
     "a.tsv": as_table("\t"),
+    "semicolons.csv": as_table(";"),
+    "tabs.csv": as_table("\t"),
+    "capitals.csv": as_table(",").replace(b"id,text", b"ID,TEXT", 1),
+    "spaced.csv": re.sub(rb'(?m)^(\d+),"', rb'\1, "', as_table(",")),
     "a.txt": "".join(f"{text}\n=====\n" for text in TEXTS).encode(),
 }
 FORMATS = TEXT_FORMATS | {
@@ -62,6 +69,8 @@ FORMATS = TEXT_FORMATS | {
 PACKINGS = {
     "": bytes,
     ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
     ".zst": lambda content: pa.compress(content, "zstd", asbytes=True),
 }
 SAVED = {
@@ -162,7 +171,11 @@ BAD_FILES = [
     ("a.json", b'[\n"a",\n"b" "c"]', r"a\.json, line 3: this is not valid JSON"),
     ("a.csv", b'id,text\n1,"two\nlines"\n2,a,b\n', r"a\.csv, line 4: the row has 3 fields"),
     ("a.csv", b'id,text\n1,fine\n2,"open\n3,more\n', r"a\.csv, line 3: this is not valid CSV"),
-    ("a.csv", as_table(";"), r"'id;text'.* set data\.separator"),
+    ("a.csv", as_table(":"), r"'id:text'.* set data\.separator"),
+    ("a.csv", b"id;body\n1;a\n", "The columns are: 'id', 'body'"),
+    ("a.jsonl.gz", b"version https://git-lfs.github.com/spec/v1\n", "only a Git LFS pointer"),
+    ("a.jsonl.xz", lzma.compress(JSON_LINES)[:-200], r"a\.jsonl\.xz is damaged or cut short"),
+    ("a.tar.gz", GOOD, "Unpack the archive"),
     ("a.jsonl.gz", gzip.compress(JSON_LINES)[:-200], r"a\.jsonl\.gz is damaged or cut short"),
     ("a.jsonl.zst", PACKINGS[".zst"](JSON_LINES)[:-200], r"a\.jsonl\.zst is damaged or cut short"),
     ("a.parquet", FORMATS["a.parquet"][:-200], r"a\.parquet could not be read"),
@@ -177,6 +190,20 @@ def test_a_bad_file_is_named_and_leaves_nothing(read, name, content, message):
     with pytest.raises(SatlabError, match=message):
         read(name, content)
     assert not folders_in_cache()
+
+
+@pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather])
+def test_columns_that_are_not_in_use_make_no_difference(prepare_files, write):
+    meta = pa.array([[("url", "page")]] * len(TEXTS), pa.map_(pa.string(), pa.string()))
+    name = "a.parquet" if write is parquet.write_table else "a.arrow"
+    write(pa.table({"TEXT": TEXTS, "meta": meta}), name)
+    assert_holds_the_texts(prepare_files(name))
+
+
+def test_spaces_after_commas_are_text_unless_the_header_has_them_too(read):
+    rows = "".join(f"{number}, {text}\n" for number, text in enumerate(prose(50)))
+    assert texts_of(read("a.csv", f"id,text\n{rows}".encode()), "train")[0][0] == " "
+    assert texts_of(read("a.csv", f"id, text\n{rows}".encode()), "train")[0][0] == "0"
 
 
 def test_a_missing_column_lists_those_of_a_parquet_file(read):
@@ -250,7 +277,7 @@ def test_notes_and_origin_follow_the_files_as_they_are_named_now(prepare_files):
     Path("old/b").rename("old/train")
     Path("old").rename("new")
     Path("new/train/1.jsonl").touch()
-    after = prepare_files("new")
+    after = prepare_files("new", "data.rules=1")
     assert after.fingerprint == before.fingerprint
     assert "/new " in prepared(after).origin
     notes = " ".join(prepared(after).notes)

@@ -57,7 +57,7 @@ def test_validation_from_its_own_files(prepare_files):
     write_jsonl("data/valid.jsonl", texts[48:])
     corpus = prepare_files("data", "data.val_path=data/valid.jsonl")
     assert (texts_of(corpus, "train"), texts_of(corpus, "val")) == (texts[:48], texts[48:])
-    assert "Training also reads valid.jsonl" in prepared(prepare_files("data")).notes[0]
+    assert prepare_files("data").fingerprint == corpus.fingerprint
 
 
 @pytest.mark.parametrize("is_cut_up", [False, True])

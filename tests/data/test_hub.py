@@ -27,8 +27,9 @@ configs:
 COMMAND = """
 import sys
 from satlab.commands.cli import main
-from satlab.data import text_job
+from satlab.data import hub, text_job
 
+hub.WAITS, hub.TIMEOUT_SECONDS = (0, 0), 3
 text_job.SECONDS_BETWEEN_SAVES = 0
 sys.exit(main(["prepare", "cache_dir=cache", "tokenizer=bytes", *sys.argv[1:]]))
 """
@@ -107,7 +108,7 @@ def test_a_broken_download_resumes_on_the_revision_that_it_began_with(run, finew
     hub.withheld.add("sample/100BT/006_00000.parquet")
     result = run(hub, *options)
     assert result.returncode == 2
-    assert "file 7 of 12 could not be read" in result.stderr
+    assert "006_00000.parquet could not be read" in result.stderr
     hub.withheld.clear()
     hub.downloads.clear()
     hub.commit({"README.md": FINEWEB_CARD, "sample/100BT/0.parquet": as_parquet(prose(9))})
@@ -137,6 +138,45 @@ def test_a_template_a_tag_and_a_validation_split(run):
     assert (texts_of(corpus, "train"), texts_of(corpus, "val")) == (texts[:25], texts[25:])
     assert prepared(corpus).revision == tagged
     assert "PleIAs/SYNTH train could not be read (RevisionNotFoundError" in unknown.stderr
+
+
+@pytest.mark.slow
+def test_a_busy_hub_is_waited_for_and_only_the_text_is_downloaded(run):
+    rows = [{"text": text, "image": os.urandom(20_000)} for text in prose(300)]
+    with serving("a/b") as hub:
+        hub.commit({"train.parquet": as_parquet(rows)})
+        hub.refusals = [429] * 3
+        assert "The Hub limits requests" in run(hub, "data=hf", "data.path=a/b").stderr
+        hub.refusals = [503, 429]
+        result = run(hub, "data=hf", "data.path=a/b")
+    assert (result.returncode, "The Hub answered 429" in result.stderr) == (0, True)
+    assert hub.bytes_sent < 0.1 * 300 * 20_000
+
+
+@pytest.mark.slow
+def test_a_hub_that_never_answers_times_out(run):
+    with Hub("a/b") as hub:  # It listens, and never serves.
+        assert "Check the network" in run(hub, "data=hf", "data.path=a/b").stderr
+
+
+@pytest.mark.parametrize("where", ["folder", pytest.param("hub", marks=pytest.mark.slow)])
+def test_packed_json_whose_other_columns_differ_is_read_as_text(run, prepare, where):
+    texts = [*prose(100), "2020-01-01"]
+    files = {}
+    for number, (own, meta) in enumerate([(texts[:-1], {"url": 1}), (texts[-1:], "other")]):
+        lines = "".join(json.dumps({"text": text, "meta": meta}) + "\n" for text in own)
+        files[f"train-{number}.jsonl.zst"] = pa.compress(lines.encode(), "zstd", asbytes=True)
+    if where == "hub":
+        with serving("a/b") as hub:
+            hub.commit(files)
+            assert run(hub, "data=hf", "data.path=a/b").returncode == 0
+        corpus = only_corpus("hf")
+    else:
+        Path("copy").mkdir()
+        for name, content in files.items():
+            Path("copy", name).write_bytes(content)
+        corpus = prepare("data=hf", "data.path=copy", "tokenizer=bytes")
+    assert sorted(texts_of(corpus, "train") + texts_of(corpus, "val")) == sorted(texts)
 
 
 def test_a_folder_laid_out_like_the_hub(prepare, prepare_files, satlab):

@@ -1,12 +1,22 @@
+import gzip
+import re
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from satlab.data import token_job
 from satlab.data.batches import TrainingBatches
+from satlab.data.shards import Split, TokenStream
+from satlab.data.sources.token_formats import describe_shard
 from satlab.errors import SatlabError
+from satlab.spec.config import Source
 from tests.data.helpers import folders_in_cache, ids_of, prepared, prose, texts_of
+from tests.interop.helpers import save_checkpoint
 
 TEXTS = prose(200)
 
@@ -21,7 +31,17 @@ def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
     return header.tobytes() + ids.astype(dtype).tobytes()
 
 
+def megatron(name, ids, dtype="<i4", code=4):
+    lengths = np.diff(np.flatnonzero(ids == 256), prepend=-1).astype("<i4")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(lengths) + 1)
+    Path(f"{name}.idx").write_bytes(header + lengths.tobytes() + bytes(16 * len(lengths) + 8))
+    ids.astype(dtype).tofile(f"{name}.bin")
+
+
 WRITERS = {
+    "megatron": megatron,
+    "megatron, 16 bits": lambda name, ids: megatron(name, ids, "<u2", 8),
+    "dolma": lambda name, ids: ids.astype("<u2").tofile(f"{name}.npy"),
     "nanogpt": lambda name, ids: ids.astype("<u2").tofile(f"{name}.bin"),
     "llm.c": lambda name, ids: Path(f"{name}.bin").write_bytes(llm_c(ids)),
     "llm.c, 32 bits": lambda name, ids: Path(f"{name}.bin").write_bytes(
@@ -78,6 +98,66 @@ def test_the_width_of_bare_ids_is_asked_for(prepare_tokens):
     assert texts_of(prepare_tokens("data.dtype=uint32"), "train")[:9] == TEXTS[:9]
 
 
+def read_ids(path, vocab_size, dtype=None):
+    shard = describe_shard(path, Source(name="tokens", dtype=dtype, rules=2), vocab_size)
+    stream = TokenStream(Path(), Split(shards=[shard], sha256=""), vocab_size)
+    return stream.read(0, len(stream))
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from([257, 2048, 50_257, 128_256]),
+    st.sampled_from(["<u2", "<u4", "<i4", "<i8"]),
+    st.sampled_from([None, "uint16", "uint32", "int64"]),
+    st.integers(0, 2**32),
+)
+def test_bare_ids_are_read_rightly_or_not_at_all(tmp_path_factory, vocab, stored, said, seed):
+    """Also after following the advice."""
+    path, draws = tmp_path_factory.mktemp("ids") / "a.bin", np.random.default_rng(seed)
+    ids = draws.integers(min(vocab, np.iinfo(stored).max), size=draws.integers(200, 999))
+    ids.astype(stored).tofile(path)
+    try:
+        found = read_ids(path, vocab, said)
+    except SatlabError as error:
+        if not (advice := re.search(r"Set data\.dtype=(\w+)", str(error))):
+            assert np.dtype(said or "<u4").itemsize > np.dtype(stored).itemsize
+            return
+        found = read_ids(path, vocab, advice[1])
+    assert found.tolist() == ids.tolist()
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(list(WRITERS)), st.integers(0, 140), st.binary(max_size=4), st.booleans())
+def test_a_damaged_start_gives_ids_or_a_message(tmp_path_factory, layout, at, junk, is_cut):
+    folder = tmp_path_factory.mktemp("ids")
+    WRITERS[layout](str(folder / "a"), ids_for(TEXTS[:3]))
+    *_, damaged = paths = sorted(folder.iterdir())
+    content = damaged.read_bytes()
+    damaged.write_bytes(content[:at] + junk + (b"" if is_cut else content[at + len(junk) :]))
+    try:
+        assert read_ids(paths[0], 257).max() <= 256
+    except SatlabError as error:
+        assert str(folder) in str(error)
+
+
+def test_megatrons_prefix_names_the_pair(prepare_tokens):
+    megatron("data/web_text_document", ids_for(TEXTS))
+    paths = ("data", "data/web_text_document", "data/web_text_document.*")
+    assert len({prepare_tokens(f"data.path={path}").fingerprint for path in paths}) == 1
+
+
+def test_a_separator_that_never_occurs_is_named(prepare_tokens, satlab):
+    save_checkpoint("model", starts_with_bos=True)
+    write("data/all", np.where(ids_for(TEXTS) == 256, 1, ids_for(TEXTS)))
+    keys = ["tokenizer=hf", "tokenizer.path=model"]
+    with pytest.raises(SatlabError, match=r"set 'tokenizer\.separator=<s>'"):
+        prepare_tokens(*keys)
+    assert prepared(prepare_tokens(*keys, "tokenizer.separator=<s>")).train_tally.documents > 190
+    assert "does not occur" in " ".join(prepared(prepare_tokens()).notes)
+    masked = ["data=tokens", "data.path=data", "tokenizer=bytes", "mask_documents=true"]
+    assert "mask_documents=true would do nothing" in satlab("prepare", *masked).err
+
+
 def test_a_changed_file_gives_a_new_fingerprint(prepare_tokens):
     write("data/all", ids_for(TEXTS))
     before = prepare_tokens()
@@ -96,6 +176,11 @@ BAD_FILES = {
     "a.npy is cut short": lambda: (
         np.save("whole", IDS) or Path("data/a.npy").write_bytes(Path("whole.npy").read_bytes()[:-8])
     ),
+    "a.bin holds text": lambda: Path("data/a.bin").write_text(" ".join(TEXTS)),
+    "is a zip archive": lambda: torch.save(torch.tensor(IDS), "data/a.bin"),
+    "is a compressed file": lambda: Path("data/a.bin").write_bytes(gzip.compress(IDS.tobytes())),
+    "Unpack them first": lambda: Path("data/a.bin.gz").write_bytes(gzip.compress(IDS.tobytes())),
+    "its index counts": lambda: megatron("data/a", IDS) or write("data/a", IDS),
     "holds float64": lambda: np.save("data/a", IDS / 2),
     "For text, use data=files": lambda: Path("data/a.txt").write_text("text"),
 }

@@ -22,16 +22,21 @@ class Columns:
         in_text = [name for _, name in self._template if name] or [options.column]
         self.names = list(dict.fromkeys([*in_text, *filter(None, [options.group_by])]))
 
-    def check(self, found: Collection[str]) -> None:
-        for name in self.names:
-            if name not in found:
-                listed = ", ".join(repr(one[:60]) for one in list(found)[:MAX_LISTED])
-                key = "data.template" if self._template else "data.column"
-                raise BadRecord(
-                    f"there is no column {name!r}. The columns are: {listed or 'none'}. "
-                    f"Set {'data.group_by' if name == self._group_by else key}, or narrow "
-                    "data.path if this file is no part of the corpus."
-                )
+    def locate(self, found: Collection[str]) -> dict[str, str]:
+        """Each column in use, as the file spells it. TEXT stands for text, if nothing else does."""
+        return {name: name if name in found else self._alike(name, found) for name in self.names}
+
+    def _alike(self, name: str, found: Collection[str]) -> str:
+        alike = [one for one in found if one.casefold() == name.casefold()]
+        if len(alike) == 1:
+            return alike[0]
+        listed = ", ".join(repr(one[:60]) for one in list(found)[:MAX_LISTED])
+        key = "data.template" if self._template else "data.column"
+        raise BadRecord(
+            f"there is no column {name!r}. The columns are: {listed or 'none'}. "
+            f"Set {'data.group_by' if name == self._group_by else key}, or narrow "
+            "data.path if this file is no part of the corpus."
+        )
 
     def document(self, row: Any) -> tuple[str, str | None]:
         """The text and group of a row, or of a bare text."""
@@ -41,7 +46,7 @@ class Columns:
             row = {"text": row} if isinstance(row, str) else row
             if not isinstance(row, dict):
                 raise BadRecord(f"this is {_shown(row)}, and no object with named fields.")
-            self.check(row)
+            row = {name: row[theirs] for name, theirs in self.locate(row).items()}
             text = self._fill_template(row) if self._template else self._text(row)
             group = (_scalar(row, self._group_by) or None) if self._group_by else None
         if len(text) > MAX_RECORD_CHARS:

@@ -1,110 +1,113 @@
-"""Rows through `datasets`: data sets on the Hub, and Parquet and Arrow files."""
+"""Data sets on the Hub, or in a folder laid out like one.
 
-import glob
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+`datasets` finds a split's files. satlab's own readers take those that they can, since `datasets`
+guesses types and fails over columns that are not in use.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
-from satlab.data.sources.columns import BadRecord, Columns
+from satlab.data.hub import ask_hub, unreadable
+from satlab.data.paths import repeated
+from satlab.data.sources.columnar import BATCH_ROWS, documents_of
+from satlab.data.sources.columns import Columns
+from satlab.data.sources.files import file_format, read_file
+from satlab.data.sources.opening import Location
 from satlab.data.sources.text import Records, TextSource
-from satlab.data.sources.text_formats import COMPRESSIONS, open_bytes
-from satlab.errors import Resumable, SatlabError, summarise
+from satlab.errors import SatlabError, suggest
 from satlab.spec.config import Source
 
-BATCH_ROWS = 64
-HUB_REMEDY = "Check the names, the network and `hf auth login`."
+OWN_FORMATS = {"json", "jsonl", "csv", "tsv", "parquet", "arrow"}
+# With any of these, a data set's card says how its files are to be read.
+CARD_OPTIONS = ("field", "filters", "column_names", "names", "skiprows")
+LIBRARY_RETRIES = 3  # `datasets` itself would try for 20 minutes.
 
 
 def open_hub(options: Source, split: str, revision: str | None) -> TextSource:
     """One part for each of the split's files. `revision` is resolved to a commit, once."""
-    path, columns = str(options.path), Columns(options)
+    path = str(options.path)
     name = " ".join(filter(None, [path, options.subset, split]))
-    with _library_errors(name, HUB_REMEDY):
-        commit = _commit(path, revision)
-        dataset = _stream(path, name=options.subset, split=split, revision=commit)
-
-    def read_shard(index: int) -> Records:
-        where = f"{name}, file {index + 1} of {dataset.num_shards}"
-        with _library_errors(where, "If that was the network, the same command resumes."):
-            yield from _records(dataset.shard(dataset.num_shards, index), columns, where)
-
-    parts = [partial(read_shard, index) for index in range(dataset.num_shards)]
+    commit = _commit(name, path, revision)
+    builder = ask_hub(
+        name, lambda: _datasets().load_dataset_builder(path, options.subset, revision=commit)
+    )
+    splits = {str(key): files for key, files in builder.config.data_files.items()}
+    if split not in splits:
+        raise SatlabError(f"{path} has no split {split}. {suggest(split, splits)}")
+    parts: list[Callable[[], Records]]
+    if files := _own_files(builder, splits[split], options):
+        parts = [partial(read_file, file, options) for file in files]
+    else:
+        dataset = ask_hub(name, lambda: builder.as_streaming_dataset(split))
+        parts = [partial(_read_shard, dataset, n, options, name) for n in range(dataset.num_shards)]
     origin = f"{name}, revision {commit}" if commit else name
-    source = TextSource(parts, origin, revision=commit, is_streamed=True)
-    if dataset.info.builder_name == "csv":
-        source.notes.append(
-            "`datasets` guesses the types of CSV, so that NA is empty and 007 a number. "
-            "To keep all text as it is, download the files and use data=files."
-        )
-    return source
+    return TextSource(parts, origin, revision=commit, is_streamed=True)
+
+
+def _own_files(builder: Any, addresses: list[str], options: Source) -> list[Location]:
+    """The files, if satlab's readers can take them all."""
+    formats = {file_format(PurePath(address), options) for address in addresses}
+    if not formats <= ({"parquet"} if options.rules == 1 else OWN_FORMATS):
+        return []
+    if any(getattr(builder.config, key, None) for key in CARD_OPTIONS):
+        return []
+    if all(address.startswith("hf://") for address in addresses):
+        return list(addresses)
+    if any("://" in address for address in addresses):
+        return []
+    paths = list(map(Path, addresses))
+    again = set() if options.rules == 1 else repeated(paths)
+    return [path for path in paths if path not in again]
+
+
+def _read_shard(dataset: Any, index: int, options: Source, name: str) -> Records:
+    where = f"{name}, file {index + 1} of {dataset.num_shards}"
+    shard = dataset.shard(dataset.num_shards, index).with_format("arrow")
+    try:
+        with closing(shard.iter(BATCH_ROWS)) as tables:
+            yield from documents_of(tables, Columns(options), where)
+    except SatlabError:
+        raise
+    except Exception as error:  # Those of datasets, fsspec, Arrow and httpx have no common base.
+        raise unreadable(where, error) from None
 
 
 def read_hub_rows(
     path: str, subset: str | None, folder: str | None, split: str, revision: str | None
 ) -> tuple[list[dict[str, Any]], str | None]:
     """A whole split, and the commit that it was read from."""
-    with _library_errors(" ".join(filter(None, [path, subset, folder, split])), HUB_REMEDY):
-        commit = _commit(path, revision)
-        return list(
-            _stream(path, name=subset, data_dir=folder, split=split, revision=commit)
-        ), commit
+    name = " ".join(filter(None, [path, subset, folder, split]))
+    commit = _commit(name, path, revision)
+    keys = {"name": subset, "data_dir": folder, "split": split, "revision": commit}
+    return ask_hub(name, lambda: [*_datasets().load_dataset(path, streaming=True, **keys)]), commit
 
 
-def _commit(path: str, revision: str | None) -> str | None:
+def _commit(name: str, path: str, revision: str | None) -> str | None:
     if Path(path).is_dir():
         return None
+    if Path(path).exists():
+        raise SatlabError(f"data.path={path} is a file. For files, use data=files.")
     from huggingface_hub import HfApi
 
-    return HfApi().dataset_info(path, revision=revision, expand=["sha"]).sha
+    return ask_hub(name, lambda: HfApi().dataset_info(path, revision=revision, expand=["sha"]).sha)
 
 
-def read_columnar(path: Path, file_format: str, columns: Columns) -> Records:
-    with ExitStack() as stack:
-        readable = path
-        if path.suffix.lower() in COMPRESSIONS:  # these formats need to seek
-            plain = stack.enter_context(tempfile.NamedTemporaryFile(suffix=f".{file_format}"))
-            with open_bytes(path) as packed:
-                shutil.copyfileobj(packed, plain)
-            plain.flush()
-            readable = Path(plain.name)
-        stack.enter_context(_library_errors(str(path), "Repair or remove it.", SatlabError))
-        sizing = {"batch_size": BATCH_ROWS} if file_format == "parquet" else {}
-        files = glob.escape(str(readable))
-        dataset = _stream(file_format, data_files=files, split="train", **sizing)
-        yield from _records(dataset, columns, str(path))
-
-
-def _stream(path: str, **options: Any) -> Any:
+def _datasets() -> Any:
     import datasets  # takes seconds
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even a local file is reported to the Hub
-    datasets.config.USE_PARQUET_EXPORT = False  # or it asks a second server for metadata
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs errors that it also raises
-    return datasets.load_dataset(path, streaming=True, **options)
+    config = datasets.config
+    config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even a local file is reported to the Hub
+    config.USE_PARQUET_EXPORT = False  # or it asks a second server for metadata
+    config.STREAMING_READ_MAX_RETRIES = config.STREAMING_OPEN_MAX_RETRIES = LIBRARY_RETRIES
+    for handler in logging.getLogger("datasets").handlers:
+        handler.addFilter(_is_no_error)
+    return datasets
 
 
-def _records(dataset: Any, columns: Columns, where: str) -> Records:
-    number = 1
-    try:
-        with closing(dataset.with_format("arrow").iter(BATCH_ROWS)) as tables:
-            for table in tables:
-                columns.check(table.column_names)
-                for row in table.select(columns.names).to_pylist():
-                    yield columns.document(row)
-                    number += 1
-    except BadRecord as bad:
-        raise SatlabError(f"{where}, row {number}: {bad}") from None
-
-
-@contextmanager
-def _library_errors(where: str, remedy: str, kind: type[SatlabError] = Resumable) -> Iterator[None]:
-    try:
-        yield
-    except SatlabError:
-        raise
-    except Exception as error:  # those of datasets, fsspec, Arrow and httpx have no common base
-        raise kind(f"{where} could not be read ({summarise(error)}). {remedy}") from None
+def _is_no_error(record: logging.LogRecord) -> bool:
+    """`datasets` logs errors that it also raises. Its warnings tell of its retries."""
+    return record.levelno < logging.ERROR

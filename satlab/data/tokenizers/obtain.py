@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import rustbpe
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from tiktoken_ext import openai_public
 
+from satlab.data.hub import ask_hub, cached_files, model_files
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.huggingface import HuggingFaceTokenizer
 from satlab.data.tokenizers.ranked import SINGLE_BYTES, RankedTokenizer, cut_long_runs
@@ -18,6 +19,7 @@ from satlab.errors import SatlabError, summarise
 from satlab.files import digest, file_sha256
 from satlab.spec import config
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 GPT2_REPOSITORY = "openai-community/gpt2"
 # What a tokenizer's folder can hold, as opposed to a model's weights.
 TOKENIZER_SUFFIXES = {".json", ".txt", ".model", ".tiktoken", ".bpe"}
@@ -56,30 +58,17 @@ def fixed_tokenizer(options: config.Tokenizer) -> Tokenizer:
 def _fixed_tokenizer(options: config.Tokenizer, _identity: str) -> Tokenizer:
     if options.name == "bytes":
         return RankedTokenizer(r"[\s\S]", SINGLE_BYTES)
-    try:
-        if options.name == "hf":
-            return _from_transformers(options)
-        made = (
-            _gpt2() if options.name == "gpt2" else getattr(openai_public, f"{options.name}_base")()
-        )
-    except SatlabError:
-        raise
-    except Exception as error:  # the libraries' network and format errors have no common base
-        where = f"tokenizer.path={options.path}" if options.path else f"tokenizer={options.name}"
-        raise SatlabError(
-            f"{where} could not be loaded ({summarise(error)}). Check the name, the network and "
-            "`hf auth login`, or run `satlab prepare` where it can be reached."
-        ) from None
+    if options.name == "hf":
+        return _from_transformers(options)
+    make = _gpt2 if options.name == "gpt2" else getattr(openai_public, f"{options.name}_base")
+    made = ask_hub(f"tokenizer={options.name}", make)
     ranks = made["mergeable_ranks"]
     return RankedTokenizer(made["pat_str"], sorted(ranks, key=ranks.get), made["special_tokens"])
 
 
 def _gpt2() -> dict[str, Any]:
-    from huggingface_hub import hf_hub_download
-
-    merges, vocab = (
-        hf_hub_download(GPT2_REPOSITORY, name) for name in ("merges.txt", "vocab.json")
-    )
+    folder = model_files(GPT2_REPOSITORY, None, ("merges.txt", "vocab.json"))
+    merges, vocab = (str(folder / name) for name in ("merges.txt", "vocab.json"))
     return {
         "pat_str": openai_public.r50k_pat_str,
         "mergeable_ranks": data_gym_to_mergeable_bpe_ranks(merges, vocab),
@@ -87,14 +76,39 @@ def _gpt2() -> dict[str, Any]:
     }
 
 
-def _from_transformers(options: config.Tokenizer) -> Tokenizer:
+def load_from_transformers(path: str, revision: str | None) -> Any:
+    """The Hub is asked only if the cache has no such tokenizer."""
     from transformers import AutoTokenizer  # takes seconds, and only the first time needs it
 
-    loaded = AutoTokenizer.from_pretrained(
-        options.path, revision=options.revision, trust_remote_code=False
-    )
+    load = partial(AutoTokenizer.from_pretrained, revision=revision, trust_remote_code=False)
+    if Path(path).is_dir():
+        try:
+            return load(path)
+        except Exception as error:  # Its format errors have no common base.
+            raise SatlabError(
+                f"tokenizer.path={path} could not be loaded ({summarise(error)})."
+            ) from None
+    folder = cached_files(path, revision)
+    # Without its config, a tokenizer.json would load with other special tokens.
+    if folder and all((folder / name).is_file() for name in TOKENIZER_FILES):
+        return load(folder)
+    return ask_hub(f"tokenizer.path={path}", partial(load, path))
+
+
+def _has_vocabulary(loaded: Any) -> bool:
+    """From a model's config alone, Transformers makes a tokenizer of special tokens."""
+    return len(loaded) > len(set(loaded.all_special_ids)) + 1
+
+
+def _from_transformers(options: config.Tokenizer) -> Tokenizer:
+    loaded = load_from_transformers(str(options.path), options.revision)
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise SatlabError(
+            f"Transformers runs tokenizer.path={options.path} as {type(loaded).__name__}, which "
+            "has no tokenizer.json. Convert it to one."
+        )
     backend = loaded.backend_tokenizer
-    if len(loaded) <= len(set(loaded.all_special_ids)):  # a model's config without its tokenizer
+    if not _has_vocabulary(loaded):
         raise SatlabError(f"tokenizer.path={options.path} holds no vocabulary. Add its files.")
     spelling = options.separator or loaded.eos_token or loaded.sep_token
     if not spelling or (separator := backend.token_to_id(spelling)) is None:

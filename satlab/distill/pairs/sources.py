@@ -5,8 +5,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from satlab.data.sources.opening import open_bytes
 from satlab.data.sources.streamed import read_hub_rows
-from satlab.data.sources.text_formats import open_bytes
 from satlab.distill.spec.config import Pairs
 from satlab.errors import SatlabError, suggest
 

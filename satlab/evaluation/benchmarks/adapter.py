@@ -37,7 +37,7 @@ class Adapter(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return self.loaded.prompt("")[0]
+        return self.loaded.first_token
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -50,6 +50,10 @@ class Adapter(TemplateLM):
             before, after = self._encode_pair(context, continuation)
         else:
             before, after = [], self.loaded.encode(continuation)
+        if context and not after:  # It has merged into the context's last token.
+            text = context.rstrip()
+            before = self.tok_encode(text)
+            after = self.loaded.encode(context[len(text) :] + continuation)
         if not after:
             raise SatlabError(f"The continuation {continuation!r} has no token of its own.")
         return before or [self.prefix_token_id], after
@@ -112,6 +116,12 @@ class Adapter(TemplateLM):
         """Each answer's text, and whether that came to its end."""
         tokenizer = self.loaded.tokenizer
         special = set(np.flatnonzero(tokenizer.byte_lengths == 0).tolist())
+        # The harness also stops where a model spells its end token out, and at a special token
+        # that a task names.
+        until = [*until, tokenizer.decode(np.array([tokenizer.separator]))]
+        ends = self.loaded.end_tokens | {
+            token for token in special if tokenizer.decode(np.array([token])) in until
+        }
         kept: list[list[int]] = [[] for _ in prompts]
         answers = [("", False)] * len(prompts)
         for tokens in islice(continue_prompts(self.loaded, prompts, sampler), most):
@@ -120,7 +130,7 @@ class Adapter(TemplateLM):
                     kept[row] += [] if token in special else [token]
                     text = tokenizer.decode(np.array(kept[row], np.int64))
                     answer = postprocess_generated_text(text, until, None)
-                    answers[row] = answer, answer != text or token == tokenizer.separator
+                    answers[row] = answer, answer != text or token in ends
             if all(ended for _, ended in answers):
                 break
         return answers

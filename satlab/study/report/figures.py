@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from satlab.figures import save_figure
 from satlab.study.arms import Arm
 from satlab.study.comparison import Group
 from satlab.study.contrast import Contrast
@@ -43,7 +44,7 @@ def styled() -> Any:
 
 def render(figure: Figure, form: str) -> bytes:
     content = io.BytesIO()
-    figure.savefig(content, format=form, dpi=110)
+    save_figure(figure, content, form, dpi=110)
     figure.set_layout_engine("none")  # laid out once, for every format
     return content.getvalue()
 

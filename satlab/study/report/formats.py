@@ -17,7 +17,6 @@ LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "\n": " ",
 }
 MINUS = re.compile(r"(?<![^ }])-(?=\d+\.\d)")
 
@@ -37,7 +36,9 @@ def as_latex(table: Table) -> str:
     """The table in LaTeX, for the booktabs package."""
 
     def line(cells: list[str]) -> str:
-        escaped = ("".join(LATEX.get(c, c) for c in cell) for cell in cells)
+        escaped = (
+            "".join(LATEX.get(c, c if c.isprintable() else " ") for c in cell) for cell in cells
+        )
         return " & ".join(MINUS.sub("$-$", cell) for cell in escaped) + r" \\"
 
     align = "".join("r" if column.form else "l" for column in table.columns)

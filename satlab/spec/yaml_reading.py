@@ -1,0 +1,98 @@
+"""Read users' YAML within limits, and with names as they were typed."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+
+from satlab.files import MAX_DEPTH, TOO_DEEP
+
+MAX_BYTES = 2**21
+MAX_VALUES = 100_000  # with each alias written out
+TAG = "tag:yaml.org,2002:"
+# Hydra reads 1e3 as a number, and PyYAML as text.
+EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+$")
+# YAML 1.1 would read 010 as 8, and 1:30 as 90.
+OTHER_BASE = re.compile(r"[-+]?(0[\d_]+|.*:.*)")
+
+IsText = Callable[[tuple[str, ...]], bool]  # by the keys that lead to a value
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+_Loader.add_implicit_resolver(f"{TAG}float", EXPONENT, list("-+.0123456789"))
+
+
+def parse_yaml(content: bytes, is_text: IsText = lambda _keys: False) -> Any:
+    """Keys are always text, and none may be given twice. Raises yaml.YAMLError."""
+    if len(content) > MAX_BYTES:
+        raise yaml.YAMLError(f"it is over the limit of {MAX_BYTES:,} bytes")
+    _check_size(content)
+    loader = _Loader(content)
+    if (root := loader.get_single_node()) is None:
+        return None
+    try:
+        return loader.construct_document(_as_typed(root, (), is_text))
+    except (ValueError, KeyError) as error:  # of a tag that its value does not fit
+        raise yaml.YAMLError(str(error)) from None
+
+
+def _check_size(content: bytes) -> None:
+    """A few nested aliases can stand for billions of values, so they are counted unexpanded."""
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values in each, and its depth
+    open_ones: list[list[Any]] = []  # the anchor, the count at its start, and its depth so far
+    values = 0
+    for event in yaml.parse(content):
+        depth = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_ones.append([event.anchor, values, 0])
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, inner = open_ones.pop()
+            depth = inner + 1
+            anchors[anchor] = values - start, depth
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = 1, 0
+            values += 1
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise yaml.YAMLError(f"*{event.anchor} names no value that has ended before it")
+            size, depth = anchors[event.anchor]
+            values += size
+        if open_ones:
+            open_ones[-1][2] = max(open_ones[-1][2], depth)
+        if len(open_ones) + depth > MAX_DEPTH:
+            raise yaml.YAMLError(TOO_DEEP)
+        if values > MAX_VALUES:
+            raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values, with its aliases written out")
+
+
+def _as_typed(node: Any, keys: tuple[str, ...], is_text: IsText) -> Any:
+    """A copy of the node, since an alias may be text in one place and a number in another."""
+    if isinstance(node, yaml.ScalarNode):
+        kind = node.tag.removeprefix(TAG)
+        is_misread = kind in ("int", "float") and OTHER_BASE.fullmatch(node.value)
+        if is_misread or kind in ("timestamp", "value") or (kind != "null" and is_text(keys)):
+            return _text(node)
+        return node
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, [_as_typed(one, keys, is_text) for one in node.value])
+    pairs: dict[str, Any] = {}
+    for key, value in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise yaml.YAMLError(f"line {line} has a key that is no name")
+        if key.value in pairs:
+            raise yaml.YAMLError(f"line {line} has a duplicate key, {key.value}")
+        if key.tag == f"{TAG}merge":
+            pairs[key.value] = key, _as_typed(value, keys, is_text)
+        else:
+            pairs[key.value] = _text(key), _as_typed(value, (*keys, key.value), is_text)
+    return yaml.MappingNode(node.tag, list(pairs.values()))
+
+
+def _text(node: yaml.ScalarNode) -> yaml.ScalarNode:
+    return yaml.ScalarNode(f"{TAG}str", node.value)
