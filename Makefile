@@ -1,10 +1,13 @@
 PYTHON ?= python3
+PYTHON_LOWEST ?= python3.12
+PYTHON_NEWEST ?= python3.13
+PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BIN := .venv/bin
 INSTALLED := .venv/installed
 WITH_KERNELS := .venv/installed-kernels
 PEERS := .venv-peers
 
-.PHONY: install demo lint test test-slow bench gpu-check gpu-rehearsal
+.PHONY: install demo lint test test-slow test-lowest test-newest bench gpu-check gpu-rehearsal
 
 install: $(INSTALLED)
 
@@ -28,10 +31,22 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-logo
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+# Each takes a new environment of several GB.
+test-lowest:
+	$(PYTHON_LOWEST) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python benchmarks/lowest_versions.py > .venv-lowest/floors.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/floors.txt --editable '.[dev]'
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(PARALLEL) $(ARGS)
+
+test-newest:
+	$(PYTHON_NEWEST) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install --quiet --editable '.[dev]'
+	OMP_NUM_THREADS=1 .venv-newest/bin/pytest $(PARALLEL) $(ARGS)
 
 $(PEERS)/installed: benchmarks/speed/peers.txt
 	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)

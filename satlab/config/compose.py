@@ -1,5 +1,6 @@
 """From overrides to a plan, through Hydra, with every fault on the way reported at once."""
 
+import copy
 import pickle
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -41,7 +42,7 @@ from satlab.spec.yaml_reading import MAX_BYTES, IsText, parse_yaml
 COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
 GROUPS = {path.name for path in bundled("conf").iterdir() if path.is_dir()} - {"hydra"}
 STORED = "stored_run"
-SEED_LINE = r"seed=(0|[1-9]\d{0,17})"
+PLAIN_NUMBER = r"((optim|schedule|budget)\.\w+|seed|z_loss)=\d[\d.e+-]*"
 # The choices that take no plug-in. With any other, a key that its file lacks is one of its options.
 CLOSED_CHOICES = {
     "optim": ("adamw", "muon"),
@@ -91,7 +92,8 @@ class Composer:
     received: ReceivedConfig | None = None  # the stored config, if it starts from one
     _composed: dict[tuple[str, ...], bytes] = field(default_factory=dict)
     _groups: dict[str, bool] = field(default_factory=dict)
-    _plans: dict[tuple[Override, ...], RunPlan] = field(default_factory=dict)
+    _resolved: dict[object, dict[str, Any]] = field(default_factory=dict)
+    _plans: dict[object, RunPlan] = field(default_factory=dict)
     _references: dict[str, Arch] = field(default_factory=dict)
 
     @property
@@ -123,26 +125,40 @@ class Composer:
             return False  # planning the job reports the choice itself
 
     def plan(self, overrides: Sequence[Override]) -> RunPlan:
-        """The seeds of an arm are planned once, unless another key follows the seed."""
-        seeds = [one for one in overrides if re.fullmatch(SEED_LINE, one.choices[0])]
-        arm = tuple(one for one in overrides if one not in seeds)
-        if seeds and (known := self._plans.get(arm)):
-            config = known.config.model_copy(update={"seed": int(seeds[-1].value)})
-            return replace(known, config=config)
-        follows_seed = False
+        """Jobs that differ only in plain numbers are composed once, and an arm is planned once."""
+        numbers = [one for one in overrides if re.fullmatch(PLAIN_NUMBER, one.choices[0])]
+        values = {one.key: parsed(one.choices[0]).value() for one in numbers}
+        family = (tuple(one for one in overrides if one not in numbers), tuple(values))
+        arm = (family, repr(values | {"seed": None}))
+        given = {one.key for one in overrides}
+        if family in self._resolved:
+            if arm in self._plans and re.fullmatch(r"\d{1,18}", str(values.get("seed"))):
+                config = self._plans[arm].config.model_copy(update={"seed": values["seed"]})
+                return replace(self._plans[arm], config=config)
+            raw = copy.deepcopy(self._resolved[family])
+            for key, value in values.items():
+                section, _, name = key.rpartition(".")
+                (raw[section] if section else raw)[name] = value
+            self._plans[arm] = self._plan_resolved(raw, given)
+            return self._plans[arm]
+        shared = []
 
         def build(composed: DictConfig) -> RunPlan:
-            nonlocal follows_seed
-            follows_seed = "seed}" in str(OmegaConf.to_container(composed))
             adopt_pretrained(composed, overrides, self.may_download)
-            return self.plan_composed(composed, {one.key for one in overrides})
+            self._adopt_base_size(composed)
+            raw, written = resolve(composed), str(OmegaConf.to_container(composed))
+            followed = " ".join(re.findall(r"\$\{[^}]*", written))
+            # Another key may follow one of the numbers, as in placement_seed=${seed}.
+            if not set(re.findall(r"\w+", followed)) & set(".".join(values).split(".")):
+                shared.append(copy.deepcopy(raw))
+            return self._plan_resolved(raw, given)
 
         for one in overrides:
             self._note_replaced("arch" if one.key == "match.reference" else one.key, one.value)
-        plan = self._plan(build, self._with_open_keys(overrides))
-        if not follows_seed:
-            self._plans[arm] = plan
-        return plan
+        self._plans[arm] = self._plan(build, self._with_open_keys(overrides))
+        if shared:
+            self._resolved[family] = shared[0]
+        return self._plans[arm]
 
     def _note_replaced(self, group: str, name: str) -> None:
         if self.config_dir and (path := Path(group, f"{name}.yaml")) in self.replaced:
@@ -208,10 +224,9 @@ class Composer:
             self._groups[group] = group in GROUPS or bool(self.options(group))
         return self._groups[group]
 
-    def plan_composed(self, composed: DictConfig, given: Container[str] = ()) -> RunPlan:
+    def _plan_resolved(self, raw: dict[str, Any], given: Container[str]) -> RunPlan:
         """`given` has the keys that the user has typed."""
-        self._adopt_base_size(composed)
-        raw, reference = resolve(composed), None
+        reference = None
         if "batch.tokens" not in given and not self.is_stored:
             fit_default_batch(raw)
         anchor_plugins(raw.get("arch"), self.config_dir)

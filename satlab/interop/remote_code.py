@@ -28,6 +28,10 @@ def write_sources(spec: ModelSpec, folder: Path) -> None:
                 pending[_flat(module)] = read_source(module)
         relative = OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat(found[2])}", text)
         write_text(folder / f"{name}.py", relative)
+    # From a folder, Transformers 5.0 copies only the files that the entry itself imports.
+    imports = "".join(f"from .{name} import __name__ as _\n" for name in sorted(written - {ENTRY}))
+    path = folder / f"{ENTRY}.py"
+    write_text(path, f"{path.read_text(encoding='utf-8')}\n{imports}")
 
 
 def _flat(module: str) -> str:

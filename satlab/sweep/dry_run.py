@@ -1,6 +1,7 @@
 """`satlab train --dry-run`: list the jobs and their cost. Prepares and writes nothing."""
 
 from collections import defaultdict
+from pathlib import Path
 
 from tabulate import tabulate
 
@@ -20,10 +21,13 @@ from satlab.sweep.tuning import References, Search, Tune, with_values
 from satlab.training.extension import check_extension
 
 HEADERS = ["arm", "seed", "nodes x devices", "steps", "tokens", "FLOPs", "device hours", "state"]
+# Finding a corpus hashes its files, so one dry run does that once for all its jobs.
+_corpora: dict[str, tuple[Path, str] | None] = {}
 
 
 def dry_run(planned: Jobs[RunPlan], plans: list[RunPlan], composer: Composer) -> str:
     """`plans` are those of the jobs, after any `extend`."""
+    _corpora.clear()
     tune = planned.sweep.tune if planned.sweep else None
     rows, total, left = [], [0, 0], [0, 0]
     hours_left: defaultdict[tuple[str, str], float] = defaultdict(float)
@@ -112,10 +116,13 @@ def _with_tuning(
 
 
 def _task(plan: RunPlan) -> Task[RunPlan] | None:
-    if not (folder := corpus_folder(plan.config)).exists():
-        return None
-    fingerprint = Manifest.read(folder).fingerprint(plan.config.data.weights, "train", "val")
-    return Task(plan, folder, fingerprint)
+    config = plan.config
+    if (key := config.model_dump_json(include={*config.DATA_KEYS, "cache_dir"})) not in _corpora:
+        _corpora[key] = None
+        if (folder := corpus_folder(config)).exists():
+            manifest = Manifest.read(folder)
+            _corpora[key] = folder, manifest.fingerprint(config.data.weights, "train", "val")
+    return Task(plan, *found) if (found := _corpora[key]) else None
 
 
 def _record(plan: RunPlan) -> BaseRecord | None:

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
@@ -21,6 +22,7 @@ from satlab.evaluation.benchmarks.scores import measure_task
 from satlab.evaluation.benchmarks.tasks import functions
 from tests.data.helpers import prose
 from tests.evaluation.helpers import loaded_model_of, saved
+from tests.helpers import slow_but
 from tests.interop.helpers import SMOL, imported, save_checkpoint
 
 CHOICE = {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"}
@@ -129,6 +131,50 @@ def test_the_adapter_answers_as_the_harnesss_own_back_end(tmp_path, monkeypatch,
     assert len(loaded.encode(ITEMS[0]["text"])) < 32 < 64 < len(loaded.encode(ITEMS[-1]["text"]))
     for name in TASKS:
         assert_as_the_harness(loaded, tmp_path, tasks, name)
+
+
+ARRANGEMENTS = {
+    "a start that is not added": ({"bos_token": "<s>"}, None),
+    "one token for both": ({"bos_token": "</s>"}, None),
+    "an end that the tokenizer does not know": ({}, lambda written: written[2]),
+    "several ends": ({"bos_token": "<s>"}, lambda written: [0, written[3], written[-1]]),
+}
+
+
+@pytest.mark.parametrize("adds_start", slow_but([False], [False, True]))
+@pytest.mark.parametrize("name", slow_but(["several ends"], ARRANGEMENTS))
+def test_special_tokens_count_as_in_the_harness(tmp_path, name, adds_start):
+    names, ends = ARRANGEMENTS[name]
+    model = save_checkpoint(tmp_path, starts_with_bos=adds_start)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, **names)
+    tokenizer.save_pretrained(tmp_path)
+    prompt = tokenizer("the ship", return_tensors="pt").input_ids
+    written = model.generate(prompt, max_new_tokens=8, do_sample=False)[0, prompt.shape[1] :]
+    if ends:
+        model.generation_config.eos_token_id = ends(written.tolist())
+        model.save_pretrained(tmp_path)
+    ours, theirs = Adapter(imported(tmp_path)), HFLM(model, tokenizer=tokenizer, max_length=64)
+    stops = {"until": ["</s>", "<s>"], "max_gen_toks": 8}
+    asked = {
+        "generate_until": [("the ship", stops), ("at dawn", stops)],
+        "loglikelihood": [("", "the ship"), ("the ship ", "sailed")],
+        "loglikelihood_rolling": [("the ship sailed",)],
+    }
+    for kind, arguments in asked.items():
+        requests = [Instance(kind, {}, one, 0, ("own", 0, 1)) for one in arguments]
+        found, expected = getattr(ours, kind)(requests), getattr(theirs, kind)(requests)
+        if kind == "generate_until":
+            assert found == expected
+            assert not ends or found[0] != tokenizer.decode(written, skip_special_tokens=True)
+        else:
+            np.testing.assert_allclose(np.array(found, float), np.array(expected, float), atol=1e-4)
+
+
+def test_a_choice_that_merges_into_the_context_is_encoded_by_itself(tmp_path):
+    save_checkpoint(tmp_path)
+    loaded = imported(tmp_path)
+    assert len(loaded.encode("the shi")) >= len(loaded.encode("the ship"))
+    assert Adapter(loaded).pair("the shi", "p") == (loaded.encode("the shi"), loaded.encode("p"))
 
 
 def test_chance_levels_and_cut_prompts(tmp_path, few_tasks):

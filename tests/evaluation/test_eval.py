@@ -137,3 +137,12 @@ def test_gate_statistics_of_fresh_models():
     assert selective["gates/values/layer01"] == pytest.approx(
         0.113 / math.sqrt(2 * math.pi), rel=0.3
     )
+
+
+def test_the_loss_and_its_splits_share_one_pass(satlab, train, monkeypatch):
+    from satlab.evaluation import splits
+
+    folder, validate, passes = train(), splits.validation_loss, []
+    monkeypatch.setattr(splits, "validation_loss", lambda *a: passes.append(1) or validate(*a))
+    assert satlab("eval", f"run={folder}", "measure=loss,splits").code == 0
+    assert len(passes) == 1

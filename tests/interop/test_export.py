@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ from satlab.spec import config
 from tests.data.helpers import prose
 from tests.data.test_tokenizers import ODD_TEXTS, from_the_hub
 from tests.helpers import ARCHS, contents_of, random_tokens, scrambled_model, slow_but
-from tests.interop.helpers import imported, save_checkpoint
+from tests.interop.helpers import TRAINING, imported, save_checkpoint
 from tests.interop.test_import import CHECKPOINTS
 from tests.model.test_streams import SCHEMES
 from tests.test_parts import part
@@ -57,6 +58,24 @@ def test_every_architecture_reloads_with_equal_logits(tmp_path, name):
     assert type(theirs).__name__ == (plain or "SatlabForCausalLM")
     assert bool(list(tmp_path.glob("*.py"))) != bool(plain)
     assert_close(theirs(tokens).logits, ours(tokens), rtol=0, atol=1e-5 if plain else 0)
+    states = theirs(tokens, output_hidden_states=True).hidden_states
+    assert [state.shape for state in states] == [(2, 16, 32)] * (len(ours.blocks) + 1)
+    assert_close(states[-1], ours.hidden_states(tokens), rtol=0, atol=1e-5)
+
+
+def test_an_export_has_the_keys_of_transformers_4_and_every_end_token(satlab):
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+    save_checkpoint("model", rope_parameters=rope, eos_token_id=[0, 7])
+    assert satlab("train", "pretrained=model", *TRAINING, "budget.steps=1").code == 0
+    satlab("export", f"run={next(Path().glob('runs/*/*-seed*'))}", "out=out")
+    model, tokenizer, generation = (
+        json.loads(Path(f"out/{name}config.json").read_text())
+        for name in ("", "tokenizer_", "generation_")
+    )
+    assert (model["rope_scaling"], model["rope_theta"]) == (rope, 500)
+    assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert generation["eos_token_id"] == [0, 7]
 
 
 @pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=CHECKPOINTS)

@@ -145,6 +145,32 @@ def test_keys_that_contradict_the_checkpoint_are_refused(satlab, override, said)
     assert said in satlab("describe", "pretrained=model", *override.split()).err
 
 
+def test_a_tied_checkpoint_may_store_its_head_alone(tmp_path):
+    theirs, tokens = save_checkpoint(tmp_path), random_tokens(2, 16)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, tmp_path / "head.safetensors")
+    (tmp_path / "head.safetensors").replace(tmp_path / "model.safetensors")
+    assert_close(imported(tmp_path).model(tokens), theirs(tokens).logits, rtol=0, atol=1e-5)
+
+
+def test_a_model_in_the_cache_makes_no_call_to_the_hub(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    repository, commit, calls = tmp_path / "models--team--model", "0" * 40, []
+    save_checkpoint(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+
+    def refuse(_client, request, **_):
+        calls.append(request.url)
+        raise AssertionError
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(type(huggingface_hub.get_session()), "send", refuse)
+    assert (imported("team/model").end_tokens, calls) == ({0}, [])
+
+
 def test_damaged_weights_are_refused_before_a_run_exists(satlab):
     save_checkpoint("model")
     weights = Path("model/model.safetensors")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -141,6 +142,7 @@ SRUN = {
     "SLURM_JOB_ID": "7", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2",
     "SLURM_PROCID": "1", "SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1",
 }  # fmt: skip
+SHELL = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}
 
 
 @pytest.mark.parametrize(
@@ -148,6 +150,8 @@ SRUN = {
     [
         ({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, 4, (0, 4, 0, 4)),  # a batch script itself
         (SRUN, 4, (4, 8, 0, 4)),
+        (SHELL, 4, (0, 4, 0, 4)),
+        (SRUN | SHELL | {"SLURM_TASK_PID": "own"}, 1, (0, 8, 0, 4)),  # an srun in that shell
         (SRUN | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "1"}, 1, (1, 4, 1, 2)),
         ({}, 16, (0, 8, 0, 8)),  # the batch has eight sequences
     ],
@@ -155,7 +159,7 @@ SRUN = {
 def test_ranks_follow_srun_and_the_gpus(monkeypatch, environment, gpus, expected):
     monkeypatch.setattr(job, "count_gpus", lambda: gpus)
     for name, value in environment.items():
-        monkeypatch.setenv(name, value)
+        monkeypatch.setenv(name, str(os.getpid()) if value == "own" else value)
     meeting = "tcp://127.0.0.1:1" * ("MASTER_ADDR" in environment)
     rank_info = job.first_rank(plan_of(*OWN_DATA).config, cluster.outer_rank())
     assert rank_info == RankInfo(*expected, meeting)
