@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from textwrap import shorten
@@ -73,6 +73,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close := get_close_matches(name, known, n=1, cutoff=0.75):
         return f"Did you mean {close[0]}?"
     return f"Known: {', '.join(known) or 'none'}."
+
+
+def choices(name: str, known: Collection[str]) -> str:
+    """For a short list. The closest name may well not be what was meant, so all are given."""
+    hint = suggest(name, known)
+    listed = f"The choices are {', '.join(sorted(known))}."
+    return listed if hint.startswith("Known") else f"{hint} {listed}"
 
 
 def counted(number: int, noun: str) -> str:

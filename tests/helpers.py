@@ -66,6 +66,13 @@ def slow_but(quick, cases):
     return [one if one in quick else pytest.param(one, marks=pytest.mark.slow) for one in cases]
 
 
+def newer(module, name):
+    """A reference from Transformers that its lowest supported version lacks."""
+    if (found := getattr(pytest.importorskip(module), name, None)) is None:
+        pytest.skip(f"This version of Transformers has no {name}.")
+    return found
+
+
 def jobs_of(*overrides, multirun=True):
     with composer_for(None) as composer:
         return plan_jobs(composer, " ".join(overrides).split(), multirun)

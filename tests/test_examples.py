@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
-from transformers.modeling_layers import MtpLayer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm
 
 from satlab.evaluation import load_model
@@ -26,6 +25,7 @@ from tests.helpers import (
     assert_same_run,
     assert_similar_run,
     metrics_of,
+    newer,
     plan_of,
     press_ctrl_c,
     random_tokens,
@@ -115,7 +115,9 @@ def test_multi_token_prediction_is_that_of_transformers():
                 parameter.shape, generator=torch.Generator().manual_seed(number)
             )
     config = transformers.Qwen3Config(**CONFIG, num_key_value_heads=2)
-    theirs = MtpLayer(config, Qwen3DecoderLayer, Qwen3RMSNorm, 0)
+    theirs = newer("transformers.modeling_layers", "MtpLayer")(
+        config, Qwen3DecoderLayer, Qwen3RMSNorm, 0
+    )
     names = {"token_norm": "enorm", "hidden_norm": "hnorm", "merge": "eh_proj", "norm": "post_norm"}
     weights = {}
     for name, weight in ours.state_dict().items():

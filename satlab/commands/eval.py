@@ -56,7 +56,7 @@ what to measure (by default the validation loss, and any test split):
 
 other keys:
   cache_dir=DIR        where the prepared data is, if not where the run left it
-  batch.micro=N        sequences per pass
+  batch.micro=N        the micro-batch, in sequences
   logger=none          add nothing to the run's W&B run
   trust_plugins=true   run plug-in code that lies in the study's folder
 

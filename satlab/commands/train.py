@@ -7,6 +7,9 @@ from satlab.sweep.arguments import add_train_flags
 from satlab.sweep.train import train
 
 HELP = """\
+A run is one model trained on one seed. An arm is a recipe, with all its seeds. A study is a
+folder of runs to compare, and a sweep is one command that trains several.
+
 keys (defaults first; docs/configuration.md has them all):
   arch=vanilla|resformer|satformer|san|san_ffn|latin|aether     ablations are arch.* keys
   arch=denseformer|hyper|muddformer|mhc|attnres  or arch.stream=NAME with any arch
@@ -16,7 +19,7 @@ keys (defaults first; docs/configuration.md has them all):
   arch.placement=periodic|latin|blocks|shuffled|explicit
   size=tiny|24m|130m|340m|760m|1.3b              size.d_model, .layers, .heads, .kv_heads, .d_ff
   size=12m|18m|26m|50m|86m                       the rungs of sweep=ladder
-  param=standard|mup|completep  param.base=SIZE  carry rates from a small size; docs/scaling.md
+  param=standard|mup|completep  param.base=SIZE  carry learning rates up from a small size
   match=params|flops|depth                       match.reference, .count, .vary, .pin, .tolerance
   data=stdlib|fineweb_edu|hf|files|tokens|mix    `satlab prepare --help` has their keys
   tokenizer=bpe|gpt2|cl100k|o200k|hf|bytes

@@ -31,7 +31,7 @@ from satlab.config.locations import (
 from satlab.config.overrides import Override, parse_overrides, parsed, quoted
 from satlab.config.pretrained import adopt_pretrained
 from satlab.config.received import ReceivedConfig
-from satlab.errors import SatlabError, suggest, summarise
+from satlab.errors import SatlabError, choices, suggest, summarise
 from satlab.files import bundled
 from satlab.log import ON_STDERR, log
 from satlab.spec.checks import field_faults, reference_faults, validate
@@ -211,11 +211,11 @@ class Composer:
 
     def _compose_job(self, lines: list[str]) -> DictConfig:
         """Hydra takes a fifth of a second, so each choice of groups is composed only once."""
-        choices = tuple(line for line in lines if self._is_choice(line.partition("=")[0]))
-        if choices not in self._composed:
-            self._composed[choices] = pickle.dumps(self.compose(choices))
-        composed: DictConfig = pickle.loads(self._composed[choices])  # quicker than a deep copy
-        values = [parsed(line) for line in lines if line not in choices]
+        chosen = tuple(line for line in lines if self._is_choice(line.partition("=")[0]))
+        if chosen not in self._composed:
+            self._composed[chosen] = pickle.dumps(self.compose(chosen))
+        composed: DictConfig = pickle.loads(self._composed[chosen])  # quicker than a deep copy
+        values = [parsed(line) for line in lines if line not in chosen]
         ConfigLoaderImpl._apply_overrides_to_config(values, composed)
         return composed
 
@@ -261,7 +261,7 @@ class Composer:
     def size(self, name: str, key: str) -> Size:
         """The size that `key` names, as its own file has it."""
         if name not in (known := self.options("size")):
-            raise SatlabError(f"{key}={name} is no size. {suggest(name, known)}")
+            raise SatlabError(f"{key}={name} is no size. {choices(name, known)}")
         composed = compose("config", [*self.hydra_overrides, f"size={name}"])
         try:
             return Size.model_validate(resolve(composed.size))
@@ -272,7 +272,7 @@ class Composer:
         """The reference is read from its own file, so that no `arch.*` override reaches it."""
         if name not in self._references:
             if name not in (known := self.options("arch")):
-                raise SatlabError(f"match.reference={name} is no arch. {suggest(name, known)}")
+                raise SatlabError(f"match.reference={name} is no arch. {choices(name, known)}")
             composed = compose("config", [*self.hydra_overrides, f"arch={name}"])
             try:
                 self._references[name] = Arch.model_validate(
@@ -309,14 +309,14 @@ class Composer:
             return f"`satlab {self.command.name}` has no choice of {key}. Its groups are {known}."
         if key in GROUPS or key.startswith("hydra/"):
             if override.value not in (options := self.options(key)):
-                return f"{line} is not available. {suggest(override.value, options)}"
+                return f"{line} is not available. {choices(override.value, options)}"
             if self.is_stored:
                 return f"{line} cannot replace a whole section of --config. Set its keys instead."
         elif key not in (keys := list(_keys(OmegaConf.to_container(composed)))):
             section = key.rpartition(".")[0]
             if section in self.command.groups and section != "arch" and not self.is_stored:
-                choices = [f"{section}={name}" for name in self.options(section)]
-                if owners := [choice for choice in choices if not self.lacks(choice, key)]:
+                lines = [f"{section}={name}" for name in self.options(section)]
+                if owners := [choice for choice in lines if not self.lacks(choice, key)]:
                     return f"{key} does not apply here. It goes with {' or '.join(owners)}."
             if namesakes := [known for known in keys if known.endswith(f".{key.split('.')[-1]}")]:
                 return f"Unknown key {key}. Did you mean {namesakes[0]}?"

@@ -10,6 +10,8 @@ from satlab.errors import SatlabError
 from satlab.runs.folder import RECORD_FILE, RUN_NAME
 from satlab.runs.plugins import stored_copy, vet_teacher
 from satlab.runs.trust import announce, folders_of_study, studies_around, vet
+from satlab.spec.model import PluginSpec
+from satlab.spec.plugins import load_target
 
 HARMLESS_HYDRA_KEYS = {"run", "sweep", "output_subdir", "verbose"}
 
@@ -47,6 +49,8 @@ class ReceivedConfig:
             if source.endswith(".py") and not Path(source).exists() and copy.is_file():
                 source, section["target"] = str(copy), f"{copy}:{own_name}"
             vet(name, source, self._study(), self.is_trusted)
+            if key.startswith("callbacks.") and not self.is_trusted:
+                _check_is_class(name, source, own_name)
             if (name, source) not in self._announced:
                 self._announced.add((name, source))
                 announce(name, source)
@@ -61,6 +65,16 @@ class ReceivedConfig:
         if self.is_run or (folder / RECORD_FILE).exists() or re.search(RUN_NAME, folder.name):
             return folders_of_study(folder)
         return [folder.resolve() / "plugins", *studies_around(self.path)]
+
+
+def _check_is_class(name: str, source: str, own_name: str) -> None:
+    """A callback's arguments all come from the config, so a function could do anything."""
+    plugin = PluginSpec(name=name, class_name=own_name, source=source)
+    if not source.endswith(".py") and not isinstance(load_target(plugin), type):
+        raise SatlabError(
+            f"{name} names the function {source}:{own_name}, which a stored config could call with "
+            "any arguments. If you meant that, add trust_plugins=true."
+        )
 
 
 def _targets(raw: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:

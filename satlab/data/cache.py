@@ -40,7 +40,7 @@ def corpus_folder(run: config.RunConfig) -> Path:
 def _identify_source(source: config.Source) -> dict[str, Any]:
     # The rules count only where they change more than the list of files, so that little is redone.
     known = source.model_dump(exclude_defaults=True, exclude={"rules"})
-    if source.rules > 1 and (source.name == "tokens" or _has_tables(source)):
+    if source.rules > 1 and (source.name in ("tokens", "hf") or _has_tables(source)):
         known["rules"] = source.rules
     if source.name == "stdlib":
         known["text"] = stdlib.text_digest(stdlib.library_root())

@@ -80,7 +80,7 @@ def _folders_below(top: Path) -> list[Path]:
     waiting = deque([top] if top.is_dir() else [])
     while waiting:
         folder = waiting.popleft()
-        if found.setdefault(folder.resolve(), folder) is not folder:
+        if found.setdefault(real_path(folder), folder) is not folder:
             continue
         for child in sorted(_without_own(_glob(f"{glob.escape(str(folder))}/*/"))):
             if child.is_symlink():
@@ -104,18 +104,23 @@ def _holds_own(path: Path) -> bool:
     return is_report or (path / ".locks").is_dir()  # which every study has
 
 
+def real_path(path: Path) -> Path:
+    """Unlike `resolve`, it leaves a link to itself for the reader to report."""
+    return Path(os.path.realpath(path))
+
+
 def repeated(paths: Iterable[Path]) -> set[Path]:
     """Those that lead to a file which another of them names, more directly or earlier."""
     first: dict[Path, Path] = {}
-    real = {path: path.resolve() for path in paths}
+    real = {path: real_path(path) for path in paths}
     for path in sorted(real, key=lambda path: (path.absolute() != real[path], path)):
         first.setdefault(real[path], path)
     return real.keys() - first.values()
 
 
 def without(paths: Iterable[Path], others: Iterable[Path]) -> list[Path]:
-    taken = {path.resolve() for path in others}
-    return [path for path in paths if not taken or path.resolve() not in taken]
+    taken = {real_path(path) for path in others}
+    return [path for path in paths if not taken or real_path(path) not in taken]
 
 
 def named_with(words: set[str], paths: Sequence[Path]) -> list[Path]:
@@ -128,14 +133,23 @@ def by_split(paths: Sequence[Path]) -> dict[str | None, list[Path]]:
     """The paths by the split that their name gives. The outermost folder that gives one decides."""
     splits: dict[str | None, list[Path]] = {split: [] for split in (*SPLIT_WORDS, None)}
     for path, name in zip(paths, short_names(paths), strict=True):
-        splits[next(filter(None, map(_split_named, Path(name).parts)), None)].append(path)
+        splits[_split_of(Path(name))].append(path)
     return splits
 
 
-def _split_named(name: str) -> str | None:
-    words = set(re.findall("[a-z]+", name.lower()))
-    named = [split for split, own in SPLIT_WORDS.items() if words & own]
-    return named[0] if len(named) == 1 else None
+def _split_of(path: Path) -> str | None:
+    for folder in path.parent.parts:
+        if len(set(named := _splits_in(folder))) == 1:  # unlike train_test_split
+            return named[0]
+    named = _splits_in(path.name)
+    if "val" in named and "train" not in named:  # as in dev-test
+        return "val"
+    return named[-1] if named else None
+
+
+def _splits_in(name: str) -> list[str]:
+    words = re.findall("[a-z]+", name.lower())
+    return [split for word in words for split, own in SPLIT_WORDS.items() if word in own]
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

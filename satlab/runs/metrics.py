@@ -18,6 +18,7 @@ RESERVED = (
     r"|(by_tokens|by_flops|gates|parts|splits|recall|facts|depth|corpus)/.*"
     r"|test_(loss|bits_per_byte|word_perplexity)"
 )
+ALWAYS_FINITE = ("flops", "train_seconds")
 
 
 def is_reserved(name: str) -> bool:
@@ -76,7 +77,7 @@ class MetricsFile:
         except (ValueError, TypeError, OverflowError, RecursionError):
             raise record.damage("it is no record of a step") from None
         for key, value in record.items():
-            if not isinstance(value, int | float | None):
+            if not isinstance(value, int | float) and (value is not None or key in ALWAYS_FINITE):
                 raise record.damage(f"{key} is no number")
         return record
 

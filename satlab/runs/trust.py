@@ -21,7 +21,13 @@ def folders_of_study(run: Path) -> list[Path]:
 
 def studies_around(path: Path) -> list[Path]:
     above = path.resolve().parents
-    return [one for one in above if any((one / mark).exists() for mark in STUDY_MARKS)]
+    return [one for one in above if _is_study(one)]
+
+
+def _is_study(folder: Path) -> bool:
+    """Hidden files are often lost on the way, so a run marks one too."""
+    is_marked = any((folder / mark).exists() for mark in STUDY_MARKS)
+    return is_marked or any(folder.glob("*-seed*/run.json"))
 
 
 def lies_in(source: str, folders: list[Path]) -> bool:
@@ -36,7 +42,7 @@ def _places_of(module: str) -> Iterator[Path]:
     """The file of the module, and those of the packages above it."""
     search = sys.path
     for name in module.split("."):
-        if not name.isidentifier() or (found := PathFinder.find_spec(name, search)) is None:
+        if not name or (found := PathFinder.find_spec(name, search)) is None:
             return
         if found.origin:
             yield Path(found.origin)

@@ -72,10 +72,10 @@ def scaling_notes(model: ModelSpec, name: str) -> list[str]:
     if not (base := model.base):
         return []
     depth = f" and {base.layers} layers" if name == "completep" else ""
-    notes = [f"The rates hold at a width of {base.d_model}{depth}, and param={name} scales them."]
+    notes = [f"param={name} scales the learning rates from a width of {base.d_model}{depth}."]
     if base.d_model // base.heads != model.head_dim:
         notes.append(
             f"Heads have size {model.head_dim} here and {base.d_model // base.heads} at "
-            "param.base. The rules assume one size, so the best rate may move."
+            "param.base. The rules assume one size, so the best learning rate may move."
         )
     return notes

@@ -33,7 +33,7 @@ RESOLVED_INTO = {
     "data": {
         *within("data", "name sources path val_path subset split val_split revision column"),
         *within("data", "template group_by format encoding separator quotes dtype"),
-        *within("data", "max_tokens val_tokens test_path"),
+        *within("data", "max_tokens val_tokens test_path rules"),
         *within("tokenizer", "name vocab_size path revision separator"),
     },
     "pretrained": {"pretrained", "imported"},

@@ -36,7 +36,7 @@ def parse_yaml(content: bytes, is_text: IsText = lambda _keys: False) -> Any:
         return None
     try:
         return loader.construct_document(_as_typed(root, (), is_text))
-    except (ValueError, KeyError) as error:  # of a tag that its value does not fit
+    except (ValueError, LookupError) as error:  # of a tag that its value does not fit
         raise yaml.YAMLError(str(error)) from None
 
 
@@ -74,10 +74,14 @@ def _as_typed(node: Any, keys: tuple[str, ...], is_text: IsText) -> Any:
     """A copy of the node, since an alias may be text in one place and a number in another."""
     if isinstance(node, yaml.ScalarNode):
         kind = node.tag.removeprefix(TAG)
+        if kind not in ("str", "int", "float", "bool", "null", "timestamp", "value"):
+            raise yaml.YAMLError(f"line {node.start_mark.line + 1} has the tag {kind}")
         is_misread = kind in ("int", "float") and OTHER_BASE.fullmatch(node.value)
         if is_misread or kind in ("timestamp", "value") or (kind != "null" and is_text(keys)):
             return _text(node)
         return node
+    if node.tag not in (f"{TAG}seq", f"{TAG}map"):
+        raise yaml.YAMLError(f"line {node.start_mark.line + 1} has the tag {node.tag}")
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, [_as_typed(one, keys, is_text) for one in node.value])
     pairs: dict[str, Any] = {}

@@ -100,7 +100,9 @@ def _tuning(arm: Arm, baseline: Arm) -> Iterator[Confound]:
                     stage.key, f"the best for {side.label} lay at the edge of its search"
                 )
         if side.tuning and any(run.record.seed == side.tuning.seed for run in side.runs):
-            yield Confound("seed", f"{side.tuning.seed} also picked the rate of {side.label}")
+            yield Confound(
+                "seed", f"{side.tuning.seed} also picked the learning rate of {side.label}"
+            )
     if arm.tuning and baseline.tuning and arm.tuning.seed != baseline.tuning.seed:
         yield Confound("optim.lr", "the two were tuned by different searches")
 

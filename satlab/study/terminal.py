@@ -76,8 +76,8 @@ def _group(group: Group) -> str:
             cells.insert(2, f"{arm.first.params_used:,}")
     align = ("left", *["right"] * (len(headers) - 2), "left")
     table = tabulate(rows, headers, disable_numparse=True, colalign=align)
-    baseline = f"{group.baseline.label}, of {group.baseline.tokens:,} tokens"
-    return f"Differences in {group.metric} from {baseline}\n{table}"
+    baseline = f"{group.baseline.label}, which trained on {group.baseline.tokens:,} tokens"
+    return f"Differences in {group.metric} are measured from {baseline}.\n{table}"
 
 
 def _arm_cells(arm: Arm, group: Group) -> list[str]:

@@ -46,7 +46,7 @@ def check_same_base(plan: RunPlan, tuned: RunPlan) -> None:
     own, theirs = ((one.model.base or one.model).d_model for one in (plan, tuned))
     if own != theirs:
         raise SatlabError(
-            f"{plan.config.label} scales its rates from a width of {own}, but those of "
-            f"{tuned.config.label} hold at {theirs}. Matching has given them different bases. "
+            f"{plan.config.label} scales its learning rates from a width of {own}, but those "
+            f"of {tuned.config.label} hold at {theirs}. Matching has given them different bases. "
             "Name a size in param.base, or give its d_model, layers, heads and d_ff."
         )

@@ -124,7 +124,7 @@ def expand(
         added = range(seeds.first, seeds.first + seeds.max) if seeds else ()
         if tune.seed in {*added, *(job.plan.config.seed for job in jobs)}:
             raise SatlabError(
-                f"Seed {tune.seed} picks the rates, and so would flatter them in the "
+                f"Seed {tune.seed} picks the learning rates, so it would bias the "
                 "comparison. Use other seeds, or another seed in the sweep's tune block."
             )
     if seeds:

@@ -135,7 +135,7 @@ def _find(arm: Task, trial: BasePlan) -> BaseRecord | None:
 
 def _describe(state: State, is_one_key: bool) -> str:
     if state is None:
-        return "every trial diverged, so it is not run. Give the tune block lower rates."
+        return "every trial diverged, so it is not run. Give the tune block lower values."
     if isinstance(state, list):
         values = (plan.config.label.rpartition("=")[2] for plan in state)
         return (

@@ -27,7 +27,7 @@ References = Callable[[str], Arch]
 
 def _has_an_interior(values: tuple[float, ...]) -> tuple[float, ...]:
     if len(set(values)) < 3:
-        raise ValueError("it needs three rates or other values, so that the best can lie inside")
+        raise ValueError("it needs at least three values, so that the best can lie inside")
     return tuple(sorted(set(values)))
 
 

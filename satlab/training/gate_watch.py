@@ -27,5 +27,5 @@ class GateWatch:
             listed = ", ".join(f"{states[layer]} in layer {layer}" for layer in new)
             log.warning(
                 f"Warning: at step {step}, most gates are {listed}. Such gates no longer depend "
-                "on the token. A lower rate or another arch.gate.activation may help.",
+                "on the token. A lower optim.lr or another arch.gate.activation may help.",
             )

@@ -92,8 +92,9 @@ def choose_settings(
         )
     if plan.config.trainer.name == "auto" and rank_info.size > 1:
         log.info(
-            f"trainer=auto picked {layout.strategy}: with the whole model on each device, a pass "
-            f"{'does not fit' if layout.shards > 1 else 'fits'} in {available / GB:.1f} GB."
+            f"trainer=auto picked {layout.strategy}: with the whole model on each device, a "
+            f"micro-batch {'does not fit' if layout.shards > 1 else 'fits'} in "
+            f"{available / GB:.1f} GB."
         )
     if padding := layout.ranks * layout.accumulation * layout.micro - plan.config.batch_sequences:
         log.info(

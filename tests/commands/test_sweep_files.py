@@ -78,10 +78,12 @@ def test_a_grid_sweeps_over_text_and_keeps_yamls_switches(satlab):
     [
         (ALIASES, "over 100,000 values"),
         ("arms: " + "[" * 5000, "more than 32 levels"),
+        ("arms: {a: [!!int '']}", "not valid YAML"),
+        ("arms: {a: []}\ngrid: {seed: [!!binary aGk=]}", "has the tag binary"),
         ("arms: &a {a: *a}", "names no value"),
         ("arms: {a: ['seed=range(200)', 'z_loss=range(200)']}", "40,000 jobs"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_file_beyond_the_limits_is_refused(satlab, content, message):
     Path("s.yaml").write_text(content)

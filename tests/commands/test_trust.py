@@ -89,6 +89,8 @@ CHANGES = {
     "objective": {"objective": {"name": "custom", "target": "runs/default/code.py:Plain"}},
     "callback": {"callbacks": {"a": {"target": "${arm}.py:Plain"}}, "arm": "runs/default/code"},
     "module": {"callbacks": {"a": {"target": "runs.default.code:Plain"}}},
+    "odd module": {"callbacks": {"a": {"target": "runs.default.my-code:Plain"}}},
+    "library's function": {"callbacks": {"a": {"target": "torch:save", "obj": 1, "f": "ran"}}},
     "python's own": {"callbacks": {"a": {"target": "os:system", "command": "touch ran"}}},
     "hydra": {"hydra": {"callbacks": {"a": {"_target_": "os.system", "_args_": ["touch ran"]}}}},
     "defaults": {"defaults": [{"override hydra/launcher": "slurm"}]},
@@ -98,7 +100,8 @@ CHANGES = {
 def test_every_kind_of_plug_in_has_the_same_rule(satlab, train, monkeypatch):
     folder = train()
     monkeypatch.syspath_prepend(Path.cwd())
-    (folder.parent / "code.py").write_text(PART)
+    for name in ("code.py", "my-code.py"):
+        (folder.parent / name).write_text(PART)
     sound = (folder / "config.yaml").read_text()
     for kind, change in CHANGES.items():
         (folder / "config.yaml").write_text(sound)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from satlab.data.paths import by_split
 from tests.data.helpers import prepared, prose, texts_of, write_jsonl
-from tests.helpers import SMALL, press_ctrl_c, record_of
+from tests.helpers import SMALL, plan_of, press_ctrl_c, record_of
 
 TRAIN, VAL, TEST = (prose(40, seed=seed) for seed in range(3))
 FILES = ["data=files", "data.path=corpus"]
@@ -29,6 +30,25 @@ def test_splits_are_known_by_their_names(prepare_files, names):
     assert all(f"{name}.jsonl" in prepared(corpus).notes[0] for name in names)
     given = prepare_files("corpus", f"data.val_path=corpus/{names[2]}.jsonl")
     assert (texts_of(given, "train"), texts_of(given, "val")) == (TRAIN, TEST)
+
+
+def test_plain_names_count_among_any_number_of_others(prepare_files):
+    for number, name in enumerate(["train", "valid", "test", "a", "b", "c", "d"]):
+        write_jsonl(f"corpus/{name}.jsonl", prose(40, seed=number))
+    corpus = prepare_files("corpus")
+    assert (len(texts_of(corpus, "train")), texts_of(corpus, "val")) == (200, VAL)
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [("dev-test", "val"), ("test-corpus_train", "train"), ("train_test_split/test", "test")],
+)
+def test_a_name_with_two_such_words_still_has_a_split(name, split):
+    assert by_split([Path(name), Path("other")])[split] == [Path(name)]
+
+
+def test_the_rules_change_no_hash_by_themselves():
+    assert plan_of("data.rules=1").definition("") == plan_of().definition("")
 
 
 def test_a_few_titles_with_such_words_name_no_split(prepare_files):

@@ -4,12 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from transformers import DeepseekV4Config
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
 from satlab.model import Cache, Sublayer, Transformer
 from satlab.model.residuals import Residual
-from tests.helpers import SHAPE, plan_of, random_tokens, scrambled_model
+from tests.helpers import SHAPE, newer, plan_of, random_tokens, scrambled_model
 from tests.model.reference_streams import NaiveStreams
 from tests.model.test_transformer import EXACT
 
@@ -66,7 +64,12 @@ def test_a_stream_starts_as_the_plain_one(variant):
 def test_mhc_equals_deepseek_v4s_connection():
     stream = scrambled_model("arch=mhc", dtype=torch.float32).stream
     ours = stream.connections[2]
-    theirs = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=32, rms_norm_eps=1e-6))
+    connection = newer(
+        "transformers.models.deepseek_v4.modeling_deepseek_v4", "DeepseekV4HyperConnection"
+    )
+    theirs = connection(
+        newer("transformers", "DeepseekV4Config")(hidden_size=32, rms_norm_eps=1e-6)
+    )
     with torch.no_grad():
         ours.static.normal_(generator=torch.Generator().manual_seed(0))
     theirs.load_state_dict({"fn": ours.dynamic.weight, "base": ours.static, "scale": ours.scales})

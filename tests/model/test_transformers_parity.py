@@ -10,7 +10,7 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from satlab.model.context import make_context
 from satlab.model.loss import summed_loss
-from tests.helpers import random_tokens, scrambled_model
+from tests.helpers import newer, random_tokens, scrambled_model
 
 CONFIG = {
     "vocab_size": 300,
@@ -99,7 +99,7 @@ def test_mamba2_equals_transformers_layer():
 @pytest.mark.parametrize("kv_heads", [4, 2])
 def test_gated_delta_equals_qwens_layer(kv_heads):
     # This module loads fla-core if it is there, which would slow the collection of every test.
-    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
+    layer = newer("transformers.models.qwen3_5.modeling_qwen3_5", "Qwen3_5GatedDeltaNet")
 
     ours, x, output = one_layer("gated_delta", f"size.kv_heads={kv_heads}")
     config = transformers.Qwen3_5TextConfig(
@@ -107,7 +107,7 @@ def test_gated_delta_equals_qwens_layer(kv_heads):
         linear_key_head_dim=8, linear_value_head_dim=8, linear_conv_kernel_dim=4,
         rms_norm_eps=1e-6, num_hidden_layers=1,
     )  # fmt: skip
-    theirs = Qwen3_5GatedDeltaNet(config, layer_idx=0)
+    theirs = layer(config, layer_idx=0)
 
     def renamed(tensors):
         rows = tensors.pop("proj.weight").split([16 * kv_heads + 32, 32, 4, 4])

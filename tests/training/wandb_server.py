@@ -16,6 +16,7 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs, self.deleted, self.refuses = {}, set(), False
+        self.views = []
 
     def delete(self, name):
         del self.runs[name]
@@ -32,6 +33,9 @@ class WandbServer(ThreadingHTTPServer):
             return {"model": {"id": "p", "name": given["project"], "bucket": run and _stored(run)}}
         if run:
             return {"project": {"run": _stored(run)}}
+        if operation and operation.startswith("UpsertView"):
+            self.views.append(given)
+            return {"upsertView": {"view": {"id": "v", "name": given["name"]}, "inserted": True}}
         if operation == "CreateRunFiles":
             files = [{"name": name, "uploadUrl": f"{self.url}/put"} for name in given["files"]]
             return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}

@@ -5,7 +5,15 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import NamedTuple, get_args
 
-from satlab.data.paths import VALIDATION_WORDS, by_split, find_files, list_some, named_with, without
+from satlab.data.paths import (
+    VALIDATION_WORDS,
+    by_split,
+    find_files,
+    list_some,
+    named_with,
+    short_names,
+    without,
+)
 from satlab.data.sources.columnar import read_columnar
 from satlab.data.sources.columns import BadRecord, Columns
 from satlab.data.sources.opening import COMPRESSIONS, Location, damage_explained
@@ -47,8 +55,7 @@ def list_files(options: Source) -> tuple[Listing, Listing | None]:
     """The files for training, and those for validation if it has its own."""
     train, val = list_data(str(options.path), "data.path", options), None
     splits = by_split(train.paths)
-    # A few such words among many titles, as in "The Night Train", name no split.
-    has_splits = options.rules > 1 and splits["train"] and len(splits[None]) <= len(train.paths) / 2
+    has_splits = options.rules > 1 and _names_splits(splits, train.paths)
     if options.val_path:
         val = list_data(options.val_path, "data.val_path", options)
         train = _leave_out(train, val, "data.val_path")
@@ -58,6 +65,13 @@ def list_files(options: Source) -> tuple[Listing, Listing | None]:
     if has_splits:
         return _honour_names(train, val, splits)
     return train, val
+
+
+def _names_splits(splits: dict[str | None, list[Path]], paths: list[Path]) -> bool:
+    """A few such words among many titles, as in "The Night Train", name no split."""
+    parts = (part for name in short_names(paths) for part in Path(name).parts)
+    is_plain = any(part.lower().partition(".")[0] == "train" for part in parts)
+    return bool(splits["train"]) and (is_plain or len(splits[None]) <= len(paths) / 2)
 
 
 def _honour_names(

@@ -22,7 +22,7 @@ def report_distillation(study: Path) -> str:
         if role.held_back:
             notes.append(f"{role.label} has no run: {role.held_back}.")
         if role.tuning and role.tuning.is_at_edge:
-            notes.append(f"The best rate of {role.label} lay at the edge of its search.")
+            notes.append(f"The best learning rate of {role.label} lay at the edge of its search.")
     sections: list[Section] = []
     with styled():
         for group in groups:

@@ -38,7 +38,8 @@ def sentence(contrast: Contrast) -> str:
     )
     return (
         f"{arm} {RELATIONS[contrast.outcome]} {baseline}{within}{caveats}. {difference}. Over "
-        f"{len(paired.by_seed)} seeds, the interval is {low:+.4f} to {high:+.4f}.{needed}"
+        f"{len(paired.by_seed)} seeds, the confidence interval is {low:+.4f} to {high:+.4f}."
+        f"{needed}"
     )
 
 
@@ -54,14 +55,14 @@ def method(contrasts: Sequence[Contrast]) -> str:
     lines = ["Differences are arm minus baseline, paired by seed."]
     if is_fixed:
         lines.append(
-            "Intervals are Student's t, at 95% or wider, as Holm's correction for the number of "
-            "comparisons sets them."
+            "Confidence intervals are Student's t. They are at 95% or wider, by Holm's correction "
+            "for the number of comparisons."
         )
     if levels:
         lines.append(
             "Where seeds were added until a verdict appeared, intervals are Student's t at "
-            f"{' or '.join(f'{level:.2%}' for level in levels)}, so that all of them hold at "
-            "every look in 95% of studies."
+            f"{' or '.join(f'{level:.2%}' for level in levels)}. In 95% of studies, all such "
+            "confidence intervals then hold after every round of seeds."
         )
     if len({one.metric.name for one in contrasts if one.metric.name != BITS}) > 1:
         if any("secondary" in one.caveats for one in contrasts):
@@ -69,6 +70,8 @@ def method(contrasts: Sequence[Contrast]) -> str:
         else:
             lines.append("The correction covers all the metrics.")
     lines.append("Unresolved does not mean equal.")
+    if any(one.seeds_needed for one in contrasts):
+        lines.append("The seeds needed are an estimate for 80% power.")
     margins = " or ".join(dict.fromkeys(f"{one.margin:.3g}" for one in contrasts if one.margin))
     if not margins:
         lines.append("No margin is set, so no arm can be equivalent.")
