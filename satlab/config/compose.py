@@ -104,6 +104,10 @@ class Composer:
     def loader(self) -> ConfigLoader:
         return GlobalHydra.instance().config_loader()
 
+    @property
+    def _search_path(self) -> list[str]:
+        return [line for line in self.hydra_overrides if line.startswith("hydra.searchpath")]
+
     def compose(self, lines: Sequence[str], with_hydra: bool = False) -> DictConfig:
         return compose(self.config_name, [*self.hydra_overrides, *lines], with_hydra)
 
@@ -220,8 +224,14 @@ class Composer:
         return composed
 
     def _is_choice(self, key: str) -> bool:
-        if (group := key.lstrip("+~").partition("@")[0]) not in self._groups:
-            self._groups[group] = group in GROUPS or bool(self.options(group))
+        """Hydra is slow to list a group, so it is asked only where there may be other groups."""
+        group = key.lstrip("+~").partition("@")[0]
+        if group in GROUPS:
+            return True
+        if "/" not in group and not self._search_path:
+            return False
+        if group not in self._groups:
+            self._groups[group] = bool(self.options(group))
         return self._groups[group]
 
     def _plan_resolved(self, raw: dict[str, Any], given: Container[str]) -> RunPlan:
@@ -284,8 +294,9 @@ class Composer:
         return self._references[name]
 
     def options(self, group: str) -> list[str]:
-        search_path = [line for line in self.hydra_overrides if line.startswith("hydra.searchpath")]
-        return self.loader.get_group_options(group, config_name="config", overrides=search_path)
+        return self.loader.get_group_options(
+            group, config_name="config", overrides=self._search_path
+        )
 
     def compose_what_works(self, overrides: Sequence[Override]) -> tuple[DictConfig, list[str]]:
         """Hydra stops at the first fault, so add one override at a time to find them all."""

@@ -10,7 +10,7 @@ FAULTS = {
     "train +extra=1": "Unknown key extra",
     "train match.pin={depth:3}": "Unknown key match.pin.depth",
     "train arch=satformr": "Did you mean satformer?",
-    "train size=7b": "Known: 1.3b, 12m, 130m",
+    "train size=7b": "The choices are 1.3b, 12m, 130m",
     "train hydra/launcher=nope": "hydra/launcher=nope is not available",
     "train match.reference=gpt": "match.reference=gpt is no arch",
     "train size.d_model=100 size.heads=12": "Nearest valid widths: 96, 120.",

@@ -83,7 +83,7 @@ def test_a_sweep_file_saved_on_windows_is_the_same_sweep():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("shallow: [", "san: [", "duplicate key san"),
+        ("shallow: [", "san: [", "duplicate key, san"),
         ("baseline: shallow", "baseline: shalow", "Did you mean shallow"),
         ("grid:", "gird:", "Unknown key gird"),
         ("[arch=san]", "arch=san", "valid list"),

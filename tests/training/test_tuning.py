@@ -135,8 +135,8 @@ def test_tuning_works_on_the_parallel_launcher(satlab):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("seed: 7", "seed: 0", "would flatter"),
-        ("[0.01, 0.1, 1]", "[0.1, 1]", "three rates"),
+        ("seed: 7", "seed: 0", "would bias"),
+        ("[0.01, 0.1, 1]", "[0.1, 1]", "three values"),
         ("vanilla: []", "vanilla: [optim.lr=1]", "both sets and tunes"),
         ("optim.lr:", "optim.clp:", "Unknown key optim.clp"),
     ],
