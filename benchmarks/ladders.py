@@ -1,6 +1,6 @@
 """Simulate ladders whose truth is known, and count false trends and intervals that cover.
 
-docs/scaling.md has the result.
+docs/measurements.md has the result.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from satlab.study.ladders.forecast import make_forecasts
 from satlab.study.ladders.ladder import Ladder, Pair, Rung, Scale
 from satlab.study.ladders.trends import find_trends
 
-SEEDS, NOISE = 3, 0.004
+NOISE = 0.004
 Truth = Callable[[float, float], float]  # of parameters and tokens
 
 
@@ -56,10 +56,12 @@ class Design(NamedTuple):
     sizes: tuple[float, ...]
     ratios: tuple[float, ...]
     beyond: float  # the target's compute, over the largest run's
+    seeds: int = 3
 
 
 DESIGNS = (
     Design("4 sizes, 8x beyond", (1e7, 2e7, 4e7, 8e7), (20,), 8),
+    Design("The same, with one seed", (1e7, 2e7, 4e7, 8e7), (20,), 8, seeds=1),
     Design(
         "5 sizes x 3 budgets, 100x beyond", (1.2e7, 1.8e7, 2.6e7, 5e7, 8.6e7), (10, 20, 40), 100
     ),
@@ -68,13 +70,13 @@ DESIGNS = (
 
 def simulate(base: Truth, arm: Truth, design: Design, draws: np.random.Generator) -> Pair:
     """A seed's luck is partly shared by its sizes, and partly by the two arms."""
-    shared = draws.normal(0, NOISE, SEEDS)
+    shared = draws.normal(0, NOISE, design.seeds)
     sides = []
     for name, truth in (("arm", arm), ("base", base)):
-        own, rungs = shared + draws.normal(0, NOISE, SEEDS), []
+        own, rungs = shared + draws.normal(0, NOISE, design.seeds), []
         for n in design.sizes:
             for ratio in design.ratios:
-                losses = truth(n, ratio * n) + own + draws.normal(0, NOISE, SEEDS)
+                losses = truth(n, ratio * n) + own + draws.normal(0, NOISE, design.seeds)
                 rungs.append(Rung(Scale(6 * ratio * n * n, n, ratio * n), dict(enumerate(losses))))
         sides.append(Ladder.of(name, rungs))
     return Pair(*sides)
@@ -95,13 +97,14 @@ def coverage(truth: Truth, design: Design, studies: int) -> dict[str, float]:
     def arm(n: float, d: float) -> float:
         return truth(n * 1.3**0.5, d * 1.3**0.5)
 
+    n, d = design.sizes[-1], design.ratios[-1] * design.sizes[-1]
+    target = Scale(6 * n * d, n, d).times(design.beyond)
+    assert target.params and target.tokens
+    real, base = (law(target.params, target.tokens) for law in (arm, truth))
     draws, rows = np.random.default_rng(0), []
     for _ in range(studies):
         pair = simulate(truth, arm, design, draws)
-        target = pair.arm.rungs[-1].scale.times(design.beyond)
-        assert target.params and target.tokens
-        real, base = (law(target.params, target.tokens) for law in (arm, truth))
-        (found, _), _ = make_forecasts(pair, [pair], {"arm": target, "base": target})
+        (found, _), _ = make_forecasts(pair, [pair], lambda _: target)
         loss, gap = found.loss, found.differences[0].nats
         covered = loss.low <= real <= loss.high, gap.low <= real - base <= gap.high
         rows.append([*covered, abs(loss.value / real - 1), (loss.high - loss.value) / real])

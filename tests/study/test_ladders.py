@@ -9,9 +9,10 @@ import pytest
 from scipy import stats
 
 from benchmarks.ladders import DESIGNS, TRUTHS, coverage, false_trends, in_compute
-from satlab.study.ladders import laws
+from satlab.study.ladders import laws, stored
 from satlab.study.ladders.forecast import make_forecasts
 from satlab.study.ladders.ladder import Ladder, Pair, Rung, Scale
+from satlab.study.ladders.outlook import Wanted
 from satlab.study.ladders.trends import find_trends
 from satlab.study.report.files import write_report
 
@@ -38,7 +39,7 @@ def olmo(sizes=5, largest_off_by=0.0):
 
 
 def forecast_of(ladder):
-    (found,), _ = make_forecasts([ladder], [], {"olmo": Scale(1.68e23, 7e9, 4e12)})
+    (found,), _ = make_forecasts([ladder], [], lambda _: Scale(1.68e23, 7e9, 4e12))
     return found
 
 
@@ -112,8 +113,9 @@ def test_false_trends_are_rare():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("truth", TRUTHS)
-def test_intervals_cover_the_truth_even_where_the_law_is_wrong(truth):
-    found = coverage(TRUTHS[truth], DESIGNS[0], 100)
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_intervals_cover_the_truth_even_where_the_law_is_wrong(truth, seeds):
+    found = coverage(TRUTHS[truth], DESIGNS[0]._replace(seeds=seeds), 100)
     assert min(found["loss"], found["difference"]) >= 0.9
 
 
@@ -151,7 +153,7 @@ def test_a_table_is_forecast_and_later_scored(satlab):
 )
 def test_a_ladder_that_cannot_carry_a_forecast_says_why(ladder, target, reason):
     largest = ladder.rungs[-1].scale
-    found, refused = make_forecasts([ladder], [], {"olmo": largest.times(target / largest.flops)})
+    found, refused = make_forecasts([ladder], [], lambda _: largest.times(target / largest.flops))
     assert (found, reason in refused["olmo"]) == ([], True)
 
 
@@ -192,7 +194,7 @@ def test_a_target_beside_the_ladders_path_needs_the_law_in_parameters_and_tokens
 
     def forecast(counts, n, d):
         rungs = [Rung(Scale(6 * a * b, a, b), {0: truth(a, b)}) for a, b in counts]
-        return make_forecasts([Ladder.of("a", rungs)], [], {"a": Scale(6 * n * d, n, d)})
+        return make_forecasts([Ladder.of("a", rungs)], [], lambda _: Scale(6 * n * d, n, d))
 
     assert "100 times the tokens" in forecast([(n, 20 * n) for n in SIZES], 4e7, 8e10)[1]["a"]
     one_budget = [(n, 1e9) for n in (*SIZES, 1.6e8, 3.2e8, 6.4e8)]
@@ -226,3 +228,66 @@ def test_a_table_keeps_its_own_flops_and_names_what_it_leaves_out(satlab):
     assert "b has no trend and no forecast, since none of its runs" in compare(frame)[0]
     frame.loc[frame.arm == "b", "params"] *= 100
     assert "is not compared, since a has no run within" in compare(frame)[0]
+
+
+@pytest.fixture
+def forecast_table(satlab):
+    def call(rows, *keys, columns=("params", "tokens")):
+        pd.DataFrame(rows, columns=["arm", "seed", *columns, "val_loss"]).to_csv("t.csv")
+        out = satlab("compare", "table=t.csv", *keys).out
+        return " ".join(out.split()), json.loads(Path("t-report/report.json").read_text())
+
+    return call
+
+
+def test_a_run_that_one_arm_lacks_does_not_move_the_difference(forecast_table):
+    truth = TRUTHS["A law in parameters and tokens"]
+    rows = [
+        (name, 0, n, ratio * n, truth(n, ratio * n) + gap)
+        for name, gap in (("a", 0), ("b", -0.02))
+        for n in SIZES
+        for ratio in (10, 20, 40)
+    ]
+    rows.append(("a", 0, 8e7, 80 * 8e7, truth(8e7, 80 * 8e7)))
+    said, report = forecast_table(rows, "baseline=a", "forecast.params=3.2e8")
+    assert report["forecasts"][1]["differences"][0]["difference"] == pytest.approx(-0.02, abs=1e-3)
+    assert "follows from the runs that both have" in said
+    assert "a has one seed" in said
+
+
+def test_a_difference_that_is_refused_says_why(forecast_table):
+    rows = rows_of(twice_the_compute, (*SIZES, 1.6e8))
+    rows = [row for row in rows if (row[0], row[2]) not in (("a", 1e7), ("b", 1.6e8))]
+    said, _ = forecast_table(rows, "baseline=a", "forecast.flops=1e19")
+    assert "b from a has no forecast, since on the runs that both arms have, it has 3 sizes" in said
+
+
+def test_budgets_of_one_model_are_one_size_also_without_tokens(forecast_table):
+    counts = [(n, ratio * n) for n in (1e7, 3e7) for ratio in (10, 20, 40)]
+    rows = [("a", 0, n, 6 * n * d, in_compute(n, d)) for n, d in counts]
+    said, _ = forecast_table(rows, "forecast.flops=1e19", columns=("params", "flops"))
+    assert "it has 2 sizes" in said
+
+
+def test_a_larger_model_on_fewer_tokens_is_far_from_the_ladder(tmp_path):
+    def forecast(n, d):
+        return make_forecasts([olmo()], [], lambda _: Scale(6 * n * d, n, d))
+
+    (near,), (far,) = forecast(4e9, 5e11)[0], forecast(2e11, 1e10)[0]
+    assert far.loss.high - far.loss.low > 3 * (near.loss.high - near.loss.low)
+    assert len(stored.keep(tmp_path, "val_loss", [far])) == 1
+    assert "316 times the parameters" in forecast(1e12, 2e9)[1]["olmo"]
+
+
+def test_a_targets_flops_follow_the_ladder_and_do_not_decide_its_score():
+    def scale(n):
+        return Scale(40 * n**0.9 * 20 * n, n, 20 * n)
+
+    ladder = Ladder.of("a", [Rung(scale(n), {0: in_compute(n, 20 * n)}) for n in SIZES])
+    target = Wanted(None, params=6.4e8).scale(ladder, None)
+    assert target == pytest.approx(scale(6.4e8))
+    made = stored.Stored(
+        made="2026-01-01", metric="", arm="a", target=target, largest_fitted=1, forecast=(3, 2, 4)
+    )
+    real = Rung(target._replace(flops=1.2 * target.flops), {0: 2.5})
+    assert [one.error for one in stored.score([made], {"a": [real]})] == [0.5]

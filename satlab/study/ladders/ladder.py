@@ -67,6 +67,19 @@ class Ladder:
         """The power of the parameters that its tokens grow as. That is the ladder's path."""
         return self._path()[0] if self.has_sizes else 1.0
 
+    @property
+    def flops_growth(self) -> float:
+        """The power of the parameters that a token's FLOPs grow as, between the two largest sizes.
+
+        It is below 1 while attention's share of the FLOPs is falling.
+        """
+        smaller = self.without_largest().largest
+        if not self.has_sizes or not smaller:
+            return 1.0
+        (flops, params, tokens), top = smaller[-1].scale, self.largest[-1].scale
+        assert params and tokens and top.params and top.tokens
+        return math.log(top.flops / top.tokens / (flops / tokens)) / math.log(top.params / params)
+
     def along_path(self, scale: Scale, multiple: float) -> Scale:
         """That multiple of its compute, shared between parameters and tokens as on the ladder."""
         return scale.times(multiple, 1 / (1 + max(0, self.tokens_growth)) if self.has_sizes else 0)

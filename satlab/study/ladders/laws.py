@@ -17,6 +17,7 @@ Kind = Literal["parameters and tokens", "compute"]
 Prediction = Callable[[Scale], float]
 
 FITTED_SIZES = 3
+FITTED_NUMBERS: dict[Kind, int] = {"compute": 3, "parameters and tokens": 5}
 # Within this factor in tokens, runs lie on one path. Then the terms of the law in parameters and
 # tokens cannot be told apart, and the law in compute says nothing of runs beside the path.
 PATH_WIDTH = math.log(1.5)

@@ -46,9 +46,8 @@ class Wanted(NamedTuple):
         # Another trainer may count FLOPs in another way, so they are scaled from its own.
         params = params or largest.params
         tokens = tokens or largest.tokens * (params / largest.params) ** power
-        return Scale(
-            largest.flops * params / largest.params * tokens / largest.tokens, params, tokens
-        )
+        wider = (params / largest.params) ** ladder.flops_growth
+        return Scale(largest.flops * wider * tokens / largest.tokens, params, tokens)
 
 
 class Series(NamedTuple):
@@ -95,13 +94,29 @@ def look_ahead(
     elif wanted.is_given and metric.better != "lower":
         notes.append(f"There is no forecast, since {metric.name} is no loss that should fall.")
     elif wanted.is_given:
-        targets = {one.name: wanted.scale(one, series[one.name].largest_arm) for one in able}
-        forecasts, refused = make_forecasts(able, sound, targets)
+        forecasts, refused = make_forecasts(
+            able, sound, lambda one: wanted.scale(one, series[one.name].largest_arm)
+        )
+        notes += _cautions(forecasts)
         notes += [f"{name} has no forecast, since {why}." for name, why in refused.items()]
     rungs = {name: own.rungs for name, own in series.items()}
     scores = stored.score(stored.keep(folder, metric.name, forecasts), rungs)
     drawn = [one for one in able if one.seeds]
     return Outlook(metric, drawn, find_trends(sound, margin), forecasts, scores, notes)
+
+
+def _cautions(forecasts: Sequence[Forecast]) -> Iterator[str]:
+    targets = {one.ladder.name: one.target for one in forecasts}
+    for one in forecasts:
+        name = one.ladder.name
+        if len(one.ladder.seeds) == 1:
+            yield f"{name} has one seed, so its forecast takes the scatter about its law for noise."
+        for gap in one.differences:
+            if (gap.target, gap.baseline_target) != (one.target, targets[gap.baseline]):
+                yield (
+                    f"The difference of {name} from {gap.baseline} is forecast at {gap.target}, "
+                    "which follows from the runs that both have."
+                )
 
 
 def _left_out(ladder: Ladder, rungs: Sequence[Rung]) -> Iterator[str]:

@@ -47,7 +47,7 @@ class Score(NamedTuple):
 
 
 def keep(folder: Path, metric: str, forecasts: Sequence[Forecast]) -> list[Stored]:
-    """Add those that reach beyond their ladder, and return all of this metric."""
+    """Add those whose run the ladder does not have yet, and return all of this metric."""
     kept, path = _read(folder), folder / FORECASTS_FILE
     known, today = {_key(one) for one in kept}, datetime.now(UTC).date()
     new = []
@@ -62,10 +62,15 @@ def keep(folder: Path, metric: str, forecasts: Sequence[Forecast]) -> list[Store
             forecast=one.loss,
         )
         gaps = (
-            {"baseline": gap.baseline, "baseline_target": gap.baseline_target, "forecast": gap.nats}
+            {
+                "target": gap.target,
+                "baseline": gap.baseline,
+                "baseline_target": gap.baseline_target,
+                "forecast": gap.nats,
+            }
             for gap in one.differences
         )
-        if one.target.flops > (1 + SAME_WITHIN) * largest:
+        if not _at(one.ladder.rungs, one.target):
             made = (loss, *(loss.model_copy(update=gap) for gap in gaps))
             new += [stored for stored in made if _key(stored) not in known]
     if new:
@@ -91,8 +96,9 @@ def score(stored: Sequence[Stored], rungs: dict[str, list[Rung]]) -> list[Score]
 
 def _at(rungs: Sequence[Rung], target: Scale) -> dict[int, float]:
     for rung in rungs:
-        counts = zip(rung.scale, target, strict=True)
-        if all(abs(own / wanted - 1) <= SAME_WITHIN for own, wanted in counts if own and wanted):
+        counts = [(a, b) for a, b in zip(rung.scale, target, strict=True) if a and b]
+        # Beside parameters and tokens, the target's FLOPs are only an estimate.
+        if all(abs(own / wanted - 1) <= SAME_WITHIN for own, wanted in counts[1:] or counts):
             return dict(rung.losses)
     return {}
 

@@ -24,12 +24,14 @@ class TableLadders(NamedTuple):
 
 
 def scales_of(rows: Rows, source: str) -> list[Scale] | None:
-    """Each row's scale, if the table has a ladder. FLOPs default to 6 x params x tokens."""
+    """Each row's scale, if the table has a ladder. FLOPs = 6 x params x tokens fills a gap."""
     params, tokens, flops = (rows.numbers.get(key) for key in ("params", "tokens", "flops"))
     if len(set(rows.runs)) == len(rows.runs) or not (flops or (params and tokens)):
         return None
     if not all(0 < one < math.inf for column in (params, tokens, flops) for one in column or ()):
         raise SatlabError(f"In {source}, every row needs params, tokens and flops above 0.")
+    if params and flops and not tokens:  # The parameters tell which rows share a size.
+        tokens = [c / (6 * n) for c, n in zip(flops, params, strict=True)]
     if not params or not tokens:
         return [Scale(one) for one in flops or ()]
     flops = flops or [6 * n * d for n, d in zip(params, tokens, strict=True)]
