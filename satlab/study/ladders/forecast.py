@@ -116,11 +116,7 @@ def make_forecasts(
             refused[name] = f"its smaller sizes miss the loss of its largest by {error:.1%}"
     sound = []
     for pair in (one for one in pairs if not any(side.name in refused for side in one)):
-        why: str | None = "it has no size at all"
-        if pair.arm.rungs:
-            why = refusal(pair.arm, target_of(pair.arm))
-            why = why or refusal(pair.baseline, target_of(pair.baseline))
-        if why:
+        if why := _refusal_of_pair(pair, target_of):
             name = f"The difference of {pair.arm.name} from {pair.baseline.name}"
             refused[name] = f"on the runs that both arms have, {why}"
         else:
@@ -141,6 +137,13 @@ def make_forecasts(
             Forecast(ladder, target, procedure.law, predict, loss, errors[ladder.name], differences)
         )
     return forecasts, refused
+
+
+def _refusal_of_pair(pair: Pair, target_of: Callable[[Ladder], Scale]) -> str | None:
+    if not pair.arm.rungs:
+        return "it has no size at all"
+    own, base = (refusal(side, target_of(side)) for side in pair)
+    return own or base
 
 
 def _difference(pair: Pair, target_of: Callable[[Ladder], Scale]) -> Difference:
