@@ -72,11 +72,19 @@ def main() -> None:
         "--precision", choices=["32-true", "bf16-mixed"], default=hardware.best_precision(device)
     )
     arguments, rows = parser.parse_args(), []
-    for mixer in arguments.mixers:
-        runs = [one_pass(mixer, length, arguments.precision) for length in CONTEXTS]
-        # In turn, so that a slow moment falls on both contexts. The first round warms up.
-        rounds = [[seconds(run) for run in runs] for _ in range(REPEATS + 1)][1:]
-        ms = [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
+    hardware.keep_freed_memory()  # as training does
+    passes = {
+        mixer: [one_pass(mixer, length, arguments.precision) for length in CONTEXTS]
+        for mixer in arguments.mixers
+    }
+    # In turn, so that a slow moment falls on all mixers alike. The first round warms up.
+    rounds = [
+        {mixer: [seconds(run) for run in runs] for mixer, runs in passes.items()}
+        for _ in range(REPEATS + 1)
+    ][1:]
+    for mixer, runs in passes.items():
+        by_context = zip(*(one[mixer] for one in rounds), strict=True)
+        ms = [1e3 * statistics.median(times) for times in by_context]
         mb = [peak_bytes(run) / 1e6 for run in runs]
         rows.append([f"`{mixer}`", *ms, ms[1] / ms[0], *mb, mb[1] / mb[0]])
     headers = [
