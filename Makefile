@@ -7,14 +7,16 @@ INSTALLED := .venv/installed
 WITH_KERNELS := .venv/installed-kernels
 PEERS := .venv-peers
 
-.PHONY: install demo lint test test-slow test-lowest test-newest bench gpu-check gpu-rehearsal
+.PHONY: install demo docs lint test test-slow test-lowest test-newest bench gpu-check gpu-rehearsal
 
 install: $(INSTALLED)
+	@true
 
 $(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(BIN)/pip install --constraint constraints.txt --editable '.[dev]' > .venv/install.log 2>&1 \
+		|| { tail -n 30 .venv/install.log; echo "All of it is in .venv/install.log"; exit 1; }
+	@touch $@
 
 demo: $(INSTALLED)
 	$(BIN)/satlab train -m sweep=demo
@@ -23,6 +25,10 @@ demo: $(INSTALLED)
 	@echo "So short a budget says little. For a longer one:"
 	@echo "  $(BIN)/satlab train -m sweep=demo study=demo-long budget.steps=800"
 	@echo "  $(BIN)/satlab compare study=demo-long"
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
+	$(BIN)/sphinx-build --quiet --fresh-env --nitpicky --fail-on-warning docs site
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """Simulate studies whose truth is known, and count how the sequential rule does on them.
 
 Each comparison gets seeds until it is decided, as a sweep gives them.
-docs/studies.md has the result.
+docs/measurements.md has the result.
 """
 
 import argparse

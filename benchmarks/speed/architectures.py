@@ -1,5 +1,5 @@
 """Time the cross-layer schemes beside vanilla, and experts beside the dense model of their active
-size. All are compiled and trained by `satlab train` itself. docs/performance.md has the method.
+size. All are compiled and trained by `satlab train` itself. docs/measurements.md has the method.
 """
 
 import argparse

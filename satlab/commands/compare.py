@@ -29,7 +29,7 @@ keys:
   dashboard=true   also build a W&B workspace
 
 The study's folder gets report.html, report.md, report.json and loss_curves.png,
-and tables and figures under report/. docs/studies.md explains them. For a study of
+and tables and figures under report/. docs/verdicts.md explains them. For a study of
 `satlab distill`, it writes that one's report again.
 
 example:

@@ -9,7 +9,7 @@ from satlab.sweep.arguments import add_flags as add_flags
 from satlab.sweep.jobs import plan_jobs
 
 HELP = """\
-keys (defaults first; docs/data.md has them all):
+keys (defaults first; docs/configuration.md has them all):
   data=stdlib                          Python's own library
   data=fineweb_edu                     data.subset, .revision
   data=hf data.path=NAME               data.subset, .split, .val_split, .revision

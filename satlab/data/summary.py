@@ -48,7 +48,7 @@ def summary(corpus: Corpus) -> str:
         ]
         details = [
             *table.splitlines(),
-            f"Skipped: {'; '.join(skipped) or 'no document'}.",
+            f"Skipped: {'; '.join(skipped)}." if skipped else "No document was skipped.",
             *(f"Note: {note}" for note in prepared.notes),
         ]
         lines += [f"{source.name}{share}: {prepared.origin}", *(f"  {line}" for line in details)]

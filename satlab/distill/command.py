@@ -26,7 +26,7 @@ from satlab.sweep.jobs import expand
 from satlab.sweep.rounds import UNDER_WAY, where_to_look
 
 HELP = """\
-keys (defaults first; docs/distillation.md has them all):
+keys (defaults first; docs/configuration.md has them all):
   pairs=generated|files|hf|iwslt2017    the default is a small generated task, and no language
   pairs.source=FILE  pairs.target=FILE  for files; also pairs.val_source, .test_source and so on
   pairs.max_length=N                    longer sentences are counted and left out

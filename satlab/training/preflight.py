@@ -55,7 +55,7 @@ def audit_once(plan: RunPlan, study: Path, has_begun: bool) -> AuditRecord:
         log.warning(f"WARNING: this run fails the audit, and the report flags it. {record.fault}")
         return record
     log.info(
-        f"Audit: a small copy with all {record.layers} layers passes the checks "
+        f"Audit: a small copy with all {record.layers} layers passes these checks: "
         f"{', '.join(record.checks)} ({time.monotonic() - began:.1f} s)."
     )
     passed.parent.mkdir(exist_ok=True)

@@ -1,0 +1,7 @@
+"""The settings of the docs site, which `make docs` builds with Sphinx."""
+
+project = html_title = "satlab"
+extensions = ["myst_parser"]
+html_theme = "furo"
+html_show_copyright = False
+myst_heading_anchors = 3

@@ -1,0 +1,84 @@
+"""Follow each tutorial in an empty folder, with a shell, as its reader would."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT
+from tests.launch.slurm_cluster import local_cluster, needs_slurm
+from tests.training.wandb_server import WandbServer
+
+pytestmark = pytest.mark.slow
+
+# A file to save, or commands with the output that the page shows for them.
+STEP = re.compile(
+    r"as `(?P<path>[^`\s]+)`:\n\n```\w+\n(?P<content>.*?)^```"
+    r"|^```sh\n(?P<commands>.*?)^```\n(?:\n```text\n(?P<shown>.*?)^```)?",
+    re.DOTALL | re.MULTILINE,
+)
+
+
+def follow(page, folder):
+    """Figures differ between machines, so of the output only each table's header is compared."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for step in STEP.finditer((ROOT / "docs/tutorials" / page).read_text(encoding="utf-8")):
+        if step["path"]:
+            (folder / step["path"]).parent.mkdir(parents=True, exist_ok=True)
+            (folder / step["path"]).write_text(step["content"], encoding="utf-8")
+            continue
+        result = subprocess.run(
+            ["bash", "-ec", step["commands"]],
+            cwd=folder,
+            env=os.environ | {"PATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        print(f"$ {step['commands']}{result.stdout}", flush=True)
+        assert result.returncode == 0
+        for header in re.findall(r"^(.+)\n-+  ", step["shown"] or "", re.MULTILINE):
+            assert " ".join(header.split()) in " ".join(result.stdout.split())
+
+
+def report_of(folder, study):
+    return json.loads((folder / "runs" / study / "report.json").read_text())
+
+
+def test_a_first_comparison(tmp_path):
+    follow("first-comparison.md", tmp_path)
+    verdicts = report_of(tmp_path, "first")["tables"]["verdicts"]
+    assert sorted(row["arm"] for row in verdicts) == ["san", "satformer"]
+
+
+def test_an_own_architecture(tmp_path):
+    follow("own-architecture.md", tmp_path)
+    assert report_of(tmp_path, "verdict")["verdicts"]
+    assert report_of(tmp_path, "my_ladder")["held_out_error"] > 0
+
+
+@needs_slurm
+def test_a_study_on_a_cluster(tmp_path, monkeypatch):
+    with local_cluster(), WandbServer() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("no_proxy", "*")
+        follow("cluster.md", tmp_path)
+        server.shutdown()
+    assert [len(run["history"]) for run in server.runs.values()] == [60] * 6
+    assert len(server.views) == 1
+
+
+def test_the_notebook(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in json.loads((ROOT / "docs/tutorials/notebook.ipynb").read_bytes())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert list(names["report"].verdicts["arm"]) == ["satformer"]
