@@ -42,6 +42,17 @@ SPELT_OTHERWISE = {
     "trainer.num_nodes": "integer or `auto`",
 }
 
+PART_METHODS = (
+    "declare",
+    "set_role",
+    "add_loss",
+    "log_value",
+    "add_tally",
+    "use_tallies",
+    "spans",
+    "count",
+)
+
 Rows = dict[str, tuple[str, str]]  # each key's type and default
 
 
@@ -165,7 +176,7 @@ def signature(name: str, function: Any, returns: bool = True) -> str:
     found = inspect.signature(function)
     parts = []
     for one in found.parameters.values():
-        if one.kind is one.KEYWORD_ONLY and "*" not in parts:
+        if one.kind is one.KEYWORD_ONLY and not any(part.startswith("*") for part in parts):
             parts.append("*")
         if one.name != "self":
             parts.append(str(one))
@@ -190,6 +201,11 @@ def entry(module: str, name: str, thing: Any) -> str:
             for key, method in vars(thing).items()
             if inspect.isfunction(method) and not key.startswith("_")
         ]
+        lines += [
+            f"{name}.{key}: {signature('', one.fget).rpartition(' -> ')[2]}"
+            for key, one in vars(thing).items()
+            if isinstance(one, property) and not key.startswith("_")
+        ]
     words = inspect.cleandoc(thing.__doc__ or "")
     words = "" if words.startswith(f"{name}(") else f"{words}\n"  # which a dataclass makes up
     code = "\n".join(lines)
@@ -209,6 +225,10 @@ def python_reference() -> str:
                 lines.append(entry(module.__name__, name, getattr(module, name)))
         if module is satlab:
             lines.append(entry("satlab.api", "Report", Report))
+            lines.append(f"### `SatlabError`\n\n{satlab.SatlabError.__doc__}\n")
+    lines += ["## Methods of every part\n", "[Parts](parts.md) explains them.\n", "```python"]
+    lines += [signature(f"self.{name}", getattr(model.Mixer, name)) for name in PART_METHODS]
+    lines.append("```\n")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines))
 
 

@@ -4,13 +4,16 @@ introduction: |
 
   # Config keys
 
-  These are all the keys of `train`, `describe`, `prepare`, `audit` and `distill`.
+  These are all the config keys of `train` and `distill`. `describe`, `prepare` and `audit` take them too.
   An empty default means `null`. For the keys of any other command, run `satlab COMMAND --help`.
 
-  `train` also takes three orders, which no config stores:
+  `size=NAME` picks [a size](models.md#sizes), which sets every default that reads "by size". The default is `tiny`.
 
-  | Order | Effect |
+  `train` also takes a few keys that are not saved in the config:
+
+  | Key | Effect |
   |---|---|
+  | `hydra/launcher=NAME` | Run a sweep's jobs through `parallel` or `slurm`. [Launchers](#launchers) has their keys |
   | `sweep=NAME` | Train the arms of a [sweep file](studies.md#sweep-files) |
   | `run=DIR` | [Resume](runs.md#stopping-and-resuming) that run, wherever it has moved |
   | `trust_plugins=true` | Let a stored config load [code from its study](runs.md#other-peoples-runs) |
@@ -138,7 +141,7 @@ sections:
       data.path: A file, folder or glob, or a data set on the Hub
       data.val_path: Files for validation. By default, satlab holds some documents out
       data.test_path: Files that neither training nor validation sees
-      data.subset: A Hub data set's configuration
+      data.subset: A Hub data set's configuration. The default applies only to `fineweb_edu`
       data.split: Its training split
       data.val_split: Its validation split
       data.revision: Its branch, tag or commit

@@ -21,7 +21,7 @@ keys:
   run=DIR              or a trained run, or one of `satlab distill`
   quick=true           a narrow copy with every layer, as before training
   contract=true        the small copy, with every check of the parts' contract
-  coordinates=true     whether each layer keeps its size as the model grows, under param=mup
+  coordinates=true     whether activations keep their scale as the model grows, under param=mup
                        or completep; `width` or `depth` picks one
   width=32  out=DIR    that check's smallest width, and the folder of its plot
   trust_plugins=true   run plug-in code that lies in the study's folder

@@ -32,7 +32,7 @@ keys:
   checks=a,b           only some of {", ".join(CHECKS)}
   those of `satlab train --help`, for the steps; by default size=130m on a GPU, and tiny otherwise
 
-Exits with 1 if a check fails. A warning is no failure, and neither is a machine without a GPU.
+Exits with 1 if a check fails. A warning is not a failure, and neither is a machine without a GPU.
 
 example:
   satlab doctor size=1.3b trainer=fsdp mask_documents=true
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _refuse_bad_options(output: str | None, checks: Collection[str], overrides: list[str]) -> None:
     faults = [
-        f"checks names {name}, which is no check. {suggest(name, CHECKS)}"
+        f"checks names {name}, which is not a check. {suggest(name, CHECKS)}"
         for name in checks
         if name not in CHECKS
     ]

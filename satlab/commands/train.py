@@ -41,7 +41,7 @@ keys (defaults first; docs/configuration.md has them all):
   audit=true|false                               the quick causality audit, once for each arm
   fresh=true                                     set an existing run aside and start again
   run=DIR                                        resume that folder, wherever it has moved
-  extend=DIR budget.tokens=N                     a longer wsd run, from that one's start of decay
+  extend=DIR budget.tokens=N                     continue a wsd run from before its decay
   trust_plugins=true                             run plug-in code that lies in a stored study
   hydra/launcher=slurm|parallel                  docs/clusters.md has their keys
 

@@ -42,6 +42,10 @@ from satlab.spec.yaml_reading import MAX_BYTES, IsText, parse_yaml
 COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
 GROUPS = {path.name for path in bundled("conf").iterdir() if path.is_dir()} - {"hydra"}
 STORED = "stored_run"
+YOUR_OWN = {
+    "arch": " For one of your own, add --config-dir DIR.",
+    "optim": " For any other, use optim=custom optim.target=MODULE:CLASS.",
+}
 PLAIN_NUMBER = r"((optim|schedule|budget)\.\w+|seed|z_loss)=\d[\d.e+-]*"
 # The choices that take no plug-in. With any other, a key that its file lacks is one of its options.
 CLOSED_CHOICES = {
@@ -271,7 +275,7 @@ class Composer:
     def size(self, name: str, key: str) -> Size:
         """The size that `key` names, as its own file has it."""
         if name not in (known := self.options("size")):
-            raise SatlabError(f"{key}={name} is no size. {choices(name, known)}")
+            raise SatlabError(f"{key}={name} is not a size. {choices(name, known)}")
         composed = compose("config", [*self.hydra_overrides, f"size={name}"])
         try:
             return Size.model_validate(resolve(composed.size))
@@ -282,7 +286,7 @@ class Composer:
         """The reference is read from its own file, so that no `arch.*` override reaches it."""
         if name not in self._references:
             if name not in (known := self.options("arch")):
-                raise SatlabError(f"match.reference={name} is no arch. {choices(name, known)}")
+                raise SatlabError(f"match.reference={name} is not an arch. {choices(name, known)}")
             composed = compose("config", [*self.hydra_overrides, f"arch={name}"])
             try:
                 self._references[name] = Arch.model_validate(
@@ -320,7 +324,8 @@ class Composer:
             return f"`satlab {self.command.name}` has no choice of {key}. Its groups are {known}."
         if key in GROUPS or key.startswith("hydra/"):
             if override.value not in (options := self.options(key)):
-                return f"{line} is not available. {choices(override.value, options)}"
+                own = YOUR_OWN.get(key, "")
+                return f"{line} is not available. {choices(override.value, options)}{own}"
             if self.is_stored:
                 return f"{line} cannot replace a whole section of --config. Set its keys instead."
         elif key not in (keys := list(_keys(OmegaConf.to_container(composed)))):
@@ -373,7 +378,7 @@ def composer_for(
         try:
             ConfigStore.instance().store(name=STORED, node=stored)
         except OmegaConfBaseException as error:
-            raise SatlabError(f"{config_file} is no valid config: {summarise(error)}.") from None
+            raise SatlabError(f"{config_file} is not a valid config: {summarise(error)}.") from None
         received = ReceivedConfig(config_file.expanduser(), stored)
         yield Composer(STORED, search_path, config_dir, may_download, command, received=received)
 

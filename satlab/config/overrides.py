@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from pydantic import BaseModel, ValidationError
 
 from satlab.errors import SatlabError, suggest
@@ -92,7 +92,7 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
     key, equals, value = argument.partition("=")
     if not equals and not key.startswith("~"):
         raise SatlabError(
-            f"{argument} is no override. Write key=value, with no space around the =."
+            f"{argument} is not a key=value pair. Write one, with no space around the =."
         )
     if key.startswith(("data.sources.", "callbacks.", "param.base.")):  # No file lists these.
         key, argument = f"++{key}", f"++{argument}"
@@ -109,6 +109,10 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
             return Override(found.key_or_group, (argument,))
         values = islice(found.sweep_string_iterator(), MAX_JOBS + 1)
         choices = [f"{found.get_key_element()}={one}" for one in values]
+    except OverrideParseException:  # Its message lists the tokens of Hydra's grammar.
+        raise SatlabError(
+            f"Hydra's override grammar cannot read {argument}. Check commas, brackets and quotes."
+        ) from None
     except (HydraException, ValueError, ArithmeticError) as error:
         reason = str(error).splitlines()[0]
         raise SatlabError(f"Hydra's override grammar cannot read {argument} ({reason}).") from None

@@ -27,7 +27,7 @@ from satlab.sweep.rounds import UNDER_WAY, where_to_look
 
 HELP = """\
 keys (defaults first; docs/configuration.md has them all):
-  pairs=generated|files|hf|iwslt2017    the default is a small generated task, and no language
+  pairs=generated|files|hf|iwslt2017    the default is a small synthetic task
   pairs.source=FILE  pairs.target=FILE  for files; also pairs.val_source, .test_source and so on
   pairs.max_length=N                    longer sentences are counted and left out
   teacher.layers, .d_model, .epochs     it is trained once, and shared by a study's students

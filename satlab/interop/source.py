@@ -37,7 +37,7 @@ class Source:
             return cls(str(folder.resolve()))
         if folder.exists() or text.startswith(("/", ".", "~")):
             raise SatlabError(
-                f"pretrained={text} is no folder. Give the one that holds config.json and the "
+                f"pretrained={text} is not a folder. Give the one that holds config.json and the "
                 "weights, or a name on the Hub."
             )
         name, _, revision = text.partition("@")
@@ -118,7 +118,7 @@ class Source:
             return dict(parse_json(path.read_bytes()))
         except FileNotFoundError:
             raise SatlabError(
-                f"{self} has no {path.name}, so it is no Hugging Face model."
+                f"{self} has no {path.name}, so it is not a Hugging Face model."
             ) from None
         except (ValueError, TypeError) as error:
             raise SatlabError(f"{path} is not a JSON object ({error}). Restore it.") from None

@@ -187,11 +187,11 @@ def _split_queued(tasks: list[Task], outcomes: Counter[str]) -> tuple[Held, list
         if submission and is_queued:
             owner = f"job {submission.job}"
         if owner and task.plan.config.fresh:
-            raise SatlabError(f"{task.title} is with {owner}. Stop that before fresh=true.")
+            raise SatlabError(f"{task.title} is under way ({owner}). Stop it before fresh=true.")
         if not owner:
             new.append(task)
             continue
-        log.info(f"{task.title}: is with {owner} already.")
+        log.info(f"{task.title}: already queued or running ({owner}).")
         if submission and is_queued:
             held.append((task, submission))
         else:

@@ -17,7 +17,7 @@ from satlab.spec.narrowing import copies
 
 
 class FeedForward(Part):
-    """`forward(x)` maps [batch, time, d_model] to the same shape. Matching turns `d_ff`."""
+    """`forward(x)` maps [batch, time, d_model] to the same shape. Matching adjusts `d_ff`."""
 
     axis = "ffn"
 

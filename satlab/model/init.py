@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Normal:
+    """Initial values from a normal distribution around 0."""
+
     std: float
 
     def draw(self, shape: torch.Size, generator: torch.Generator) -> Tensor:

@@ -10,6 +10,8 @@ from satlab.spec.model import ModelSpec
 
 
 class Linear(Initialised):
+    """A linear layer whose initial weights follow from the seed and its name."""
+
     def __init__(self, d_in: int, d_out: int, std: float, bias: bool = False) -> None:
         super().__init__()
         self.weight = self.declare("weight", d_out, d_in, init=Normal(std))

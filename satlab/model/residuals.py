@@ -8,7 +8,7 @@ from satlab.spec.model import ModelSpec
 
 
 class Residual(Part):
-    """x + branch. Each sublayer has an instance of its own."""
+    """The base of residual rules, which returns x + branch. Each sublayer has its own."""
 
     axis = "residual"
 

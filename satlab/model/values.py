@@ -51,7 +51,7 @@ class SharedAccess(Initialised):
 
 
 class ValueAccess(Part):
-    """No access. A kind of access overrides what happens before the mixing, or after it."""
+    """The base of value access, which reads no other layer. Override `before` or `after`."""
 
     axis = "values"
     shared_part: ClassVar[type[SharedAccess] | None] = None

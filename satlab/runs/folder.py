@@ -152,7 +152,7 @@ def open_run(path: str | Path) -> RunFolder:
         )
     if not any((folder / name).exists() for name in (RECORD_FILE, CONFIG_FILE)):
         raise SatlabError(
-            f"{folder} is no run folder: it has neither {RECORD_FILE} nor {CONFIG_FILE}. "
+            f"{folder} is not a run folder: it has neither {RECORD_FILE} nor {CONFIG_FILE}. "
             "Give the folder named <arm>-seed<k>-<hash>."
         )
     return RunFolder(folder)

@@ -75,10 +75,10 @@ class MetricsFile:
             record.update(json.loads(line[1]))
             record.update({key: int(record[key]) for key in ("step", "tokens")})
         except (ValueError, TypeError, OverflowError, RecursionError):
-            raise record.damage("it is no record of a step") from None
+            raise record.damage("it is not a record of a step") from None
         for key, value in record.items():
             if not isinstance(value, int | float) and (value is not None or key in ALWAYS_FINITE):
-                raise record.damage(f"{key} is no number")
+                raise record.damage(f"{key} is not a number")
         return record
 
     def append(self, record: Record) -> None:

@@ -62,7 +62,7 @@ def _source_faults(source: Source, key: str) -> Iterator[str]:
     try:
         io.TextIOWrapper(io.BytesIO(), source.encoding)
     except LookupError:
-        yield f"{key}.encoding={source.encoding} is no text encoding. Try utf-8, cp1252 or utf-16."
+        yield f"{key}.encoding={source.encoding} is not a text encoding. Try cp1252 or utf-16."
     if source.template and not _is_template(source.template):
         yield (
             f"{key}.template={source.template} must name columns in braces, as in "

@@ -63,6 +63,8 @@ class GateSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2Spec:
+    """The options of the `mamba2` mixer."""
+
     state: int = 64
     expand: int = 2
     kernel: int = 4
@@ -143,7 +145,7 @@ class PluginSpec:
 
     name: str
     class_name: str
-    # A module or a .py file. Where code lives is no part of an arm, so this is not stored.
+    # A module or a .py file. Where code lives is not part of an arm, so this is not stored.
     source: str = field(default="", metadata={"stored": False})
     source_sha256: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
@@ -153,6 +155,8 @@ class PluginSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
+    """The parts of one layer."""
+
     mixer: str = "full"
     ffn: str = "swiglu"
     d_ff: int = 0
@@ -207,6 +211,8 @@ SECTIONS: dict[str, type] = {
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ArchOptions):
+    """All that is needed to build a model."""
+
     vocab_size: int
     d_model: int
     heads: int

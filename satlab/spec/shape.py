@@ -65,7 +65,7 @@ def model_spec(
 ) -> ModelSpec:
     stack, readers = arch.stack(shape.layers), range(1, shape.layers)
     options = {one.name: getattr(arch, one.name) for one in fields(ArchOptions)}
-    # An option that no part of this model uses is left off, so that it is no part of the arm.
+    # An option that no part of this model uses is left off, so that it is not part of the arm.
     for key in OPTIONAL:
         del options[key]
     options |= mixer_options(arch, stack, seq_len) | part_options(arch)

@@ -88,7 +88,7 @@ def _as_typed(node: Any, keys: tuple[str, ...], is_text: IsText) -> Any:
     for key, value in node.value:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
-            raise yaml.YAMLError(f"line {line} has a key that is no name")
+            raise yaml.YAMLError(f"line {line} has a key that is not a name")
         if key.value in pairs:
             raise yaml.YAMLError(f"line {line} has a duplicate key, {key.value}")
         if key.tag == f"{TAG}merge":

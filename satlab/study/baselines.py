@@ -76,4 +76,4 @@ def pick_baseline(arms: list[Arm], name: str | None) -> Arm:
         )
     if name is None:
         raise SatlabError(f"Give baseline= one of: {', '.join(labels)}.")
-    raise SatlabError(f"The baseline {name} is no arm of this study. {suggest(name, labels)}")
+    raise SatlabError(f"The baseline {name} is not an arm of this study. {suggest(name, labels)}")

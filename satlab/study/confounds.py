@@ -51,7 +51,7 @@ def check_tests(keys: Collection[str]) -> None:
         known |= {f"{name}.{part}" for part in getattr(field.annotation, "model_fields", ())}
     if unknown := [key for key in keys if ".".join(key.split(".")[:2]) not in known]:
         raise SatlabError(
-            *(f"tests names {key}, which is no key. {suggest(key, known)}" for key in unknown)
+            *(f"tests names {key}, which is not a key. {suggest(key, known)}" for key in unknown)
         )
 
 

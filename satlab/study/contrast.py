@@ -8,7 +8,7 @@ from satlab.study.statistics import MAX_SEEDS, Judgement
 
 WITHOUT_VERDICT = {
     "one seed": "no verdict from one seed",
-    "too few seeds": "no verdict before the plan's first look",
+    "too few seeds": "no verdict before the first round of seeds has finished",
     "no variation": "no verdict, since every seed gives the same difference",
 }
 

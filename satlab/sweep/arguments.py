@@ -16,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--config-dir",
         type=Path,
         metavar="DIR",
-        help="a folder of your own, as with arch/NAME.yaml",
+        help="a folder with your own configs, such as DIR/arch/NAME.yaml",
     )
 
 

@@ -46,5 +46,5 @@ def explain(pace: Pace) -> str:
         return "at the end-to-end speed of the arms' finished runs in this study"
     return (
         f"assuming {ASSUMED_MFU:.0%} of its {H100_FLOPS / 1e12:.0f} TFLOP/s in bf16, end to end. "
-        "That is no measurement, and models below 130M parameters reach far less"
+        "This is not measured, and models below 130M parameters take much longer"
     )

@@ -59,7 +59,7 @@ def dry_run(planned: Jobs[RunPlan], plans: list[RunPlan], composer: Composer) ->
         rows, HEADERS, disable_numparse=True, colalign=("left", *["right"] * 6, "left")
     )
     estimates = "".join(
-        f"Estimate: {_figure(hours)} device hours are left on the {device}, {basis}.\n"
+        f"Estimate: the jobs left need {_figure(hours)} device hours on the {device}, {basis}.\n"
         for (device, basis), hours in hours_left.items()
     )
     if tune and any(state == "after tuning" for _, state, _ in jobs):

@@ -83,6 +83,6 @@ def read_sweep(path: Path, text_keys: str = "") -> SweepFile:
     named = [sweep.baseline, *chain(*sweep.pairs), *(key.partition(",")[0] for key in sweep.claims)]
     if unknown := [name for name in named if name is not None and name not in sweep.arms]:
         raise SatlabError(
-            *(f"{path}: {one} is no arm. {suggest(one, sweep.arms)}" for one in unknown)
+            *(f"{path}: {one} is not an arm. {suggest(one, sweep.arms)}" for one in unknown)
         )
     return sweep

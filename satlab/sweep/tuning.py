@@ -156,7 +156,7 @@ def with_values(plan: AnyPlan, values: Values, references: References | None = N
         owner: Any = raw
         for section in sections:
             if not isinstance(owner := owner.get(section), dict):
-                raise SatlabError(f"The tune block names {key}, which is no key of the config.")
+                raise SatlabError(f"The tune block names {key}, which is not a key of the config.")
         owner[name] = value
     config = validate(raw, RunConfig)
     if "batch.tokens" in values and config.budget.steps:

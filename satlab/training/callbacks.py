@@ -70,7 +70,7 @@ class Guarded(Callback):
             if _fingerprint(module) != before:
                 raise SatlabError(
                     f"{self.plugin.class_name}.{hook} changed the weights, the gradients, a "
-                    "part's options or the optimiser. A callback is no part of an arm, so it may "
+                    "part's options or the optimiser. A callback is not part of an arm, so it may "
                     "only watch. Make it a custom optimiser, schedule or objective."
                 )
 

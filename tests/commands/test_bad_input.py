@@ -12,7 +12,7 @@ FAULTS = {
     "train arch=satformr": "Did you mean satformer?",
     "train size=7b": "The choices are 1.3b, 12m, 130m",
     "train hydra/launcher=nope": "hydra/launcher=nope is not available",
-    "train match.reference=gpt": "match.reference=gpt is no arch",
+    "train match.reference=gpt": "match.reference=gpt is not an arch",
     "train size.d_model=100 size.heads=12": "Nearest valid widths: 96, 120.",
     "train size.d_model=36": "odd size 9",
     "train size.kv_heads=3": "size.kv_heads: 1, 2, 4",

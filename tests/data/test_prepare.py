@@ -139,7 +139,7 @@ def test_a_budget_that_repeats_the_data_says_how_often(satlab):
         ("data=files", "data.path is missing"),
         ("data.path=x", "It goes with data=files"),
         ("data=hf data.name=a/b", "goes in data.path"),
-        ("data=files data.path=data data.encoding=klingon", "is no text encoding"),
+        ("data=files data.path=data data.encoding=klingon", "is not a text encoding"),
         ("data=files data.path=data data.template={a.b!r}", "must name columns in braces"),
         ("data=tokens data.path=a.bin tokenizer=bpe", "Name the tokenizer that made them"),
         ("data=mix", "data=mix needs sources"),

@@ -137,7 +137,7 @@ def test_a_feature_that_satlab_lacks_is_refused_by_name(satlab, change, named):
         ("tokenizer=gpt2", "decides tokenizer"),
         ("arch=san", "would change the function"),
         ("arch=satformer arch.gate.activation=sigmoid", "cannot start shut"),
-        ("pretrained=./nowhere", "is no folder"),
+        ("pretrained=./nowhere", "is not a folder"),
     ],
 )
 def test_keys_that_contradict_the_checkpoint_are_refused(satlab, override, said):

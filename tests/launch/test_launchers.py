@@ -103,14 +103,14 @@ def test_a_dry_run_estimates_device_hours_and_says_on_what(satlab):
     out = satlab("train", "-m", "size=1.3b", "seed=0,1", "trainer.devices=8", "--dry-run").out
     plan = plan_of("size=1.3b")
     hours = 2 * plan.tokens * plan.counts.flops_per_token / (0.4 * 989e12) / 3600
-    assert f"{hours:,.0f} device hours are left on the H100, assuming 40% of its 989" in out
+    assert f"{hours:,.0f} device hours on the H100, assuming 40% of its 989" in out
 
     satlab("train", *OWN_DATA)
     last = {"step": 6, "tokens": 768, "end_to_end_tokens_per_second": 768 / 3600 / 50}
     (only_run() / "metrics.jsonl").write_text(json.dumps(last) + "\n")
     out = satlab("train", "-m", *OWN_DATA, "seed=0,1,2", "--dry-run").out
     device = record_of(only_run())["hardware"]["name"]
-    assert f"100 device hours are left on the {device}, at the end-to-end speed" in out
+    assert f"100 device hours on the {device}, at the end-to-end speed" in out
 
 
 def test_status_tells_the_states_apart(satlab, after_step, capsys):

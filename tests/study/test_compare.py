@@ -46,7 +46,7 @@ def test_arms_are_grouped_by_hash_and_not_by_label(compare, store):
     store("vanilla", [4.0, 4.2], arm_hash="bb")
     assert "vanilla-aa, vanilla-bb" in compare("study=s").err
     assert "+1.0500" in row(compare("study=s", "baseline=aa").out, "vanilla-bb")
-    assert "no arm of this study" in compare("study=s", "baseline=sam").err
+    assert "not an arm of this study" in compare("study=s", "baseline=sam").err
 
 
 def test_a_damaged_or_copied_run_stops_the_comparison(compare, store):

@@ -51,13 +51,13 @@ def test_missing_results_and_too_few_seeds_are_named():
     frame = frame_of(a=[*A, 3.0], b=[*B, float("nan")], c=B[:2])
     found = package.verdicts(frame, "a", max_seeds=8).set_index("arm")
     assert (found.seeds["b"], found.note["b"]) == (3, "1 missing")
-    assert (found.verdict["c"], "first look" in found.note["c"]) == ("unresolved", True)
+    assert (found.verdict["c"], "first round" in found.note["c"]) == ("unresolved", True)
 
 
 @pytest.mark.parametrize(
     ("frame", "options", "message"),
     [
-        (frame_of(a=A, b=B), {"baseline": "c"}, "no arm of this table"),
+        (frame_of(a=A, b=B), {"baseline": "c"}, "not an arm of this table"),
         (frame_of(a=A, b=B), {"metric": "loss"}, "no column loss"),
         (frame_of(a=A, b=B), {"margin": -1}, "margin"),
         (frame_of(a=A * 2, b=B * 2), {"max_seeds": 4}, "allows at most 4"),

@@ -35,7 +35,7 @@ class Columns:
         raise BadRecord(
             f"there is no column {name!r}. The columns are: {listed or 'none'}. "
             f"Set {'data.group_by' if name == self._group_by else key}, or narrow "
-            "data.path if this file is no part of the corpus."
+            "data.path if this file is not part of the corpus."
         )
 
     def document(self, row: Any) -> tuple[str, str | None]:

@@ -68,4 +68,4 @@ def _read_source(path: Path) -> str:
         with tokenize.open(path) as file:
             return file.read()
     except (SyntaxError, UnicodeDecodeError) as error:
-        raise SatlabError(f"{path} is no readable Python source ({error}). Remove it.") from None
+        raise SatlabError(f"{path} is not a readable Python source ({error}). Remove it.") from None

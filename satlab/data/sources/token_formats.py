@@ -101,7 +101,9 @@ def _megatron_shard(path: Path) -> Shard | None:
         return None
     _, _, code, sequences, _ = MEGATRON_HEADER.unpack(header.ljust(size, b"\xff"))
     if code not in MEGATRON_DTYPES or index.stat().st_size < size + 4 * sequences:
-        raise SatlabError(f"{index} is cut short, or is no index of whole numbers. Copy it again.")
+        raise SatlabError(
+            f"{index} is cut short, or is not an index of whole numbers. Copy it again."
+        )
     tokens = int(np.fromfile(index, "<i4", sequences, offset=size).sum(dtype=np.int64))
     return _counted(path, np.dtype(MEGATRON_DTYPES[code]), tokens, 0, "index")
 

@@ -62,7 +62,7 @@ def load_results(study: Path, sweeps: Sequence[Sweep]) -> tuple[list[list[Result
     for folder in list_runs(study):
         if folder.read_any_record().command != "distill":
             raise SatlabError(
-                f"{folder.path} is no run of `satlab distill`. Move it to another study."
+                f"{folder.path} is not a run of `satlab distill`. Move it to another study."
             )
         record = folder.read_record_as(DistillRecord)
         scores = saved_scores(folder) if record.status == "finished" else {}

@@ -31,7 +31,7 @@ class Catalogue:
     def __init__(self, names: Sequence[str], task_dir: str | None) -> None:
         self._folders = [OWN_TASKS, *([Path(task_dir).expanduser()] if task_dir else [])]
         if not self._folders[-1].is_dir():
-            raise SatlabError(f"task_dir={task_dir} is no folder.")
+            raise SatlabError(f"task_dir={task_dir} is not a folder.")
         self._local = TaskManager(include_path=self._folders, include_defaults=False)
         self._loaded: dict[str, Any] = {}
         spread = (task for name in names for task in SUITES.get(name, [name]))

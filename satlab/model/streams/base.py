@@ -32,7 +32,7 @@ class SeparateInputs(NamedTuple):
 
 
 class Stream(Part):
-    """One running sum. A model has one stream, which runs like this:
+    """The base of streams, which keeps one running sum. A model's stream runs like this:
 
         state = start(embedding)
         x, kept = read(state, sublayer)             for each sublayer

@@ -121,7 +121,7 @@ def _numbers(cells: list[tuple[int, str]], metric: str, path: Path) -> list[floa
             numbers.append(float(plain))
         else:
             raise SatlabError(
-                f"{path}, line {line}: {metric} is {text!r}, which is no plain number. Correct it, "
-                "or leave it empty for a run without a result."
+                f"{path}, line {line}: {metric} is {text!r}, which is not a plain number. "
+                "Correct it, or leave it empty for a run without a result."
             )
     return numbers

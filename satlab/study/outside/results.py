@@ -122,7 +122,7 @@ def _baseline(arms: list[str], name: str | None) -> str:
         return arms[0]
     if name is None:
         raise SatlabError(f"Give baseline= one of: {', '.join(arms)}.")
-    raise SatlabError(f"The baseline {name} is no arm of this table. {suggest(name, arms)}")
+    raise SatlabError(f"The baseline {name} is not an arm of this table. {suggest(name, arms)}")
 
 
 def _check_within_plan(found: Mapping[tuple[Metric, str], Paired], max_seeds: int) -> None:

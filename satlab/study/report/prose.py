@@ -15,7 +15,7 @@ RELATIONS = {
     "lower": "is lower than",
     "higher": "is higher than",
     "equivalent": "is equivalent to",
-    "unresolved": "cannot be told from",
+    "unresolved": "does not differ significantly from",
 }
 
 
