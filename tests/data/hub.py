@@ -13,7 +13,8 @@ class Hub(ThreadingHTTPServer):
         self.name, self.url = name, f"http://127.0.0.1:{self.server_port}"
         self.commits, self.branches = {}, {}
         self.downloads, self.withheld = [], set()
-        self.bytes_sent, self.refusals = 0, []  # The next requests get these statuses.
+        self.bytes_sent = 0
+        self.refusals = []  # The next requests for the dataset get these statuses.
 
     def commit(self, files, *branches):
         """`files` are bytes, by path."""
@@ -34,12 +35,12 @@ def _entries(files):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
-        if hub.refusals:
-            return self._send(hub.refusals.pop(), {})
         pattern = r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?"
         match = re.fullmatch(pattern, url.path)
         if not match or unquote(match[1]) != hub.name:
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        if hub.refusals:
+            return self._send(hub.refusals.pop(), {})
         _, action, revision, path = (part and unquote(part) for part in match.groups())
         if not (commit := hub.branches.get(revision or "main")):
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
