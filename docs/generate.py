@@ -174,7 +174,7 @@ def configuration() -> str:
 
 def signature(name: str, function: Any, returns: bool = True) -> str:
     found = inspect.signature(function)
-    parts = []
+    parts: list[str] = []
     for one in found.parameters.values():
         if one.kind is one.KEYWORD_ONLY and not any(part.startswith("*") for part in parts):
             parts.append("*")
