@@ -88,6 +88,7 @@ def test_lion_steps_by_the_sign_on_a_linear_schedule(train):
     assert rates == pytest.approx([0.5, 1, 0.75, 0.5, 0.25])
 
 
+@pytest.mark.slow
 def test_multi_token_prediction_costs_what_its_module_has():
     plain, mtp = (plan_of("size=130m", *own) for own in ([], MTP))
     d, vocabulary, context = 768, plain.model.vocab_size, plain.config.seq_len
@@ -153,6 +154,7 @@ def test_multi_token_prediction_is_that_of_transformers():
     assert [ours.loss_weight(step, 6) for step in range(1, 7)] == [0.3] * 4 + [0.1] * 2
 
 
+@pytest.mark.slow
 def test_multi_token_prediction_resumes_and_is_dropped_for_evaluation(train, satlab, after_step):
     options = [*LAB, "objective=mtp", "mask_documents=true", "optim=muon"]
     whole = train(*options, "study=whole")
@@ -199,6 +201,7 @@ def test_compare_reads_a_callbacks_metric_and_a_measure(satlab):
     assert "eval (measured with" in satlab("compare", "metric=next_token/acc").out
 
 
+@pytest.mark.slow
 def test_a_metric_that_misses_the_last_step_is_not_taken_for_final(satlab):
     logged = ["callbacks.norm.target=weight_norm.py:WeightNorm", "callbacks.norm.every=4"]
     satlab("train", *LAB, *SMALL, "-m", "arch=vanilla,satformer", "audit=false", *logged)

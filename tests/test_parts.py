@@ -107,6 +107,7 @@ def test_own_values_are_found_at_the_real_width():
     assert model.blocks[1].ffn.up.weight.any(0).sum() == 16
 
 
+@pytest.mark.slow
 def test_denseformer_from_outside_gives_the_built_in_ones_losses(train):
     assert len((ROOT / "examples/dense.py").read_text().splitlines()) <= 30
     own = train("--config-dir", ROOT / "examples", "arch=dense")
@@ -275,6 +276,7 @@ def test_a_parts_loss_trains_stays_out_of_the_reported_one_and_ignores_the_micro
         assert [ours[key] for key in own] == pytest.approx([theirs[key] for key in own], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_experts_resume_with_their_bias(satlab, train, after_step):
     unbroken = train("arch=moe", "study=unbroken")
     after_step(3, press_ctrl_c)
@@ -295,7 +297,7 @@ def test_value_access_reaches_the_layer_that_it_names():
     assert contract.check_counts(plan.model)
 
 
-@pytest.mark.parametrize("arm", slow_but(["arch=moe", "arch=muddformer"], NEW))
+@pytest.mark.parametrize("arm", slow_but(["arch=moe"], NEW))
 def test_a_new_part_keeps_the_contract(arm, monkeypatch):
     monkeypatch.setattr(contract, "BF16_CONTEXT", 256)
     small = small_copy(plan_of(*SHAPE, arm).model)
@@ -303,6 +305,7 @@ def test_a_new_part_keeps_the_contract(arm, monkeypatch):
         check(small)
 
 
+@pytest.mark.slow
 def test_a_users_config_and_plug_in_win_over_later_built_in_ones(satlab):
     Path("mine/arch").mkdir(parents=True)
     own = {"defaults": ["vanilla", "_self_"], "name": "mine", "ffn": "moe"}
@@ -317,6 +320,7 @@ def test_a_users_config_and_plug_in_win_over_later_built_in_ones(satlab):
     assert "Rename it" in satlab("describe", "--config-dir", "mine").err
 
 
+@pytest.mark.slow
 def test_the_example_stream_trains_and_logs(train):
     folder = train("--config-dir", ROOT / "examples", "arch=shortcut")
     first, *_, last = (record["parts/stream/shortcut/layer01"] for record in metrics_of(folder))

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from satlab.evaluation import load_model
 from satlab.evaluation.audit import contract
 from satlab.model import Transformer
-from tests.helpers import ROOT, SHAPE, SMALL, plan_of, press_ctrl_c, record_of, trace_of
+from tests.helpers import ROOT, SHAPE, SMALL, plan_of, press_ctrl_c, record_of, slow_but, trace_of
 from tests.plugins import Convolved
 
 KINDS = {"Gelu": "ffn", "Projected": "values", "LayerScale": "residual", "PlainAttention": "mixers"}
@@ -34,7 +34,7 @@ def short_bf16_check(monkeypatch):
 
 
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("match", ["params", "flops"])
+@pytest.mark.parametrize("match", slow_but(["flops"], ["params", "flops"]))
 def test_each_kind_is_measured_and_matched(name, match):
     plan, vanilla = (plan_of(f"match={match}", *one) for one in (plugged(name), []))
     with torch.device("meta"):
@@ -120,6 +120,7 @@ def test_torchs_own_init_follows_the_seed_and_leaves_the_global_generator_alone(
     assert not torch.equal(weights[0][0], weights[0][1])
 
 
+@pytest.mark.slow
 def test_a_run_with_dropout_resumes_exactly_and_evaluates_to_its_loss(satlab, train, after_step):
     overrides = [*ALL_KINDS, "+arch.plugins.Gelu.dropout=0.3", "val_every=2", "seed=4"]
     unbroken = train(*overrides, "study=unbroken")

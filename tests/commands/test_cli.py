@@ -11,7 +11,7 @@ from hydra import compose
 from satlab.commands.cli import COMMANDS
 from satlab.config.compose import composer_for, resolve
 from tests import quick_hydra
-from tests.helpers import ROOT, SMALL
+from tests.helpers import ROOT, SMALL, slow_but
 
 
 def python(*arguments, **options):
@@ -42,9 +42,10 @@ def test_describe_says_what_it_changed(satlab):
     assert "GB" in out
 
 
-@pytest.mark.parametrize(
-    "command", [*(f"{name} --help" for name in COMMANDS), "describe size=1.3b", "compare"]
-)
+LIGHT = [*(f"{name} --help" for name in COMMANDS), "describe size=1.3b", "compare"]
+
+
+@pytest.mark.parametrize("command", slow_but(["train --help", *LIGHT[-2:]], LIGHT))
 def test_quick_commands_import_neither_torch_nor_lightning(train, command):
     if command == "compare":
         train()

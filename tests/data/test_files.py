@@ -15,6 +15,7 @@ from pyarrow import feather, parquet
 from satlab.data.sources import columns, text_formats
 from satlab.errors import SatlabError
 from tests.data.helpers import folders_in_cache, ids_of, prepared, prose, texts_of, write_jsonl
+from tests.helpers import slow_but
 
 # Each of the odd ones is something that a reader could split, trim or take for another type.
 TEXTS = [
@@ -100,7 +101,7 @@ def assert_holds_the_texts(corpus):
     assert ids_of(corpus, "train").tolist() == expected
 
 
-@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("packing", slow_but(["", ".zst"], PACKINGS))
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_tokens(read, name, packing):
     corpus = read(name + packing, PACKINGS[packing](FORMATS[name]))

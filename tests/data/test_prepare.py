@@ -78,6 +78,7 @@ def test_a_damaged_draft_is_started_again(prepare):
     assert contents_of(prepare(*OPTIONS).folder) == contents_of(prepare(*OPTIONS, cache="b").folder)
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_prepare_once():
     with start("hold") as a, start("hold") as b, start("hold") as c:
         first_words = sorted(job.stdout.readline().split()[0] for job in (a, b, c))

@@ -11,7 +11,7 @@ from satlab.data.tokenizers import obtain
 from satlab.errors import SatlabError
 from satlab.spec import config
 from tests.data.helpers import ids_of, prose, texts_of, write_jsonl
-from tests.helpers import SMALL, plan_of, record_of
+from tests.helpers import SMALL, plan_of, record_of, slow_but
 
 ODD_TEXTS = [
     "I'll say it's   THEIRS'S, 12345 times...\n\n\n\tdone  ",
@@ -101,7 +101,7 @@ def test_tiktokens_own_vocabularies_keep_their_ids(prepare_odd, monkeypatch, nam
     assert corpus.tokenizer.vocab_size == config.FIXED_VOCAB_SIZES[name]
 
 
-@pytest.mark.parametrize("run", ["a", " ", "\n", "7", "="])
+@pytest.mark.parametrize("run", slow_but(["a", " "], ["a", " ", "\n", "7", "="]))
 def test_a_very_long_run_of_one_character(prepare_files, run):
     text = f"x{run * 1_100_000}x"
     write_jsonl("train.jsonl", [*prose(100), text])

@@ -169,6 +169,7 @@ def test_the_small_copy_holds_every_mixer_however_shallow_or_large_the_model():
     assert (tuple(readers), small.d_model) == (plan.config.arch.mixers, 32)
 
 
+@pytest.mark.slow
 def test_a_config_and_a_trained_run_exit_with_1_and_name_the_layer(satlab, train, leaky_window):
     folder = train("arch=latin")
     assert satlab("audit", f"run={folder}").code == 0

@@ -22,6 +22,7 @@ from tests.helpers import (
     press_ctrl_c,
     random_tokens,
     record_of,
+    slow_but,
 )
 
 
@@ -92,8 +93,11 @@ def test_a_study_evaluates_what_it_can(satlab, train, after_step):
     assert "diverged" in result.err
 
 
+DAMAGE = [None, b"[1]", b"", b'{"format": 1}', b"\xff\x00{"]
+
+
 @pytest.mark.parametrize("name", ["run.json", "config.yaml", "checkpoints/step-00000006.pt"])
-@pytest.mark.parametrize("content", [None, b"", b"[1]", b'{"format": 1}', b"\xff\x00{"])
+@pytest.mark.parametrize("content", slow_but(DAMAGE[:2], DAMAGE))
 def test_a_damaged_run_folder_names_the_file_and_the_way_out(satlab, train, name, content):
     folder = train("checkpoint.every_steps=3")
     (folder / name).unlink()

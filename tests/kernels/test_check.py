@@ -181,6 +181,7 @@ def test_a_run_that_changes_kernels_records_both(satlab, train, after_step):
     assert record_of(folder)["kernels"] == {"full": ["flex", "torch"]}
 
 
+@pytest.mark.slow
 def test_the_grouped_product_is_checked_used_and_recorded(train, monkeypatch):
     calls, grouped_mm = [], torch.nn.functional.grouped_mm
 

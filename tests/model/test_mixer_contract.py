@@ -14,7 +14,7 @@ from satlab.model.context import make_context
 from satlab.model.mixers import MIXERS as REGISTRY
 from satlab.spec.built_in import COSTS
 from satlab.spec.model import MIXER_OPTIONS
-from tests.helpers import MIXERS, SHAPE, plan_of, random_tokens, scrambled_model
+from tests.helpers import MIXERS, SHAPE, plan_of, random_tokens, scrambled_model, slow_but
 from tests.model.reference import reference_logits
 
 EXACT = {"rtol": 1e-8, "atol": 1e-9}
@@ -49,7 +49,7 @@ def test_the_suite_covers_every_mixer():
 
 
 @each_mixer
-@pytest.mark.parametrize("length", [1, 71])  # the second is beyond every chunk, and prime
+@pytest.mark.parametrize("length", slow_but([71], [1, 71]))  # 71 is prime, and beyond every chunk
 def test_it_equals_the_naive_reference_forward_and_backward(mixer, length):
     assert_equals_reference(alone(mixer), length)
 
@@ -76,6 +76,8 @@ def test_it_offers_and_reads_the_first_values_beside_any_other_axis(mixer, axes)
 def takes_long(mixer, check):
     if check == "compile":
         return mixer != "full"
+    if check == "batches":
+        return mixer not in ("full", "nsa", "mamba2")
     return check == "bf16" and mixer not in ("sliding", "mamba2")
 
 

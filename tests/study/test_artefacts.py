@@ -42,6 +42,7 @@ def test_interpolation_is_not_taken_for_a_difference(compare, store):
     assert row(out, "far").endswith("worse")
 
 
+@pytest.mark.slow
 def test_how_runs_were_executed_confounds_speed_but_not_loss(compare, train):
     train()
     train("arm=slow", "arch=resformer", "batch.micro=1", "trainer.activation_checkpointing=true")
@@ -65,6 +66,7 @@ def test_a_seed_without_a_result_stands_beside_the_verdict(compare, store, third
     assert row(compare("study=s").out, "good").endswith("better (1 missing)")
 
 
+@pytest.mark.slow
 def test_removed_runs_and_arms_are_remembered(compare, train):
     runs = {
         (a, s): train(f"arch={a}", f"seed={s}") for a in ("vanilla", "resformer") for s in range(3)

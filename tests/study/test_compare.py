@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from satlab.runs.sweeps import Role, Sweep, save_sweep
 from tests.data.helpers import prose, write_jsonl
@@ -59,6 +60,7 @@ def test_a_damaged_or_copied_run_stops_the_comparison(compare, store):
     assert "run.json is missing" in result.err
 
 
+@pytest.mark.slow
 def test_in_a_grid_each_arm_meets_the_baseline_of_its_cell_and_scaling_is_fitted(compare, store):
     roles = []
     for size, flops in enumerate((10**6, 10**7, 10**8, 10**9)):

@@ -206,6 +206,7 @@ def test_a_target_beside_the_ladders_path_needs_the_law_in_parameters_and_tokens
         assert forecast(counts, *target)[0][0].loss.value == pytest.approx(truth(*target), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_table_keeps_its_own_flops_and_names_what_it_leaves_out(satlab):
     frame = pd.DataFrame(
         rows_of(with_gap(-0.01, 0)), columns=["arm", "seed", "params", "tokens", "val_loss"]

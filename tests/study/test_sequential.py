@@ -129,6 +129,7 @@ def test_a_round_can_have_several_seeds_and_a_limit_in_flops(satlab, rounds):
     assert [len(one.split()) for one in rounds] == [12, 6, 2]
 
 
+@pytest.mark.slow
 def test_a_real_sweep_resumes_and_reports_its_plan(satlab, after_step):
     Path("planned.yaml").write_text(
         "arms: {vanilla: [], wide: [arch.rope_base=20000]}\nseeds: {min: 2, max: 3}\nmargin: 1e-9\n"

@@ -64,6 +64,7 @@ def test_branches_wait_for_a_trunk_that_failed(satlab, after_step):
         jobs_of("sweep=b.yaml schedule=cosine")
 
 
+@pytest.mark.slow
 def test_values_are_tuned_at_the_smallest_rung_and_carried_up(satlab):
     Path("c.yaml").write_text(
         "rungs: {wide: [size.d_model=32, size.heads=4], narrow: [size.d_model=16, size.heads=2]}\n"

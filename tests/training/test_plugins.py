@@ -74,7 +74,12 @@ def test_plug_ins_train_as_a_plain_loop_with_them_does(train):
 
 
 @pytest.mark.parametrize(
-    ("source", "name"), [("torch.optim", "Adafactor"), (OWN, "OddState"), (OWN, "Noisy")]
+    ("source", "name"),
+    [
+        pytest.param("torch.optim", "Adafactor", marks=pytest.mark.slow),
+        (OWN, "OddState"),
+        (OWN, "Noisy"),
+    ],
 )
 def test_a_custom_optimiser_resumes_exactly(train, satlab, after_step, source, name):
     options = [*custom("optim", name, source, lr=0.01), "budget.steps=9"]

@@ -18,6 +18,7 @@ from tests.helpers import (
     metrics_of,
     press_ctrl_c,
     record_of,
+    slow_but,
     trace_of,
 )
 
@@ -45,7 +46,10 @@ def test_20_steps_equal_7_and_13(satlab, train, after_step, options, stop):
     assert_same_run(folder, unbroken)
 
 
-@pytest.mark.parametrize("damage", ["none", "half written", "truncated", "one bit"])
+@pytest.mark.parametrize(
+    "damage",
+    slow_but(["half written", "one bit"], ["none", "half written", "truncated", "one bit"]),
+)
 def test_a_crashed_run_resumes_from_its_newest_complete_checkpoint(
     satlab, train, after_step, damage
 ):
