@@ -100,18 +100,17 @@ def test_a_faulty_sweep_file_is_explained(old, new, message):
 
 
 SHIPPED = sorted(path.stem for path in ROOT.glob("sweeps/*.yaml") if "distill" not in path.stem)
-QUICK = ("demo", "san_matchings", "latin_placements")
+# At the base shape muP is the standard run, so its five rates on two seeds train only once.
+SHARED_JOBS = {"small_transfer": 5 * 2}
 
 
-@pytest.mark.parametrize(
-    "sweep", [pytest.param(one, marks=[pytest.mark.slow] * (one not in QUICK)) for one in SHIPPED]
-)
 @pytest.mark.slow
+@pytest.mark.parametrize("sweep", SHIPPED)
 def test_shipped_sweeps_are_matched_and_their_claims_name_arms(sweep):
     planned = jobs_of(f"sweep={sweep}")
     for plan in (job.plan for job in planned.jobs):
         assert abs(plan.matched.mismatch) <= 0.01, plan.config.label
-    assert len(planned.jobs) == len(planned.asked)
+    assert len(planned.asked) - len(planned.jobs) == SHARED_JOBS.get(sweep, 0)
     names = {job.plan.config.label for job in (*planned.jobs, *planned.asked)}
     assert names >= planned.sweep.claims.keys()
 
@@ -125,6 +124,8 @@ def test_shipped_sweeps_run_and_compare_when_shrunk(satlab, sweep):
     options = [*shrink.split(), "data.val_tokens=256", "seed=0", "optim.lr=0.001", "logger=none"]
     if sweep == "ladder":  # which has only its baseline otherwise
         options.append("arch=satformer")
+    if sweep == "small_transfer":  # whose base width holds no whole number of tiny's heads
+        options += ["size.d_model=96", "size.heads=4"]
     result = satlab("train", "-m", f"sweep={sweep}", *options)
     assert result.code == 0, result.err
     assert "no verdict from one seed" in satlab("compare", f"study={sweep}").out
