@@ -42,6 +42,14 @@ def test_verdicts_and_runs_left_out(compare, store):
     assert "leave out seed 1 (diverged), seed 2 (running)" in out
 
 
+def test_a_label_of_wide_characters_keeps_the_columns_aligned(compare, store):
+    store("vanilla", [3.0, 3.2])
+    store("注意力", [2.9, 3.1])
+    out = compare("study=s").out
+    # Each of the three characters fills two columns.
+    assert row(out, "注意力").index("2/2") + 3 == row(out, "vanilla").index("2/2")
+
+
 def test_arms_are_grouped_by_hash_and_not_by_label(compare, store):
     store("vanilla", [3.0, 3.1], arm_hash="aa")
     store("vanilla", [4.0, 4.2], arm_hash="bb")
