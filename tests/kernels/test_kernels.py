@@ -51,8 +51,8 @@ def test_a_mixer_gives_the_same_logits_and_gradients_with_its_kernel(mixer, pack
     assert bool(calls) == (packed or mixer not in ("full", "gated", "differential"))
 
 
-@pytest.mark.parametrize("mixer", ["nsa", pytest.param("compress", marks=pytest.mark.slow)])
 @pytest.mark.slow
+@pytest.mark.parametrize("mixer", ["nsa", "compress"])
 def test_torchs_own_flex_attention_agrees(mixer, monkeypatch):
     monkeypatch.setattr(
         flex_attention, "_validate_device", lambda *_: None
