@@ -1,9 +1,10 @@
-"""Save a figure so that any label can be read in it."""
+"""Render a figure so that any label can be read in it."""
 
+import io
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from matplotlib import font_manager
 from matplotlib.figure import Figure
@@ -13,7 +14,7 @@ from matplotlib.ticker import FuncFormatter
 USUAL_FONT = "DejaVu Sans"
 
 
-def save_figure(figure: Figure, file: IO[bytes], form: str, dpi: int) -> None:
+def render_figure(figure: Figure, form: str, dpi: int) -> bytes:
     """A character that no installed font has is written as its code, like a control character."""
     for axes in figure.axes:
         for axis in (axes.xaxis, axes.yaxis):
@@ -25,7 +26,9 @@ def save_figure(figure: Figure, file: IO[bytes], form: str, dpi: int) -> None:
         if _unusual(text.get_text()):
             text.set_fontfamily(_fonts(text.get_text()))
             text.set_text(_legible(text.get_text()))
-    figure.savefig(file, format=form, dpi=dpi)
+    content = io.BytesIO()
+    figure.savefig(content, format=form, dpi=dpi)
+    return content.getvalue()
 
 
 def _legibly(formatter: Callable[..., str]) -> Callable[..., str]:

@@ -30,7 +30,8 @@ keys:
 
 The study's folder gets report.html, report.md, report.json and loss_curves.png,
 and tables and figures under report/. docs/verdicts.md explains them. For a study of
-`satlab distill`, it writes that one's report again.
+`satlab distill`, it writes that one's report again. A file that satlab did not write, or
+that you have edited, is never replaced.
 
 example:
   satlab compare study=demo baseline=vanilla

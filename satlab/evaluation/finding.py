@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from tabulate import tabulate
 
 from satlab.evaluation.loaded_model import LoadedModel
-from satlab.files import atomic_write, write_json, write_text
+from satlab.files import json_bytes
+from satlab.outputs import predates_ledger, write_outputs
 from satlab.runs.evaluations import EVAL_FORMAT
 
 if TYPE_CHECKING:
@@ -28,9 +29,7 @@ class Finding:
     page: str | None = None
 
     def save(self, loaded: LoadedModel) -> list[Path]:
-        folder = loaded.folder.eval
-        folder.mkdir(parents=True, exist_ok=True)
-        paths = [folder / f"{self.name}.json"]
+        folder, result = loaded.folder.eval, f"{self.name}.json"
         about: dict[str, Any] = {
             "format": EVAL_FORMAT,
             "step": loaded.step,
@@ -38,14 +37,15 @@ class Finding:
         }
         if not loaded.record:
             about["pretrained"] = loaded.config.pretrained
-        write_json(paths[0], _plain(about | {"metrics": self.metrics} | self.details))
+        files: dict[str, bytes] = {}
         if self.draw:
-            paths.append(folder / f"{self.name}.png")
-            _save_figure(self.draw, f"{loaded.name}, step {loaded.step:,}", paths[-1])
+            files[f"{self.name}.png"] = _png(self.draw, f"{loaded.name}, step {loaded.step:,}")
         if self.page:
-            paths.append(folder / f"{self.name}.html")
-            write_text(paths[-1], self.page)
-        return paths
+            files[f"{self.name}.html"] = self.page.encode()
+        files[result] = json_bytes(_plain(about | {"metrics": self.metrics} | self.details))
+        is_unlisted = predates_ledger(folder / result, ("format", "step"))
+        write_outputs(folder, files, inherited=list(files) if is_unlisted else [])
+        return [folder / name for name in dict.fromkeys([result, *files])]
 
 
 def table(rows: Sequence[Sequence[Any]], headers: Sequence[str], labels: int = 1) -> str:
@@ -79,15 +79,15 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _save_figure(draw: Callable[["Figure"], None], title: str, path: Path) -> None:
+def _png(draw: Callable[["Figure"], None], title: str) -> bytes:
     import matplotlib  # takes a second, which the plain loss should not wait for
     from matplotlib.figure import Figure
 
-    from satlab.figures import save_figure
+    from satlab.figures import render_figure
 
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    with matplotlib.rc_context(style), atomic_write(path) as file:
+    with matplotlib.rc_context(style):
         figure = Figure(figsize=(13, 4), layout="constrained")
         figure.suptitle(title)
         draw(figure)
-        save_figure(figure, file, "png", dpi=100)
+        return render_figure(figure, "png", dpi=100)

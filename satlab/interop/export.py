@@ -18,6 +18,7 @@ from satlab.interop.source import WHOLE
 from satlab.interop.tokenizer import for_transformers
 from satlab.interop.weights import their_name
 from satlab.model import LayerSpec, ModelSpec, Transformer
+from satlab.outputs import check_outputs
 from satlab.runs.record import SpecialTokens
 
 CONFIGS = ("config.json", "tokenizer_config.json")
@@ -70,7 +71,9 @@ def export(
         for_transformers(tokenizer, start_tokens, context, start).save_pretrained(draft)
         _add_older_keys(draft)
         (draft / WHOLE).chmod((draft / "config.json").stat().st_mode)  # it is written as private
-        for file in sorted(draft.iterdir()):
+        files = sorted(draft.iterdir())
+        check_outputs(out, [file.name for file in files])  # One may have come in the meantime.
+        for file in files:
             file.rename(out / file.name)
     return (config.architectures or [])[0]
 

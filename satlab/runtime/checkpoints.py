@@ -6,10 +6,9 @@ of the sharded tensors, and the first holds everything else too.
 
 import re
 import secrets
-import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,10 +20,16 @@ from torch import Tensor
 from satlab.errors import SatlabError, summarise
 from satlab.files import atomic_write, check_format, sync_folder
 from satlab.log import log
+from satlab.outputs import set_aside
 from satlab.runs.folder import RunFolder
 from satlab.runs.record import BaseRecord
 
 CHECKPOINT_FORMAT = 1
+# These match only the very names that satlab gives, since any other is a user's.
+STEP_NAME = r"step-(\d{8}|[1-9]\d{8,})(\.pt)?"
+SHARD_NAME = r"shard-\d{5}\.pt"
+DRAFT_NAME = r"[0-9a-f]{8}\.partial"
+HALF_WRITTEN_NAME = r"step-\d{8}\.pt\.\d+\.partial"
 
 Content = dict[str, Any]
 
@@ -34,10 +39,7 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.shards: list[Content] = [
-            torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-            for file in _files(path)
-        ]
+        self.shards = [_mapped(file) for file in _files(path)]
         self.metadata = self.shards[0]
         check_format(path, self.metadata["format"], CHECKPOINT_FORMAT)
 
@@ -60,12 +62,7 @@ class Checkpoint:
         return {name: self.tensor("model", name) for name in self.metadata["model"]}
 
     def check_owner(self, folder: RunFolder, record: BaseRecord) -> None:
-        parent = record.extended_from
-        inherited = parent.arm_hash if parent and parent.step == self.step else None
-        if (
-            self.metadata["arm_hash"] not in (record.arm_hash, inherited)
-            or self.metadata["seed"] != record.seed
-        ):
+        if not _is_of_run(self.metadata, record):
             raise SatlabError(
                 f"The newest checkpoint in {folder.path} is another run's. Remove it."
             )
@@ -95,9 +92,11 @@ class Draft:
         """The draft has a name of its own, so that a rank of a killed job cannot write to it."""
         with _explained(folder, step):
             folder.mkdir(exist_ok=True)
-            for leftover in folder.glob("*.partial"):
-                _delete(leftover)
-            path = folder / f"{secrets.token_hex(4)}.partial"
+            for leftover in _named(folder, DRAFT_NAME):
+                _delete_draft(leftover)
+            for leftover in _named(folder, HALF_WRITTEN_NAME):
+                leftover.unlink()
+            path = _draft_path(folder)
             path.mkdir()
         return cls(path, step)
 
@@ -116,24 +115,33 @@ class Draft:
 
     def publish(self, shards: int) -> None:
         """Give the checkpoint its name. The leader calls this once every shard is written."""
-        folder, name = self.path.parent, f"step-{self.step:08d}"
+        folder = self.path.parent
+        target = folder / f"step-{self.step:08d}{'' if shards > 1 else '.pt'}"
         with _explained(folder, self.step):
-            for step, damaged in _by_step(folder):
-                if step == self.step:
-                    _discard(damaged)
+            for step, earlier in _by_step(folder):
+                if step != self.step:
+                    continue
+                if _is_own(earlier, step):
+                    _discard(earlier)
+                elif earlier == target or _files(earlier):
+                    shelf = set_aside(folder.parent, [f"{folder.name}/{earlier.name}"])
+                    log.info(f"Note: moved {earlier} to {shelf}. It is damaged, or not satlab's.")
             if shards > 1:
                 sync_folder(self.path)
-                self.path.rename(folder / name)
+                self.path.rename(target)
             else:
-                (self.path / "shard-00000.pt").rename(folder / f"{name}.pt")
-                self.path.rmdir()
+                (self.path / "shard-00000.pt").rename(target)
+                _delete_draft(self.path)
             sync_folder(folder)
 
 
 def prune(folder: Path, newest: int, keep: int, pinned: int | None) -> None:
     # One from a later step is one that resuming found damaged, and is no reason to drop this.
     usable = [(step, path) for step, path in _by_step(folder) if step <= newest]
-    for step, path in usable[keep:]:
+    if len(usable) <= keep:
+        return
+    own = [(step, path) for step, path in usable if _is_own(path, step)]
+    for step, path in own[keep:]:
         if step != pinned:
             _discard(path)
 
@@ -159,7 +167,8 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def load_step(folder: Path, step: int) -> Checkpoint | None:
-    return next((_load(path) for found, path in _by_step(folder) if found == step), None)
+    loaded = (_load(path) for found, path in _by_step(folder) if found == step)
+    return next(filter(None, loaded), None)
 
 
 @contextmanager
@@ -176,26 +185,68 @@ def _explained(folder: Path, step: int) -> Iterator[None]:
         ) from None
 
 
+def _is_of_run(metadata: Content, record: BaseRecord) -> bool:
+    parent = record.extended_from
+    inherited = parent.arm_hash if parent and parent.step == metadata["step"] else None
+    return metadata["arm_hash"] in (record.arm_hash, inherited) and metadata["seed"] == record.seed
+
+
+def _is_own(path: Path, step: int) -> bool:
+    """Whether it holds its run's checkpoint of that step, and no link or file of a user's."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    if files != _files(path) or any(file.is_symlink() for file in (path, *files)):
+        return False
+    record = RunFolder(path.parent.parent).read_any_record()
+    try:
+        # torch names the archive's root after a path, and satlab saves to a stream without one.
+        if not all(zipfile.Path(file, "archive/").exists() for file in files):
+            return False  # A user has loaded it and saved it again.
+        first = _mapped(files[0])
+        _, shards = first.get("shard", (0, 1))
+        return (first["step"], shards) == (step, len(files)) and _is_of_run(first, record)
+    except Exception:  # A file of any other kind may have this name.
+        return False
+
+
 def _discard(path: Path) -> None:
-    """Renamed first, so that a kill leaves no half of a folder under a checkpoint's name."""
-    _delete(path.rename(path.with_name(f"{path.name}.partial")))
-
-
-def _delete(path: Path) -> None:
+    """A folder is renamed first, so that a kill leaves no half of it under a checkpoint's name."""
     if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)  # NFS keeps a file for as long as it is mapped
+        _delete_draft(path.rename(_draft_path(path.parent)))
     else:
         path.unlink()
 
 
+def _draft_path(folder: Path) -> Path:
+    return folder / f"{secrets.token_hex(4)}.partial"
+
+
+def _delete_draft(path: Path) -> None:
+    if path.is_symlink():
+        return
+    # The folder stays if it holds a user's file, or one that NFS keeps while it is mapped.
+    with suppress(OSError):
+        for file in _named(path, rf"{SHARD_NAME}(\.[0-9a-f]+\.partial)?"):
+            file.unlink()
+        path.rmdir()
+
+
+def _named(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if re.fullmatch(pattern, path.name))
+
+
 def _by_step(folder: Path) -> list[tuple[int, Path]]:
     """Each checkpoint with its step, newest first."""
-    names = ((re.fullmatch(r"step-(\d+)(\.pt)?", path.name), path) for path in folder.glob("*"))
-    return sorted(((int(name[1]), path) for name, path in names if name), reverse=True)
+    paths = _named(folder, STEP_NAME)
+    return sorted(((int(path.stem.removeprefix("step-")), path) for path in paths), reverse=True)
 
 
 def _files(path: Path) -> list[Path]:
-    return sorted(path.glob("shard-*.pt")) if path.is_dir() else [path]
+    return _named(path, SHARD_NAME) if path.is_dir() else [path]
+
+
+def _mapped(file: Path) -> Content:
+    content: Content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    return content
 
 
 def _load(path: Path) -> Checkpoint | None:

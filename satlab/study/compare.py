@@ -12,9 +12,11 @@ from satlab.runs.study import study_command, study_path
 from satlab.spec.config import Text
 from satlab.study.findings import find
 from satlab.study.ladders.outlook import AtSize, Wanted
+from satlab.study.ladders.stored import store_forecasts
 from satlab.study.metric import LOSS, Metric
 from satlab.study.outside.report import report_table
 from satlab.study.report.files import write_report
+from satlab.study.report.pages import OVERVIEW, check_report_folder
 from satlab.study.sequential import MIN_SEEDS
 from satlab.study.statistics import MAX_SEEDS
 from satlab.study.terminal import render
@@ -90,6 +92,7 @@ def compare_study(options: CompareOptions, command_line: str, at_size: AtSize) -
     if options.table:
         table = Path(options.table).expanduser()
         out = out or table.with_name(f"{table.stem}-report")
+        check_report_folder(out)
         settings = (options.primary, options.baseline, options.margin, options.max_seeds)
         return Compared(report_table(table, out, metrics, *settings, wanted, command_line), out)
     study = study_path(options.runs_dir, options.study)
@@ -100,15 +103,19 @@ def compare_study(options: CompareOptions, command_line: str, at_size: AtSize) -
             )
         log.info(text := str(find_command(command).compare(study)))
         return Compared(text, study)
+    out = out or study
+    check_report_folder(out, OVERVIEW)
+    if options.dashboard:
+        from satlab.study import dashboard  # loads wandb
+
+        dashboard.check_dashboard_file(study)
     findings = find(
         study, metrics, options.primary, options.baseline, options.margin, options.tests, wanted
     )
     log.info(text := render(findings))
-    out = out or study
     write_report(study, out, findings, command_line)
-    log.info(f"\nReport: {out / 'report.html'}\nLoss curves: {out / 'loss_curves.png'}")
+    store_forecasts(study, findings.outlook.unsaved)
+    log.info(f"\nReport: {out / 'report.html'}\nLoss curves: {out / OVERVIEW}")
     if options.dashboard:
-        from satlab.study.dashboard import save_dashboard  # loads wandb
-
-        log.info(save_dashboard(study, findings.main))
+        log.info(dashboard.save_dashboard(study, findings.main))
     return Compared(text, out)

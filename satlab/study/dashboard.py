@@ -9,7 +9,7 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
 from satlab.errors import summarise
-from satlab.files import write_text
+from satlab.outputs import check_outputs, predates_ledger, write_outputs
 from satlab.study.comparison import Comparison
 from satlab.study.report.formats import as_markdown
 from satlab.study.report.tables import verdict_table
@@ -18,13 +18,22 @@ DASHBOARD_FILE = "dashboard.json"
 MAX_RUNS = 1000
 
 
+def check_dashboard_file(study: Path) -> None:
+    check_outputs(study, [DASHBOARD_FILE], _unlisted_dashboard(study))
+
+
+def _unlisted_dashboard(study: Path) -> list[str]:
+    is_unlisted = predates_ledger(study / DASHBOARD_FILE, ("entity", "project", "spec"))
+    return [DASHBOARD_FILE] if is_unlisted else []
+
+
 def save_dashboard(study: Path, comparison: Comparison) -> str:
     """Saves its definition, publishes it if W&B can be reached, and says which."""
     workspace = build_workspace(study.name, comparison)
     path = study / DASHBOARD_FILE
-    write_text(
-        path, workspace._to_model().model_dump_json(by_alias=True, exclude_none=True, indent=2)
-    )
+    definition = workspace._to_model().model_dump_json(by_alias=True, exclude_none=True, indent=2)
+    files = {DASHBOARD_FILE: definition.encode()}
+    write_outputs(study, files, inherited=_unlisted_dashboard(study))
     reason = "it is offline, or has no key"
     try:
         if wandb.setup().settings.mode == "online" and wandb.login(prompt=False, verify=False):

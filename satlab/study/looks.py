@@ -15,7 +15,7 @@ from satlab.files import read_json, write_json
 
 LOOKS_FORMAT = 1
 LOOKS_FILE = "looks.json"
-REMEDY = "Delete it. satlab then cannot tell whether the study grew after a comparison."
+REMEDY = "Move it away. satlab then cannot tell whether the study grew after a comparison."
 
 Design = dict[str, Any]  # `seeds` that were planned, or the `plan` that adds them
 
@@ -25,11 +25,11 @@ def first_designs(study: Path, now: Mapping[str, Design]) -> dict[str, Design]:
     with suppress(OSError):  # A study may be read-only, with its report written elsewhere.
         (study / ".locks").mkdir(exist_ok=True)
         with FileLock(study / ".locks" / "looks.lock"):
-            earlier = _read(study)
-            if now.keys() - earlier.keys():
-                content = {"format": LOOKS_FORMAT, "pairs": {**now, **earlier}}
-                write_json(study / LOOKS_FILE, content)
-    return {**now, **_read(study)}
+            content = _read(study)
+            if now.keys() - content["pairs"].keys():
+                content["pairs"] = {**now, **content["pairs"]}
+                write_json((study / LOOKS_FILE).resolve(), content)
+    return {**now, **_read(study)["pairs"]}
 
 
 def has_changed(first: Design, now: Design) -> bool:
@@ -38,10 +38,12 @@ def has_changed(first: Design, now: Design) -> bool:
     return first != now
 
 
-def _read(study: Path) -> dict[str, Design]:
+def _read(study: Path) -> dict[str, Any]:
+    """The whole file, so that adding a pair keeps anything that a user has put there."""
     if not (path := study / LOOKS_FILE).exists():
-        return {}
-    pairs = read_json(path, LOOKS_FORMAT, REMEDY).get("pairs")
+        return {"format": LOOKS_FORMAT, "pairs": {}}
+    content = read_json(path, LOOKS_FORMAT, REMEDY)
+    pairs = content.get("pairs")
     if not isinstance(pairs, dict) or not all(isinstance(one, dict) for one in pairs.values()):
         raise SatlabError(f"{path} is damaged. {REMEDY}")
-    return pairs
+    return content

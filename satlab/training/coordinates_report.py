@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 
 from satlab.errors import SatlabError
-from satlab.figures import save_figure
-from satlab.files import atomic_write, safe_name
+from satlab.figures import render_figure
+from satlab.files import safe_name
 from satlab.log import log
+from satlab.outputs import check_outputs, write_outputs
 from satlab.spec.config import RunConfig
 from satlab.training.coordinates import LEVEL_WITHIN, STEPS, Axis, Coordinates, check_coordinates
 
@@ -19,6 +20,8 @@ def report_coordinates(config: RunConfig, axis: Axis | None, width: int, out: Pa
     """Returns whether every layer is level."""
     if config.optim.name == "custom":
         raise SatlabError("The coordinate check takes optim=adamw or optim=muon.")
+    path = out / f"coordinates-{safe_name(config.label)}.png"
+    check_outputs(out, [path.name])
     axis = axis or ("depth" if config.param.name == "completep" else "width")
     try:
         found = check_coordinates(config, axis, width)
@@ -29,8 +32,7 @@ def report_coordinates(config: RunConfig, axis: Axis | None, width: int, out: Pa
     slopes = found.slopes()
     kinds = list(dict.fromkeys(what for _, what in slopes))
     rows = [[name, *(slopes.get((name, what)) for what in kinds)] for name in found.sizes]
-    path = out / f"coordinates-{safe_name(config.label)}.png"
-    _plot(found, title, path)
+    write_outputs(out, {path.name: _plot(found, title)})
     name, what, slope = found.worst()
     worst = f"the {what} of {name}, which goes as {found.axis}^{slope:+.2f}"
     verdict = f"Level. The steepest is {worst}."
@@ -46,10 +48,9 @@ def report_coordinates(config: RunConfig, axis: Axis | None, width: int, out: Pa
     return found.is_level
 
 
-def _plot(found: Coordinates, title: str, path: Path) -> None:
+def _plot(found: Coordinates, title: str) -> bytes:
     style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with matplotlib.rc_context(style), atomic_write(path) as file:
+    with matplotlib.rc_context(style):
         figure = Figure(figsize=(13, max(4, 0.25 * len(found.sizes))), layout="constrained")
         figure.suptitle(title)
         panels = {
@@ -69,4 +70,4 @@ def _plot(found: Coordinates, title: str, path: Path) -> None:
             axes.yaxis.set_minor_formatter("")
         figure.axes[0].set_ylabel("mean absolute value")
         figure.legend(figure.axes[0].lines, list(found.sizes), loc="outside right center")
-        save_figure(figure, file, "png", dpi=100)
+        return render_figure(figure, "png", dpi=100)

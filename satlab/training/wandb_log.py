@@ -3,7 +3,6 @@
 import os
 import secrets
 import shlex
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ import wandb
 
 from satlab.errors import SatlabError, counted, summarise
 from satlab.log import log
+from satlab.outputs import set_aside
 from satlab.runs.claims import claim
 from satlab.runs.evaluations import saved_findings
 from satlab.runs.folder import RunFolder
@@ -45,9 +45,11 @@ class WandbLog:
 
     def begin_training(self) -> None:
         # metrics.jsonl is sent again below. Files of an earlier start would only repeat steps,
-        # and after a kill they lack what W&B had not yet flushed.
-        for stale in self._folder.path.glob("wandb/offline-run-*"):
-            shutil.rmtree(stale)
+        # and after a kill they lack what W&B had not yet flushed. They are kept all the same,
+        # since a user's callback may have logged what no other file has.
+        folder = self._folder.path
+        if stale := sorted(folder.glob(f"wandb/offline-run-*-{self._record.wandb_id}")):
+            set_aside(folder, [f"wandb/{path.name}" for path in stale])
         with self._tolerated():
             self._open(self._start())
         self._log_earlier_steps()

@@ -270,13 +270,13 @@ def test_budgets_of_one_model_are_one_size_also_without_tokens(forecast_table):
     assert "it has 2 sizes" in said
 
 
-def test_a_larger_model_on_fewer_tokens_is_far_from_the_ladder(tmp_path):
+def test_a_larger_model_on_fewer_tokens_is_far_from_the_ladder():
     def forecast(n, d):
         return make_forecasts([olmo()], [], lambda _: Scale(6 * n * d, n, d))
 
     (near,), (far,) = forecast(4e9, 5e11)[0], forecast(2e11, 1e10)[0]
     assert far.loss.high - far.loss.low > 3 * (near.loss.high - near.loss.low)
-    assert len(stored.keep(tmp_path, "val_loss", [far])) == 1
+    assert len(stored.not_yet_kept([], "val_loss", [far])) == 1
     assert "316 times the parameters" in forecast(1e12, 2e9)[1]["olmo"]
 
 

@@ -8,10 +8,9 @@ from satlab.distill.report.results import load_results
 from satlab.distill.report.sections import Section, language_section, translation_section
 from satlab.runs.sweeps import read_sweeps
 from satlab.study.report.figures import styled
-from satlab.study.report.pages import save_data, save_figure, save_pages, save_tables
+from satlab.study.report.pages import ReportDraft
 from satlab.study.report.tables import Table
 
-OWN_PARTS = ("bleu-*", "fits-*", "samples-*", "losses-*")
 ONLY_IN_FILES = ("low", "high", "claimed")
 
 
@@ -33,13 +32,13 @@ def report_distillation(study: Path) -> str:
             else:
                 labels = ", ".join(dict.fromkeys(one.label for one in group))
                 notes.append(f"Not shown, since their teacher is gone or trained anew: {labels}.")
-        tables = save_tables(study, (table for one in sections for table in one.tables), OWN_PARTS)
+        draft = ReportDraft(table for section in sections for table in section.tables)
         shown = [
             {
                 "tables": [table.name for table in one.tables],
                 "lines": one.lines,
                 "pictures": [
-                    save_figure(study, name, figure, one.tables[0].title)
+                    draft.add_figure(name, figure, one.tables[0].title)
                     for name, figure in one.figures.items()
                 ],
             }
@@ -51,13 +50,9 @@ def report_distillation(study: Path) -> str:
         "notes": list(dict.fromkeys(notes)),
         "commands": list(dict.fromkeys(sweep.command for sweep in sweeps)),
     }
-    save_pages(
-        study,
-        Path(__file__).with_name("distillation"),
-        words | {"sections": shown, "tables": tables},
-    )
+    draft.add_pages(Path(__file__).with_name("distillation"), words | {"sections": shown})
     methods = {one.tables[0].name: one.lines for one in sections}
-    save_data(study, words | {"methods": methods}, tables)
+    draft.save(study, words | {"methods": methods})
     parts = ["\n".join([_for_terminal(one.tables[0]), "", *one.lines]) for one in sections]
     ending = [*(f"Note: {note}" for note in words["notes"]), f"Report: {study / 'report.html'}"]
     return "\n\n".join([*parts, "\n".join(ending)])

@@ -66,6 +66,8 @@ class Outlook:
     forecasts: list[Forecast] = field(default_factory=list)
     scores: list[stored.Score] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # These are stored once the report is written, so that a refusal leaves nothing behind.
+    unsaved: list[stored.Stored] = field(default_factory=list)
 
 
 def look_ahead(
@@ -76,7 +78,7 @@ def look_ahead(
     wanted: Wanted,
     folder: Path,
 ) -> Outlook:
-    """Forecasts are stored in `folder`, and earlier ones there are scored."""
+    """The earlier forecasts that `folder` holds are scored too."""
     ladders = [Ladder.of(name, own.rungs) for name, own in series.items()]
     blocked = {name: own.obstacle for name, own in series.items() if own.obstacle}
     able = [one for one in ladders if one.rungs and one.name not in blocked]
@@ -100,9 +102,12 @@ def look_ahead(
         notes += _cautions(forecasts)
         notes += [f"{name} has no forecast, since {why}." for name, why in refused.items()]
     rungs = {name: own.rungs for name, own in series.items()}
-    scores = stored.score(stored.keep(folder, metric.name, forecasts), rungs)
+    kept = stored.read_forecasts(folder)
+    unsaved = stored.not_yet_kept(kept, metric.name, forecasts)
+    made = [forecast for forecast in (*kept, *unsaved) if forecast.metric == metric.name]
+    scores = stored.score(made, rungs)
     drawn = [one for one in able if one.seeds]
-    return Outlook(metric, drawn, find_trends(sound, margin), forecasts, scores, notes)
+    return Outlook(metric, drawn, find_trends(sound, margin), forecasts, scores, notes, unsaved)
 
 
 def _cautions(forecasts: Sequence[Forecast]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,7 +16,7 @@ from satlab.study.ladders.ladder import Rung, Scale
 
 FORECASTS_FORMAT = 1
 FORECASTS_FILE = "forecasts.json"
-REMEDY = "Restore it, or delete it and lose the earlier forecasts."
+REMEDY = "Restore it, or move it away and go on without the earlier forecasts."
 # A run is the one that was forecast if its counts are this close.
 SAME_WITHIN = 0.05
 
@@ -46,9 +46,20 @@ class Score(NamedTuple):
         return self.stored.forecast.low <= self.real <= self.stored.forecast.high
 
 
-def keep(folder: Path, metric: str, forecasts: Sequence[Forecast]) -> list[Stored]:
-    """Add those whose run the ladder does not have yet, and return all of this metric."""
-    kept, path = _read(folder), folder / FORECASTS_FILE
+def store_forecasts(folder: Path, new: Sequence[Stored]) -> None:
+    """Add to the file, and keep all else that it holds, such as a user's remarks."""
+    if not new:
+        return
+    content = _content(folder)
+    content["forecasts"] += [forecast.model_dump(mode="json") for forecast in new]
+    with suppress(PermissionError):  # A study may be read-only.
+        write_json((folder / FORECASTS_FILE).resolve(), content)
+
+
+def not_yet_kept(
+    kept: Sequence[Stored], metric: str, forecasts: Sequence[Forecast]
+) -> list[Stored]:
+    """The forecasts that are new, and whose run the ladder does not have yet."""
     known, today = {_key(one) for one in kept}, datetime.now(UTC).date()
     new = []
     for one in forecasts:
@@ -73,12 +84,7 @@ def keep(folder: Path, metric: str, forecasts: Sequence[Forecast]) -> list[Store
         if not _at(one.ladder.rungs, one.target):
             made = (loss, *(loss.model_copy(update=gap) for gap in gaps))
             new += [stored for stored in made if _key(stored) not in known]
-    if new:
-        content = [one.model_dump(mode="json") for one in (*kept, *new)]
-        with suppress(PermissionError):  # A study may be read-only.
-            folder.mkdir(parents=True, exist_ok=True)
-            write_json(path, {"format": FORECASTS_FORMAT, "forecasts": content})
-    return [one for one in (*kept, *new) if one.metric == metric]
+    return new
 
 
 def score(stored: Sequence[Stored], rungs: dict[str, list[Rung]]) -> list[Score]:
@@ -114,11 +120,14 @@ def _key(one: Stored) -> tuple[object, ...]:
     )
 
 
-def _read(folder: Path) -> list[Stored]:
-    if not (path := folder / FORECASTS_FILE).exists():
-        return []
+def read_forecasts(folder: Path) -> list[Stored]:
     try:
-        stored = read_json(path, FORECASTS_FORMAT, REMEDY)["forecasts"]
-        return list(map(Stored.model_validate, stored))
+        return list(map(Stored.model_validate, _content(folder)["forecasts"]))
     except (ValidationError, KeyError, TypeError):
-        raise SatlabError(f"{path} is damaged. {REMEDY}") from None
+        raise SatlabError(f"{folder / FORECASTS_FILE} is damaged. {REMEDY}") from None
+
+
+def _content(folder: Path) -> dict[str, Any]:
+    if not (path := folder / FORECASTS_FILE).exists():
+        return {"format": FORECASTS_FORMAT, "forecasts": []}
+    return read_json(path, FORECASTS_FORMAT, REMEDY)

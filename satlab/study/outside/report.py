@@ -8,13 +8,14 @@ from typing import Any
 
 from satlab.log import log
 from satlab.study.ladders.outlook import Wanted, look_ahead
+from satlab.study.ladders.stored import store_forecasts
 from satlab.study.metric import Metric
 from satlab.study.outside.reading import read_table
 from satlab.study.outside.results import Results, contrasts_of, pairs_against
 from satlab.study.outside.scales import TableLadders, ladders_of, scales_of
 from satlab.study.report import figures, outlook, prose
-from satlab.study.report.files import OWN_PARTS, TEMPLATE, outlook_picture, verdict_in_words
-from satlab.study.report.pages import save_data, save_figure, save_pages, save_tables
+from satlab.study.report.files import TEMPLATE, outlook_picture, verdict_in_words
+from satlab.study.report.pages import ReportDraft
 from satlab.study.report.tables import Column, Table, summary_table, verdict_table
 from satlab.study.terminal import WIDTH, as_text, outlook_sections
 
@@ -71,12 +72,12 @@ def report_table(
     log.info(text := "\n\n".join([*shown_tables, *outlook_sections(ahead), *lines]))
 
     found = [verdicts, summary_table(by_metric), seeds, *outlook.tables(ahead)]
-    by_name = save_tables(out, found, OWN_PARTS)
+    draft = ReportDraft(found)
     with figures.styled():
         forest = None
         if pairs:
-            forest = save_figure(out, "forest", figures.forest(by_metric[0]), "Forest plot")
-        picture = outlook_picture(out, ahead)
+            forest = draft.add_figure("forest", figures.forest(by_metric[0]), "Forest plot")
+        picture = outlook_picture(draft, ahead)
     words: dict[str, Any] = {
         "study": path.name,
         "claims": [],
@@ -88,9 +89,10 @@ def report_table(
         "commands": [command],
     }
     absent: dict[str, Any] = {"curves": [], "laws": None, "rates": None, "evaluations": {}}
-    shown = {"confounds": ["Not checked."], "tables": by_name, "forest": forest, "ahead": picture}
-    save_pages(out, TEMPLATE, words | absent | shown)
-    save_data(out, words | {"confounds": []} | outlook.data(ahead), by_name)
+    shown = {"confounds": ["Not checked."], "forest": forest, "ahead": picture}
+    draft.add_pages(TEMPLATE, words | absent | shown)
+    draft.save(out, words | {"confounds": []} | outlook.data(ahead))
+    store_forecasts(out, ahead.unsaved)
     log.info(f"\nReport: {out / 'report.html'}")
     return text
 

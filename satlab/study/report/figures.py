@@ -1,6 +1,5 @@
 """The report's figures."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from satlab.figures import save_figure
+from satlab.figures import render_figure
 from satlab.study.arms import Arm
 from satlab.study.comparison import Group
 from satlab.study.contrast import Contrast
@@ -43,10 +42,9 @@ def styled() -> Any:
 
 
 def render(figure: Figure, form: str) -> bytes:
-    content = io.BytesIO()
-    save_figure(figure, content, form, dpi=110)
+    content = render_figure(figure, form, dpi=110)
     figure.set_layout_engine("none")  # laid out once, for every format
-    return content.getvalue()
+    return content
 
 
 def curves(group: Group, histories: Histories) -> Figure:

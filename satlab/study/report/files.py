@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from satlab.files import write_bytes
 from satlab.runs.evaluations import saved_findings
 from satlab.study.comparison import Comparison
 from satlab.study.contrast import Contrast
@@ -15,13 +14,8 @@ from satlab.study.ladders.outlook import Outlook
 from satlab.study.report import figures, outlook, prose, tables
 from satlab.study.report.methods import methods_paragraph
 from satlab.study.report.outlook_figure import draw_outlook
-from satlab.study.report.pages import Picture, save_data, save_figure, save_pages, save_tables
+from satlab.study.report.pages import OVERVIEW, Picture, ReportDraft
 
-OWN_PARTS = (
-    "curves-*", "forest.*", "scaling.*", "compute.*", "tuning.*", "rates.*", "settings.*",
-    "summary.*", "errors.*", "trends.*", "forecasts.*", "forecast_differences.*", "scores.*",
-    "outlook.*",
-)  # fmt: skip
 TEMPLATE = Path(__file__).with_name("report")
 
 
@@ -40,12 +34,11 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
         *tables.scaling_tables(scaling),
         *outlook.tables(findings.outlook),
     ]
-    by_name = save_tables(out, found, OWN_PARTS)
+    draft = ReportDraft(found)
     pictures: dict[str, Any] = dict.fromkeys(("forest", "laws", "rates"))
     with figures.styled():
         pictures["curves"] = [
-            save_figure(
-                out,
+            draft.add_figure(
                 f"curves-{number}",
                 figures.curves(group, histories),
                 f"Against {group.baseline.label}",
@@ -54,15 +47,15 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
         ]
         if comparison.rows:
             forest = figures.forest(comparison.contrasts)
-            pictures["forest"] = save_figure(out, "forest", forest, "Forest plot")
-        if "scaling" in by_name:
-            pictures["laws"] = save_figure(out, "scaling", figures.scaling_laws(scaling), "Scaling")
-        if "tuning" in by_name:
+            pictures["forest"] = draft.add_figure("forest", forest, "Forest plot")
+        if "scaling" in draft.tables:
+            pictures["laws"] = draft.add_figure("scaling", figures.scaling_laws(scaling), "Scaling")
+        if "tuning" in draft.tables:
             rates = figures.tuning_curves(comparison.arms)
-            pictures["rates"] = save_figure(out, "rates", rates, "Loss against learning rate")
-        pictures["ahead"] = outlook_picture(out, findings.outlook)
+            pictures["rates"] = draft.add_figure("rates", rates, "Loss against learning rate")
+        pictures["ahead"] = outlook_picture(draft, findings.outlook)
         overview = figures.overview(comparison.groups[0], histories, f"Study: {study.name}")
-        write_bytes(out / "loss_curves.png", figures.render(overview, "png"))
+        draft.files[OVERVIEW] = figures.render(overview, "png")
     absent = [
         {"text": prose.absence(one), "outcome": "absent", "claim": one.claim}
         for one in comparison.absent
@@ -79,10 +72,9 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
     }
     shown = {
         "confounds": prose.confound_lines(findings.comparisons),
-        "tables": by_name,
         "evaluations": dict(_evaluations(comparison, out)),
     }
-    save_pages(out, TEMPLATE, words | pictures | shown)
+    draft.add_pages(TEMPLATE, words | pictures | shown)
     confounds = dict.fromkeys(
         (row.arm.label, row.baseline.label, *confound)
         for one in findings.comparisons
@@ -91,13 +83,13 @@ def write_report(study: Path, out: Path, findings: Findings, command: str) -> No
     )
     keys = ("arm", "baseline", "key", "detail")
     listed = [dict(zip(keys, confound, strict=True)) for confound in confounds]
-    save_data(out, words | {"confounds": listed} | outlook.data(findings.outlook), by_name)
+    draft.save(out, words | {"confounds": listed} | outlook.data(findings.outlook))
 
 
-def outlook_picture(out: Path, found: Outlook) -> Picture | None:
+def outlook_picture(draft: ReportDraft, found: Outlook) -> Picture | None:
     if not found.trends and not found.forecasts:
         return None
-    return save_figure(out, "outlook", draw_outlook(found), "Trends and forecasts")
+    return draft.add_figure("outlook", draw_outlook(found), "Trends and forecasts")
 
 
 def verdict_in_words(contrast: Contrast) -> dict[str, str | None]:

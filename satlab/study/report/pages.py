@@ -1,20 +1,30 @@
 """What any report is made of: pages from templates, and tables and figures in files beside them."""
 
 import base64
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from satlab.files import write_bytes, write_json, write_text
+from satlab.files import json_bytes
+from satlab.outputs import check_outputs, predates_ledger, write_outputs
 from satlab.study.report import figures
 from satlab.study.report.formats import as_csv, as_latex, as_markdown, markdown_text
 from satlab.study.report.tables import Table
 
 REPORT_FORMAT = 1
 PARTS = "report"  # the folder of tables and figures
+OVERVIEW, DATA = "loss_curves.png", "report.json"
+PAGES = ("report.html", "report.md", DATA)
+# The tables and figures of a report that has no ledger to name them.
+UNLISTED_PARTS = (
+    r"(verdicts|summary|errors|seeds|matching|settings|tuning|cost|scaling|compute|trends|scores"
+    r"|forecasts|forecast_differences|(bleu|fits|samples|losses)-\d+)\.(csv|tex)"
+    r"|(forest|scaling|rates|outlook|(curves|bleu|losses)-\d+)\.(svg|pdf)"
+)
 
 
 class Picture(NamedTuple):
@@ -28,43 +38,56 @@ class Picture(NamedTuple):
         return f"data:image/{self.kind};base64,{base64.b64encode(self.content).decode()}"
 
 
-def save_tables(study: Path, tables: Iterable[Table], stale: Iterable[str]) -> dict[str, Table]:
-    """Save and return the tables that have rows. `stale` matches an earlier report's files."""
-    folder, by_name = study / PARTS, {table.name: table for table in tables if table.rows}
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in (path for pattern in stale for path in folder.glob(pattern)):
-        path.unlink()
-    for name, table in by_name.items():
-        write_text(folder / f"{name}.csv", as_csv(table))
-        write_text(folder / f"{name}.tex", as_latex(table))
-    return by_name
+class ReportDraft:
+    """A report's files stay in memory until all are made, so that a refusal leaves none behind."""
+
+    def __init__(self, tables: Iterable[Table]) -> None:
+        self.tables = {table.name: table for table in tables if table.rows}
+        self.files: dict[str, bytes] = {}
+        for name, table in self.tables.items():
+            self.files[f"{PARTS}/{name}.csv"] = as_csv(table).encode()
+            self.files[f"{PARTS}/{name}.tex"] = as_latex(table).encode()
+
+    def add_figure(self, name: str, figure: Figure, title: str) -> Picture:
+        for form in ("svg", "pdf"):
+            self.files[f"{PARTS}/{name}.{form}"] = figures.render(figure, form)
+        link = f"{PARTS}/{name}.svg"
+        return Picture(title, link, "svg+xml", self.files[link])
+
+    def add_pages(self, template: Path, content: dict[str, Any]) -> None:
+        """`template` is the path of an HTML and a Markdown template, without their endings."""
+        for form in ("html", "md"):
+            environment = Environment(
+                loader=FileSystemLoader([template.parent, Path(__file__).parent]),
+                autoescape=form == "html",
+                undefined=StrictUndefined,
+                trim_blocks=True,
+                lstrip_blocks=True,
+            )
+            environment.filters |= {"text": markdown_text, "table": as_markdown}
+            page = environment.get_template(f"{template.name}.{form}.jinja")
+            self.files[f"report.{form}"] = page.render(content, tables=self.tables).encode()
+
+    def save(self, folder: Path, words: dict[str, Any]) -> None:
+        """Write every file, and report.json with these words and the tables."""
+        records = {
+            name: [dict(zip(table.headers, row, strict=True)) for row in table.rows]
+            for name, table in self.tables.items()
+        }
+        self.files[DATA] = json_bytes({"format": REPORT_FORMAT} | words | {"tables": records})
+        stale = (f"{PARTS}/*", OVERVIEW)
+        write_outputs(folder, self.files, stale=stale, inherited=_unlisted_report(folder))
 
 
-def save_figure(study: Path, name: str, figure: Figure, title: str) -> Picture:
-    content = {form: figures.render(figure, form) for form in ("svg", "pdf")}
-    for form, own in content.items():
-        write_bytes(study / PARTS / f"{name}.{form}", own)
-    return Picture(title, f"{PARTS}/{name}.svg", "svg+xml", content["svg"])
+def check_report_folder(folder: Path, *more_names: str) -> None:
+    """Refuse before any work is done, as far as a report's names are known by then."""
+    check_outputs(folder, [*PAGES, *more_names], _unlisted_report(folder))
 
 
-def save_pages(study: Path, template: Path, content: dict[str, Any]) -> None:
-    """`template` is the path of an HTML and a Markdown template, without their endings."""
-    for form in ("html", "md"):
-        environment = Environment(
-            loader=FileSystemLoader([template.parent, Path(__file__).parent]),
-            autoescape=form == "html",
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.filters |= {"text": markdown_text, "table": as_markdown}
-        page = environment.get_template(f"{template.name}.{form}.jinja").render(content)
-        write_text(study / f"report.{form}", page)
-
-
-def save_data(study: Path, words: dict[str, Any], tables: Mapping[str, Table]) -> None:
-    records = {
-        name: [dict(zip(table.headers, row, strict=True)) for row in table.rows]
-        for name, table in tables.items()
-    }
-    write_json(study / "report.json", {"format": REPORT_FORMAT} | words | {"tables": records})
+def _unlisted_report(folder: Path) -> list[str]:
+    """The names of a report without a ledger. The file that marks it comes last, to move last."""
+    if not predates_ledger(folder / DATA, ("format", "study", "commands", "tables")):
+        return []
+    parts = [path.name for path in folder.glob(f"{PARTS}/*")]
+    own = [f"{PARTS}/{name}" for name in parts if re.fullmatch(UNLISTED_PARTS, name)]
+    return [*own, OVERVIEW, *PAGES]
