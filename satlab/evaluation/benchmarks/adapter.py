@@ -14,6 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from satlab.errors import SatlabError
+from satlab.evaluation.benchmarks.passages import cut_passage
 from satlab.evaluation.decoding import Sampler, continue_prompts, in_passes
 from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.scoring import Pair, Score, score_pairs
@@ -23,7 +24,10 @@ NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 
 
 class Adapter(TemplateLM):
-    """This back end tokenizes, cuts and stops as the harness's own for Transformers does."""
+    """This back end tokenizes, cuts and stops as the harness's own for Transformers does.
+
+    Only the passages of the retrieval tasks are cut in another way.
+    """
 
     def __init__(self, loaded: LoadedModel) -> None:
         super().__init__()
@@ -84,8 +88,9 @@ class Adapter(TemplateLM):
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         groups = defaultdict(list)
         for number, request in enumerate(requests):
-            text, options = request.args
-            prompt = self.loaded.prompt(text)
+            options = request.args[1]
+            _, _, wanted = _read_options(options)
+            prompt = self._fitted(request, self.loaded.seq_len - self._new_tokens(wanted))
             # A plug-in need not respect documents, so its prompts are not padded.
             length = len(prompt) if self.loaded.model.spec.plugins else 0
             groups[json.dumps(options, sort_keys=True), length].append((number, prompt))
@@ -93,22 +98,33 @@ class Adapter(TemplateLM):
         with tqdm(desc="Generating", total=len(requests), leave=False, disable=None) as progress:
             for (options, _), group in groups.items():
                 sampler, until, wanted = _read_options(json.loads(options))
-                # The harness's default of 256 new tokens would leave a small context no prompt.
-                new = min(wanted, self.loaded.seq_len // 2)
-                room = self.loaded.seq_len - new
+                new = self._new_tokens(wanted)
                 group.sort(key=lambda item: -len(item[1]))
-                lengths = [(min(len(prompt), room), new) for _, prompt in group]
+                lengths = [(len(prompt), new) for _, prompt in group]
                 for batch in (group[rows] for rows in in_passes(self.loaded, lengths)):
-                    found = self._answer(
-                        [prompt[-room:] for _, prompt in batch], sampler, until, new
-                    )
-                    for (number, prompt), (text, ended) in zip(batch, found, strict=True):
+                    found = self._answer([prompt for _, prompt in batch], sampler, until, new)
+                    for (number, _), (text, ended) in zip(batch, found, strict=True):
                         answers[number] = text
-                        self._note(request := requests[number], len(prompt) > room)
                         if new < wanted and not ended:
+                            request = requests[number]
                             self.shortened[request.task_name].add(request.doc_id)
                     progress.update(len(batch))
         return answers
+
+    def _new_tokens(self, wanted: int) -> int:
+        """The harness's default of 256 new tokens would leave a small context no prompt."""
+        return min(wanted, self.loaded.seq_len // 2)
+
+    def _fitted(self, request: Instance, room: int) -> list[int]:
+        """The request's prompt, in at most `room` tokens."""
+        text, start = request.args[0], self.loaded.start_tokens
+        prompt = self.loaded.prompt(text)
+        if len(prompt) <= room:
+            return prompt
+        self._note(request, was_cut=True)
+        task = str(request.task_name)
+        kept = cut_passage(task, request.doc, text, self.loaded.encode, room - len(start))
+        return [*start, *kept] if kept else prompt[-room:]
 
     def _answer(
         self, prompts: list[list[int]], sampler: Sampler, until: list[str], most: int

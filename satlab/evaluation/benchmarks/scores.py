@@ -13,6 +13,7 @@ from lm_eval import evaluator
 from satlab.errors import SatlabError, summarise
 from satlab.evaluation.benchmarks.adapter import Adapter
 from satlab.evaluation.benchmarks.catalogue import Catalogue
+from satlab.evaluation.benchmarks.passages import CLOZES, CUT_VERSION
 from satlab.evaluation.benchmarks.yardsticks import Sample, chance, standard_error
 from satlab.evaluation.finding import Finding, table
 from satlab.evaluation.loaded_model import LoadedModel
@@ -50,7 +51,10 @@ def measure_task(
         "limit": limit,
         "seq_len": loaded.seq_len,
         "shots": output["n-shot"],
-        "versions": output["versions"],
+        "versions": {
+            task: f"{stated}{CUT_VERSION}" if task in CLOZES else stated
+            for task, stated in output["versions"].items()
+        },
         "shortened_answers": shortened,
         "scores": rows,
     }
