@@ -1,0 +1,6 @@
+defaults: [vanilla, _self_]
+name: shift
+mixers: [shift, full]
+plugins:
+  shift:
+    target: shift.py:Shift
