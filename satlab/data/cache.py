@@ -11,7 +11,7 @@ from satlab.data.corpus import Corpus, checked_tokenizer
 from satlab.data.manifest import DATA_FORMAT, MANIFEST_FILE, Manifest
 from satlab.data.paths import find_files, identify_files, stamp
 from satlab.data.sources import stdlib
-from satlab.data.sources.files import file_format, list_data, list_files
+from satlab.data.sources.files import list_data, list_files
 from satlab.data.sources.token_files import list_token_files
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.obtain import identify
@@ -38,10 +38,7 @@ def corpus_folder(run: config.RunConfig) -> Path:
 
 
 def _identify_source(source: config.Source) -> dict[str, Any]:
-    # The rules count only where they change more than the list of files, so that little is redone.
-    known = source.model_dump(exclude_defaults=True, exclude={"rules"})
-    if source.rules > 1 and (source.name in ("tokens", "hf") or _has_tables(source)):
-        known["rules"] = source.rules
+    known = source.model_dump(exclude_defaults=True)
     if source.name == "stdlib":
         known["text"] = stdlib.text_digest(stdlib.library_root())
     elif source.name == "files":
@@ -53,15 +50,9 @@ def _identify_source(source: config.Source) -> dict[str, Any]:
         train, val, *_ = list_token_files(source)
         known["files"] = [[[str(path), stamp(path)] for path in paths] for paths in (train, val)]
     elif Path(folder := str(source.path)).is_dir():
-        paths = find_files(folder, "data.path", source.rules).inside
+        paths = find_files(folder, "data.path").inside
         known["files"] = [[str(path.relative_to(folder)) for path in paths], identify_files(paths)]
     return known
-
-
-def _has_tables(source: config.Source) -> bool:
-    listings = filter(None, list_files(source)) if source.name == "files" else ()
-    paths = [path for listing in listings for path in listing.paths]
-    return any(file_format(path, source) in ("csv", "tsv") for path in paths)
 
 
 def find_prepared(

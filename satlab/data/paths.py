@@ -37,21 +37,20 @@ class Found(NamedTuple):
     notes: list[str]
 
 
-def find_files(pattern: str, key: str, rules: int) -> Found:
+def find_files(pattern: str, key: str) -> Found:
     """Each file once, however many links lead to it. Hidden files and satlab's own are left out."""
-    expand = _glob if rules == 1 else _expand
-    matches = [Path(pattern)] if Path(pattern).exists() else expand(pattern)
+    matches = [Path(pattern)] if Path(pattern).exists() else _expand(pattern)
     named = {path for path in matches if not path.is_dir()}
     inside = {
         path
         for folder in matches
         if folder.is_dir()
-        for path in expand(f"{glob.escape(str(folder))}/**")
+        for path in _expand(f"{glob.escape(str(folder))}/**")
         if not path.is_dir()
     }
     if not named | inside:
         raise SatlabError(f"{key}={pattern} matches no file. Check the path, or quote a glob.")
-    again = set() if rules == 1 else repeated(named | inside)
+    again = repeated(named | inside)
     notes = [f"Not read twice, through a link: {list_some(sorted(again))}."] if again else []
     return Found(sorted(named - again), sorted(inside - named - again), notes)
 

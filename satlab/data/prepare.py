@@ -62,7 +62,7 @@ def _shortages(config: RunConfig, corpus: Corpus) -> Iterator[str]:
         yield from Planter(config, corpus.tokenizer).faults()
     tallies = [source.train_tally for source in corpus.manifest.sources.values()]
     is_whole = all(tally.text_bytes is None and tally.documents == 1 for tally in tallies)
-    if config.mask_documents and is_whole and config.data.rules > 1:
+    if config.mask_documents and is_whole:
         yield (
             "mask_documents=true would do nothing, since no separator divides these tokens into "
             "documents. Check the tokenizer, or leave it out."

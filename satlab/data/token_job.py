@@ -91,13 +91,13 @@ class TokenJob:
         own = tokenizer.decode(np.array([tokenizer.separator]))
         lack = f"The separator {own} does not occur in the first {len(ids):,} tokens"
         special = ids[tokenizer.byte_lengths[ids] == 0]
-        if len(special) > 1 and ids.any() and self._options.rules > 1:
+        if len(special) > 1 and ids.any():
             other = tokenizer.decode(np.array([np.bincount(special).argmax()]))
             if isinstance(tokenizer, HuggingFaceTokenizer) and "unk" not in other.lower():
                 raise SatlabError(
-                    f"{lack} of {list_some(paths)}, but {other} does. If that stands between the "
-                    f"documents, set {shlex.quote(f'tokenizer.separator={other}')}. To take all "
-                    "the tokens as one document, set data.rules=1."
+                    f"{lack} of {list_some(paths)}, but {other} does. To end each document "
+                    f"there, set {shlex.quote(f'tokenizer.separator={other}')}. That changes no "
+                    "id, and without mask_documents, training still reads across it."
                 )
         self._notes.append(
             f"{lack}. Without it, copies of validation text stay in the training data, and "

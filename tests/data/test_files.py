@@ -274,16 +274,14 @@ def test_notes_and_origin_follow_the_files_as_they_are_named_now(prepare_files):
     write_jsonl("old/a/0.jsonl", prose(30))
     write_jsonl("old/b/0.jsonl", prose(30, seed=1))
     before = prepare_files("old")
-    Path("old/a").rename("old/test")
-    Path("old/b").rename("old/train")
+    Path("old/a").rename("old/c")
+    Path("old/b").rename("old/d")
     Path("old").rename("new")
-    Path("new/train/1.jsonl").touch()
-    after = prepare_files("new", "data.rules=1")
+    Path("new/d/1.jsonl").touch()
+    after = prepare_files("new")
     assert after.fingerprint == before.fingerprint
     assert "/new " in prepared(after).origin
-    notes = " ".join(prepared(after).notes)
-    assert "also reads test/0.jsonl" in notes
-    assert "cut short: train/1.jsonl" in notes
-    Path("new/train/2.jsonl.gz").touch()
+    assert "cut short: d/1.jsonl" in " ".join(prepared(after).notes)
+    Path("new/d/2.jsonl.gz").touch()
     with pytest.raises(SatlabError, match=r"2\.jsonl\.gz is cut short"):
         prepare_files("new")

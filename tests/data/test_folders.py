@@ -7,7 +7,7 @@ import pytest
 
 from satlab.data.paths import by_split
 from tests.data.helpers import prepared, prose, texts_of, write_jsonl
-from tests.helpers import SMALL, plan_of, press_ctrl_c, record_of
+from tests.helpers import SMALL, press_ctrl_c, record_of
 
 TRAIN, VAL, TEST = (prose(40, seed=seed) for seed in range(3))
 FILES = ["data=files", "data.path=corpus"]
@@ -45,10 +45,6 @@ def test_plain_names_count_among_any_number_of_others(prepare_files):
 )
 def test_a_name_with_two_such_words_still_has_a_split(name, split):
     assert by_split([Path(name), Path("other")])[split] == [Path(name)]
-
-
-def test_the_rules_change_no_hash_by_themselves():
-    assert plan_of("data.rules=1").definition("") == plan_of().definition("")
 
 
 def test_a_few_titles_with_such_words_name_no_split(prepare_files):
@@ -92,19 +88,6 @@ def test_a_run_outlives_an_edit_of_its_corpus(satlab, train, after_step):
     assert f"satlab train run={folder}" in satlab("train", *SMALL, *FILES).out
     assert "From step 3 on" in satlab("train", f"run={folder}").out
     assert record_of(folder)["status"] == "finished"
-
-
-def test_a_run_on_all_the_splits_from_the_first_release_goes_on(satlab, train, after_step):
-    for name, texts in {"train": TRAIN, "valid": VAL, "test": TEST}.items():
-        write_jsonl(f"corpus/{name}.jsonl", texts)
-    after_step(3, press_ctrl_c)
-    folder = train(*FILES, "data.rules=1", "cache_dir=cache", code=130)
-    config = folder / "config.yaml"
-    config.write_text(config.read_text().replace("  rules: 1\n", ""))
-    shutil.rmtree("cache")
-    assert "From step 3 on" in satlab("train", f"run={folder}").out
-    shutil.rmtree("cache")
-    assert f"{record_of(folder)['val_loss']:.4f}" in satlab("eval", f"run={folder}").out
 
 
 def test_another_runs_tokenizer_is_refused(satlab, train):

@@ -99,7 +99,7 @@ def test_the_width_of_bare_ids_is_asked_for(prepare_tokens):
 
 
 def read_ids(path, vocab_size, dtype=None):
-    shard = describe_shard(path, Source(name="tokens", dtype=dtype, rules=2), vocab_size)
+    shard = describe_shard(path, Source(name="tokens", dtype=dtype), vocab_size)
     stream = TokenStream(Path(), Split(shards=[shard], sha256=""), vocab_size)
     return stream.read(0, len(stream))
 

@@ -36,7 +36,6 @@ NOT_DATA = {
 }  # fmt: skip
 SEARCHED_FILES = 100
 ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
-FIRST_COMPRESSIONS = {".gz", ".gzip", ".zst", ".zstd"}
 
 
 class Listing(NamedTuple):
@@ -46,8 +45,7 @@ class Listing(NamedTuple):
 
 
 def file_format(path: PurePath, options: Source) -> str | None:
-    packings = FIRST_COMPRESSIONS if options.rules == 1 else COMPRESSIONS
-    plain = path.with_suffix("") if path.suffix.lower() in packings else path
+    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return options.format or FORMATS.get(plain.suffix.lower())
 
 
@@ -55,7 +53,7 @@ def list_files(options: Source) -> tuple[Listing, Listing | None]:
     """The files for training, and those for validation if it has its own."""
     train, val = list_data(str(options.path), "data.path", options), None
     splits = by_split(train.paths)
-    has_splits = options.rules > 1 and _names_splits(splits, train.paths)
+    has_splits = _names_splits(splits, train.paths)
     if options.val_path:
         val = list_data(options.val_path, "data.val_path", options)
         train = _leave_out(train, val, "data.val_path")
@@ -102,7 +100,7 @@ def _leave_out(train: Listing, held_out: Listing, key: str) -> Listing:
 
 
 def list_data(pattern: str, key: str, options: Source) -> Listing:
-    named, inside, notes = find_files(pattern, key, options.rules)
+    named, inside, notes = find_files(pattern, key)
     if unknown := [path for path in named if not file_format(path, options)]:
         raise SatlabError(
             f"{key}={pattern}: the name of {list_some(unknown)} tells no format. "

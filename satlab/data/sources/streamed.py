@@ -51,7 +51,7 @@ def open_hub(options: Source, split: str, revision: str | None) -> TextSource:
 def _own_files(builder: Any, addresses: list[str], options: Source) -> list[Location]:
     """The files, if satlab's readers can take them all."""
     formats = {file_format(PurePath(address), options) for address in addresses}
-    if not formats <= ({"parquet"} if options.rules == 1 else OWN_FORMATS):
+    if not formats <= OWN_FORMATS:
         return []
     if any(getattr(builder.config, key, None) for key in CARD_OPTIONS):
         return []
@@ -60,7 +60,7 @@ def _own_files(builder: Any, addresses: list[str], options: Source) -> list[Loca
     if any("://" in address for address in addresses):
         return []
     paths = list(map(Path, addresses))
-    again = set() if options.rules == 1 else repeated(paths)
+    again = repeated(paths)
     return [path for path in paths if path not in again]
 
 

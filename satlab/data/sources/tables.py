@@ -39,7 +39,7 @@ def read_table(file: TextFile, default_separator: str, columns: Columns) -> Rows
         )
 
     # Python takes a quote after a space for text. In a tab-separated file it usually is.
-    skips_spaces = options.rules > 1 and separator not in " \t"
+    skips_spaces = separator not in " \t"
     is_spaced = f"{separator} " in first  # Then that space is the file's style, and no text.
     reader, header = parse(lines(), skips_spaces), None
     try:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from satlab.data.paths import VALIDATION_WORDS, by_split, find_files, list_some, named_with, without
+from satlab.data.paths import by_split, find_files, list_some, without
 from satlab.errors import SatlabError
 from satlab.spec.config import Source
 
@@ -19,17 +19,14 @@ class TokenFiles(NamedTuple):
 
 def list_token_files(options: Source) -> TokenFiles:
     """Their makers mark validation files by name, and that holds without `val_path`."""
-    paths, notes = _list(str(options.path), "data.path", options.rules)
-    if options.rules == 1:
-        val, test = named_with(VALIDATION_WORDS, paths), named_with({"test"}, paths)
-    else:
-        splits = by_split(paths)
-        val, test = splits["val"], splits["test"]
+    paths, notes = _list(str(options.path), "data.path")
+    splits = by_split(paths)
+    val, test = splits["val"], splits["test"]
     if len(paths) == 1:
         val, test = [], []
     train = without(paths, [*val, *test])
     if options.val_path:
-        val, _ = _list(options.val_path, "data.val_path", options.rules)
+        val, _ = _list(options.val_path, "data.val_path")
     if not (train := without(train, val)):
         raise SatlabError(
             f"data.path={options.path} has only validation and test files: {list_some(paths)}."
@@ -37,10 +34,10 @@ def list_token_files(options: Source) -> TokenFiles:
     return TokenFiles(train, val, without(paths, [*train, *val]), notes)
 
 
-def _list(pattern: str, key: str, rules: int) -> tuple[list[Path], list[str]]:
+def _list(pattern: str, key: str) -> tuple[list[Path], list[str]]:
     if not Path(pattern).exists() and Path(f"{pattern}.bin").exists():  # as Megatron names a pair
         pattern += ".bin"
-    named, inside, notes = find_files(pattern, key, rules)
+    named, inside, notes = find_files(pattern, key)
     named = [path.with_suffix(".bin") if _is_index(path) else path for path in named]
     paths = sorted({path for path in (*named, *inside) if path.suffix.lower() in SUFFIXES})
     if others := [path for path in named if path not in paths] or (inside if not paths else []):

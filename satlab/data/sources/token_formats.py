@@ -42,9 +42,8 @@ def describe_shard(path: Path, options: Source, vocab_size: int) -> Shard:
     if path.with_suffix(".idx").is_file() and (shard := _megatron_shard(path)):
         return shard
     dtype = np.dtype(options.dtype or token_dtype(vocab_size)).newbyteorder("<")
-    if options.rules > 1:
-        _check_kind(path, start)
-        _check_width(path, start, dtype)
+    _check_kind(path, start)
+    _check_width(path, start, dtype)
     size = path.stat().st_size
     if size % dtype.itemsize or not size:
         hint = " If they are uint16, set data.dtype=uint16." if size % 4 == 2 else ""
