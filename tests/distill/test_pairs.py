@@ -139,3 +139,15 @@ def test_an_epoch_has_each_pair_once_and_a_step_needs_no_earlier_one(read):
     assert all(side.size <= 24 for rows in steps for side in sentences.take(rows))
     assert again.of_like_length(count + 1, 24, 0).tolist() == steps[count + 1].tolist()
     assert sorted(np.concatenate([sentences.at_random(n, 9, 0) for n in range(4, 8)])) == everyone
+
+
+def test_given_splits_share_no_sentence(read, tmp_path):
+    files = {}
+    for split, rows in {"val": slice(0, 6), "test": slice(4, 9)}.items():
+        for side, sentences in {"source": SOURCES, "target": TARGETS}.items():
+            (path := tmp_path / f"{split}.{side}").write_text("\r\n".join(sentences[rows]), "utf-8")
+            files[f"{split}_{side}"] = str(path)
+    bitext, pairs = read(CLEAN.encode(), **files), list(zip(SOURCES, TARGETS, strict=True))
+    splits = [bitext.val.pairs, bitext.test.pairs, bitext.train.pairs]
+    assert splits == [pairs[:4], pairs[4:9], pairs[9:]]
+    assert "Training: 31 pairs; 9 with a held-out sentence left out." in bitext.summary()

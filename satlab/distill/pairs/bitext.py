@@ -12,7 +12,7 @@ from satlab.distill.spec.config import Pairs
 from satlab.errors import SatlabError
 from satlab.files import digest, read_json, write_json
 
-PAIRS_FORMAT = 1
+PAIRS_FORMAT = 2
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 1000
 NAMES = {"train": "training", "val": "validation", "test": "test"}
 REMEDY = "Delete it, and run the command again."
@@ -23,6 +23,7 @@ class Split(BaseModel):
     too_long: list[Pair]
     empty: int  # pairs that lack a side
     is_held_out: bool
+    copies: int = 0  # pairs whose source sentence a later split has too
 
     def __str__(self) -> str:
         text = f"{len(self.pairs):,} pairs"
@@ -32,6 +33,8 @@ class Split(BaseModel):
             text += f"; {len(self.too_long):,} over the length limit left out"
         if self.empty:
             text += f"; {self.empty:,} with an empty side left out"
+        if self.copies:
+            text += f"; {self.copies:,} with a held-out sentence left out"
         return text
 
 
@@ -55,22 +58,15 @@ class Bitext(BaseModel):
 
     @cached_property
     def fingerprint(self) -> str:
-        """The hash leaves out the test pairs, so that another test needs no new teacher."""
+        """The hash leaves out the test pairs, so a test of other sentences needs no new teacher."""
         return digest([self.train.pairs, self.val.pairs, self.source_words, self.target_words])[:16]
 
     def summary(self) -> list[str]:
-        seen = {source for source, _ in self.train.pairs}
-        repeats = sum(source in seen for source, _ in self.test.pairs)
         return [
             f"Data: {self.origin}.",
             f"The length limit is {self.max_length} tokens. The vocabularies have "
             f"{len(self.source):,} and {len(self.target):,} words.",
             *(f"{name.capitalize()}: {getattr(self, key)}." for key, name in NAMES.items()),
-            *(
-                [f"Test sentences that are also in the training data: {repeats:,}."]
-                if repeats
-                else []
-            ),
         ]
 
 
@@ -107,22 +103,27 @@ def _build(reading: Reading, options: Pairs) -> Bitext:
             held = set(sources[number * size : (number + 1) * size])
             given[key] = [pair for pair in given["train"] if pair[0] in held]
             given["train"] = [pair for pair in given["train"] if pair[0] not in held]
-    splits = {}
-    for key, name in NAMES.items():
+    splits: dict[str, Split] = {}
+    # Training must not see what validation or the test scores, nor tuning what the test scores.
+    for key in reversed(NAMES):
+        held = {source for later in splits.values() for source, _ in later.pairs}
         split = Split(pairs=[], too_long=[], empty=0, is_held_out=key not in reading.splits)
         for pair in given[key]:
             if not all(pair):
                 split.empty += 1
             elif max(map(slots_needed, pair)) > options.max_length:
                 split.too_long.append(pair)
+            elif pair[0] in held:
+                split.copies += 1
             else:
                 split.pairs.append(pair)
-        if not split.pairs:
-            raise SatlabError(
-                f"No {name} pair is left of {reading.origin} ({split}). "
-                "Give more lines, or raise pairs.max_length."
-            )
         splits[key] = split
+    for key, name in NAMES.items():
+        if not splits[key].pairs:
+            raise SatlabError(
+                f"No {name} pair is left of {reading.origin} ({splits[key]}). "
+                "Give more lines, keep the splits apart, or raise pairs.max_length."
+            )
     source, target = (
         Vocabulary.learn(side, options.min_count)
         for side in zip(*splits["train"].pairs, strict=True)
