@@ -1,5 +1,6 @@
-"""Where the ids lie in a token file: NumPy's, llm.c's, Megatron's, or one of bare ids."""
+"""Where the ids lie in a token file: after its maker's header, or alone in the file."""
 
+import json
 import re
 import struct
 from pathlib import Path
@@ -20,6 +21,10 @@ LLM_C_HEADER_BYTES = 1024
 # The mark, a version, the code of the type, and the numbers of sequences and documents.
 MEGATRON, MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# The mark, a version, the code of the type as in Megatron, and the number of tokens.
+PACKED, PACKED_HEADER = b"LITPKDS", struct.Struct("<7sQBQ")
+HEADER_SIZES = (*range(4, 68, 4), 128, 256, 512, 1024, 4096)  # that an unknown header may have
+SAVE_AS_NUMPY = "Save the ids alone with numpy.save."
 # Each pattern spans two ids or more, so that real ids hardly ever begin like it.
 OTHER_KINDS = {
     rb"PK\x03\x04": "a zip archive, such as torch.save and numpy.savez write",
@@ -27,7 +32,7 @@ OTHER_KINDS = {
     rb"\x1f\x8b\x08[\0\x08]|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "a compressed file",
     rb'.{3}\0{5}\{"': "a safetensors file",
     rb"PAR1|ARROW1|\x89HDF|GGUF": "a Parquet, Arrow, HDF5 or GGUF file",
-    rb"MMIDIDX": "the index of a Megatron file",
+    rb"MMIDIDX|TNTIDX": "the index of a Megatron or fairseq file",
 }
 
 
@@ -39,12 +44,21 @@ def describe_shard(path: Path, options: Source, vocab_size: int) -> Shard:
     if len(start) >= 12 and int.from_bytes(start[:4], "little") in LLM_C_DTYPES:
         mark, _, tokens = struct.unpack_from("<3i", start)
         return _counted(path, np.dtype(LLM_C_DTYPES[mark]), tokens, LLM_C_HEADER_BYTES, "header")
+    if start.startswith(PACKED):
+        return _packed_shard(path, start)
+    if offset := _litdata_header_size(start):
+        return _litdata_shard(path, offset)
     if path.with_suffix(".idx").is_file() and (shard := _megatron_shard(path)):
         return shard
     dtype = np.dtype(options.dtype or token_dtype(vocab_size)).newbyteorder("<")
     _check_kind(path, start)
     _check_width(path, start, dtype)
     size = path.stat().st_size
+    if _has_header(start, size, dtype):
+        raise SatlabError(
+            f"{path} begins with a header of a kind that satlab does not know "
+            f"({start[:12]!r}). {SAVE_AS_NUMPY}"
+        )
     if size % dtype.itemsize or not size:
         hint = " If they are uint16, set data.dtype=uint16." if size % 4 == 2 else ""
         raise SatlabError(
@@ -60,6 +74,22 @@ def _check_kind(path: Path, start: bytes) -> None:
     # Among real ids, some always have a byte that is a control character.
     if len(start) >= 128 and not re.search(rb"[\0-\x08\x0e-\x1f]", start):
         raise SatlabError(f"{path} holds text, and no token ids. For text, use data=files.")
+
+
+def _has_header(start: bytes, size: int, dtype: np.dtype[Any]) -> bool:
+    """Headers begin with a name in capitals or with a date, or they count what follows them."""
+    fields = np.frombuffer(start, "<u4", min(16, len(start) // 4)).tolist()
+    if re.match(rb"[A-Z]{6}|[A-Z]{4}[\x01-\x09]\0", start):
+        return True
+    if len(fields) == 16 and 20200101 <= fields[0] <= 20391231 and not any(fields[12:]):
+        return True
+    # A wider id may equal such a count by chance. A large count is refused as no id at all.
+    return dtype.itemsize == 2 and any(
+        field in (size - header, (size - header) / 2)
+        for header in HEADER_SIZES
+        for field in fields[: header // 4]
+        if size > 2 * header
+    )
 
 
 def _check_width(path: Path, start: bytes, dtype: np.dtype[Any]) -> None:
@@ -91,11 +121,57 @@ def _counted(path: Path, dtype: np.dtype[Any], tokens: int, offset: int, by: str
     return Shard(file=str(path), tokens=tokens, offset=offset, dtype=dtype.str, stamp=stamp(path))
 
 
+def _packed_shard(path: Path, start: bytes) -> Shard:
+    """A chunk of lit-llama's or TinyLlama's. The last of a corpus is filled up with separators."""
+    size = PACKED_HEADER.size
+    _, version, code, tokens = PACKED_HEADER.unpack(start[:size].ljust(size, b"\xff"))
+    if version != 1 or code not in MEGATRON_DTYPES or not tokens:
+        raise SatlabError(f"{path} has a LITPKDS header that satlab cannot read. {SAVE_AS_NUMPY}")
+    shard = _counted(path, np.dtype(MEGATRON_DTYPES[code]), tokens, size, "header")
+    ids = np.memmap(path, shard.dtype, "r", size)
+    if tokens > 1 and ids[-1] == ids[-2]:
+        differs = ids[::-1] != ids[-1]
+        shard.tokens = tokens - int(differs.argmax()) + 1 if differs.any() else 1
+    return shard
+
+
+def _litdata_header_size(start: bytes) -> int | None:
+    """A chunk begins with the number of its items and their offsets, of which the first is the
+    header's size."""
+    if len(start) < 12:
+        return None
+    items, first, second = struct.unpack_from("<3I", start)
+    if not items or first != 4 * (items + 2):
+        return None
+    offsets = np.frombuffer(start, "<u4", min(items + 1, len(start) // 4 - 1), 4)
+    return first if first < second and (offsets[:-1] <= offsets[1:]).all() else None
+
+
+def _litdata_shard(path: Path, offset: int) -> Shard:
+    """Only the index beside the chunk tells whether its items are bare ids, and how many."""
+    try:
+        index = json.loads((path.parent / "index.json").read_bytes())
+        (kind,) = index["config"]["data_format"]
+        (tokens,) = [chunk["dim"] for chunk in index["chunks"] if chunk["filename"] == path.name]
+        width = (path.stat().st_size - offset) // tokens
+        is_bare = kind.startswith("no_header_") and width in (1, 2, 4, 8)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError):
+        is_bare = False
+    if not is_bare:
+        raise SatlabError(
+            f"{path} is a litdata chunk, and no index.json beside it lists it as tokens. Copy that "
+            "file too, write the chunks with litdata's TokensLoader, or use numpy.save."
+        )
+    return _counted(path, np.dtype(f"<u{width}"), tokens, offset, "index")
+
+
 def _megatron_shard(path: Path) -> Shard | None:
     """None if the index beside the file is another program's."""
     index, size = path.with_suffix(".idx"), MEGATRON_HEADER.size
     with open_stored(index) as file:
         header = file.read(size)
+    if header.startswith(b"TNTIDX"):  # Its ids may have been saved one too high.
+        raise SatlabError(f"{index} is an index in fairseq's old format. {SAVE_AS_NUMPY}")
     if not header.startswith(MEGATRON):
         return None
     _, _, code, sequences, _ = MEGATRON_HEADER.unpack(header.ljust(size, b"\xff"))
@@ -116,10 +192,4 @@ def _numpy_shard(path: Path) -> Shard:
         raise SatlabError(
             f"{path} holds {array.dtype} of shape {array.shape}. Save integers, in C order."
         )
-    return Shard(
-        file=str(path),
-        tokens=array.size,
-        offset=array.offset,
-        dtype=array.dtype.str,
-        stamp=stamp(path),
-    )
+    return _counted(path, array.dtype, array.size, array.offset, "header")
