@@ -11,6 +11,7 @@ import pytest
 from pyarrow import parquet
 
 from satlab.data.corpus import Corpus
+from satlab.errors import SatlabError
 from tests.data.helpers import folders_in_cache, prepared, prose, texts_of, write_jsonl
 from tests.data.hub import Hub
 from tests.helpers import ROOT, plan_of
@@ -194,6 +195,27 @@ def test_a_folder_laid_out_like_the_hub(prepare, prepare_files, satlab):
     options.append("data.subset=sample-100BT")
     assert "The columns are: 'text', 'score'" in satlab(*options, "data.column=body").err
     assert "train" in satlab(*options, "data.split=dev").err
+
+
+def test_files_that_only_datasets_reads_keep_their_text_or_are_refused(prepare):
+    texts = ["NA", "007", "1.50", "null", "True"]
+    Path("table").mkdir()
+    card = "---\nconfigs:\n- config_name: default\n  data_files: {}\n  {}\n---\n"
+    Path("table/README.md").write_text(card.format("a.csv", "column_names: [id, text]"))
+    Path("table/a.csv").write_text("".join(f"0{n},{text}\n" for n, text in enumerate(texts)))
+    corpus = prepare("data=hf", "data.path=table", "tokenizer=bytes", "data.template='{id} {text}'")
+    found = sorted(texts_of(corpus, "train") + texts_of(corpus, "val"))
+    assert found == [f"0{n} {text}" for n, text in enumerate(texts)]
+
+    Path("nested").mkdir()
+    Path("nested/README.md").write_text(card.format("a.json", "field: rows"))
+    rows = [{"text": text, "day": "2020-01-01"} for text in prose(9)]
+    Path("nested/a.json").write_text(json.dumps({"rows": rows}))
+    keys = ["data=hf", "data.path=nested", "tokenizer=bytes", "data.template='{day} {text}'"]
+    try:
+        assert texts_of(prepare(*keys), "val")[0].startswith("2020-01-01 0.")
+    except SatlabError as error:
+        assert "'day' as dates" in str(error)
 
 
 def test_fineweb_is_read_as_far_as_the_budget_needs():

@@ -5,7 +5,7 @@ guesses types and fails over columns that are not in use.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path, PurePath
@@ -14,7 +14,7 @@ from typing import Any
 from satlab.data.hub import ask_hub, unreadable
 from satlab.data.paths import repeated
 from satlab.data.sources.columnar import BATCH_ROWS, documents_of
-from satlab.data.sources.columns import Columns
+from satlab.data.sources.columns import BadRecord, Columns
 from satlab.data.sources.files import file_format, read_file
 from satlab.data.sources.opening import Location
 from satlab.data.sources.text import Records, TextSource
@@ -24,6 +24,7 @@ from satlab.spec.config import Source
 OWN_FORMATS = {"json", "jsonl", "csv", "tsv", "parquet", "arrow"}
 # With any of these, a data set's card says how its files are to be read.
 CARD_OPTIONS = ("field", "filters", "column_names", "names", "skiprows")
+MAX_COLUMNS = 4096
 LIBRARY_RETRIES = 3  # `datasets` itself would try for 20 minutes.
 
 
@@ -42,7 +43,7 @@ def open_hub(options: Source, split: str, revision: str | None) -> TextSource:
     if files := _own_files(builder, splits[split], options):
         parts = [partial(read_file, file, options) for file in files]
     else:
-        dataset = ask_hub(name, lambda: builder.as_streaming_dataset(split))
+        dataset = ask_hub(name, lambda: _stream(builder, split))
         parts = [partial(_read_shard, dataset, n, options, name) for n in range(dataset.num_shards)]
     origin = f"{name}, revision {commit}" if commit else name
     return TextSource(parts, origin, revision=commit, is_streamed=True)
@@ -64,12 +65,34 @@ def _own_files(builder: Any, addresses: list[str], options: Source) -> list[Loca
     return [path for path in paths if path not in again]
 
 
+def _stream(builder: Any, split: str) -> Any:
+    """pandas would read a table's NA as nothing, and its 007 as 7."""
+    if hasattr(builder.config, "converters") and not builder.config.features:
+        builder.config.converters = dict.fromkeys(range(MAX_COLUMNS), str)
+        builder.config.na_filter = False
+    return builder.as_streaming_dataset(split)
+
+
+def _undated(tables: Iterable[Any], columns: Columns) -> Iterator[Any]:
+    """Arrow's reader of JSON turns a text that looks like a date into one, and its spelling is
+    lost."""
+    for table in tables:
+        for name in columns.locate(table.column_names).values():
+            if str(table.schema.field(name).type).startswith("timestamp"):
+                raise BadRecord(
+                    f"`datasets` read the column {name!r} as dates, and lost how they were "
+                    "written. Save the rows as JSON Lines, and use data=files."
+                )
+        yield table
+
+
 def _read_shard(dataset: Any, index: int, options: Source, name: str) -> Records:
     where = f"{name}, file {index + 1} of {dataset.num_shards}"
+    columns = Columns(options)
     shard = dataset.shard(dataset.num_shards, index).with_format("arrow")
     try:
         with closing(shard.iter(BATCH_ROWS)) as tables:
-            yield from documents_of(tables, Columns(options), where)
+            yield from documents_of(_undated(tables, columns), columns, where)
     except SatlabError:
         raise
     except Exception as error:  # Those of datasets, fsspec, Arrow and httpx have no common base.
@@ -82,8 +105,9 @@ def read_hub_rows(
     """A whole split, and the commit that it was read from."""
     name = " ".join(filter(None, [path, subset, folder, split]))
     commit = _commit(name, path, revision)
-    keys = {"name": subset, "data_dir": folder, "split": split, "revision": commit}
-    return ask_hub(name, lambda: [*_datasets().load_dataset(path, streaming=True, **keys)]), commit
+    keys = {"name": subset, "data_dir": folder, "revision": commit}
+    builder = ask_hub(name, lambda: _datasets().load_dataset_builder(path, **keys))
+    return ask_hub(name, lambda: list(_stream(builder, split))), commit
 
 
 def _commit(name: str, path: str, revision: str | None) -> str | None:
