@@ -1,13 +1,13 @@
 """`satlab prepare` beside tiktoken's batch encoder, on a corpus and on ten times as much.
 
 python benchmarks/prepare.py FOLDER    # of .jsonl.gz files with a `text` column
+python benchmarks/prepare.py FOLDER --against PYTHON    # beside the satlab of another environment
 """
 
 import argparse
 import gzip
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -15,7 +15,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain, product
 from pathlib import Path
+from typing import NamedTuple
 
 from tabulate import tabulate
 
@@ -24,17 +26,25 @@ from satlab.data.parallel import usable_cores
 SCALE = 10
 
 
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
+
+
 def texts_in(path: Path) -> Iterator[str]:
     with gzip.open(path, "rt", encoding="utf-8") as lines:
         yield from (json.loads(line)["text"] for line in lines)
 
 
 def enlarge(folder: Path, target: Path) -> Path:
-    """Each copy of a text is marked, or those of validation documents would be skipped."""
+    """Each copy of a text has its words in another order, or held-out text would be cut out."""
     target.mkdir()
     for path in folder.glob("*.jsonl.gz"):
+        texts = [text.split(" ") for text in texts_in(path)]
         for copy in range(SCALE):
-            rows = (json.dumps({"text": f"{copy}. {text}"}) + "\n" for text in texts_in(path))
+            dealt = (chain(*(words[at :: copy + 1] for at in range(copy + 1))) for words in texts)
+            rows = (json.dumps({"text": " ".join(words)}) + "\n" for words in dealt)
             content = gzip.compress("".join(rows).encode(), compresslevel=1)
             (target / f"{copy}-{path.name}").write_bytes(content)
     return target
@@ -61,42 +71,74 @@ def time_tiktoken(folder: Path) -> tuple[float, int]:
     return seconds, tokens
 
 
-def time_satlab(folder: Path, cache: Path) -> tuple[float, float]:
-    """Seconds and peak MB of the whole command, from the start of Python."""
-    options = ["data=files", f"data.path={folder}", "tokenizer=gpt2", f"cache_dir={cache}"]
-    began = time.perf_counter()
-    job = subprocess.Popen(
-        [sys.executable, "-m", "satlab", "prepare", *options], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(job.pid, 0)
-    seconds = time.perf_counter() - began
+def time_satlab(folder: Path, tokenizer: str = "gpt2", python: str = sys.executable) -> Cost:
+    """The whole command, from the start of Python."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = [f"data.path={folder.absolute()}", f"tokenizer={tokenizer}", "cache_dir=cache"]
+        command = [python, "-m", "satlab", "prepare", "data=files", *options]
+        began = time.perf_counter()
+        # In a checkout, the other Python would import this satlab.
+        job = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=scratch)
+        _, status, usage = os.wait4(job.pid, 0)
+        seconds = time.perf_counter() - began
     if status:
         sys.exit("satlab prepare failed.")
-    shutil.rmtree(cache)
-    return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak)
+
+
+def beside_tiktoken(corpora: dict[str, Path], rounds: int) -> str:
+    rows = []
+    for name, folder in corpora.items():
+        timings = []
+        for _ in range(rounds):
+            # Apart, since a child's peak memory starts at its parent's.
+            with ProcessPoolExecutor(1) as pool:
+                theirs, tokens = pool.submit(time_tiktoken, folder).result()
+            cost = time_satlab(folder)
+            timings.append((theirs, cost.seconds, cost.peak_mb))
+        theirs, ours, peak = map(statistics.median, zip(*timings, strict=True))
+        shares = sorted(timing[0] / timing[1] for timing in timings)
+        share = f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
+        rows.append([name, tokens / 1e6, theirs, ours, share, round(peak)])
+    headers = ["Corpus", "M tokens", "tiktoken, s", "`prepare`, s", "Share of its speed", "Peak MB"]
+    return tabulate(rows, headers, tablefmt="github", floatfmt=".1f")
+
+
+def beside_other(corpora: dict[str, Path], rounds: int, python: str, tokenizers: list[str]) -> str:
+    rows = []
+    for (name, folder), tokenizer in product(corpora.items(), tokenizers):
+        pairs = [
+            (time_satlab(folder, tokenizer, python), time_satlab(folder, tokenizer))
+            for _ in range(rounds)
+        ]
+        theirs, ours = (
+            map(statistics.median, zip(*side, strict=True)) for side in zip(*pairs, strict=True)
+        )
+        changes = [
+            f"{before:.1f} to {after:.1f} ({after / before - 1:+.0%})"
+            for before, after in zip(theirs, ours, strict=True)
+        ]
+        rows.append([name, tokenizer, *changes])
+    headers = ["Corpus", "Tokenizer", "Seconds", "CPU seconds", "Peak MB"]
+    return tabulate(rows, headers, tablefmt="github")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments, rows = parser.parse_args(), []
+    parser.add_argument("--against", metavar="PYTHON", type=os.path.abspath)
+    parser.add_argument("--tokenizers", nargs="+", default=["bytes", "bpe", "gpt2"])
+    arguments = parser.parse_args()
+    print(f"{usable_cores()} cores\n")
     with tempfile.TemporaryDirectory() as scratch:
         larger = enlarge(arguments.folder, Path(scratch, "larger"))
-        for name, folder in (("1x", arguments.folder), (f"{SCALE}x", larger)):
-            rounds = []
-            for _ in range(arguments.rounds):
-                # Apart, since a child's peak memory starts at its parent's.
-                with ProcessPoolExecutor(1) as pool:
-                    theirs, tokens = pool.submit(time_tiktoken, folder).result()
-                rounds.append((theirs, *time_satlab(folder, Path(scratch, "cache"))))
-            theirs, ours, peak = map(statistics.median, zip(*rounds, strict=True))
-            shares = sorted(one[0] / one[1] for one in rounds)
-            share = f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
-            rows.append([name, tokens / 1e6, theirs, ours, share, round(peak)])
-    headers = ["Corpus", "M tokens", "tiktoken, s", "`prepare`, s", "Share of its speed", "Peak MB"]
-    print(f"{usable_cores()} cores\n")
-    print(tabulate(rows, headers, tablefmt="github", floatfmt=".1f"))
+        corpora = {"1x": arguments.folder, f"{SCALE}x": larger}
+        if arguments.against:
+            print(beside_other(corpora, arguments.rounds, arguments.against, arguments.tokenizers))
+        else:
+            print(beside_tiktoken(corpora, arguments.rounds))
 
 
 if __name__ == "__main__":

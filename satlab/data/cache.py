@@ -24,17 +24,32 @@ def data_cache(cache_dir: str | None) -> Path:
     return (Path(cache_dir).expanduser() if cache_dir else user_cache_path("satlab")) / "data"
 
 
-def corpus_folder(run: config.RunConfig) -> Path:
+def corpus_folder(run: config.RunConfig, tokenizer: Tokenizer | None = None) -> Path:
     """The folder is named for all that decides the tokens, and found without the network."""
-    sources = {}
-    for name, source in run.data.resolved_sources().items():
-        with about_source(name, run.data.name):
-            sources[name] = _identify_source(source)
-    deciding = [DATA_FORMAT, sources, identify(run.tokenizer)]
+    return named_folder(run, DATA_FORMAT, identify_sources(run), tokenizer_identity(run, tokenizer))
+
+
+def tokenizer_identity(run: config.RunConfig, given: Tokenizer | None) -> str:
+    """A given tokenizer counts by its content, so that no other config takes it for its own."""
+    return given.sha256 if given else identify(run.tokenizer)
+
+
+def named_folder(
+    run: config.RunConfig, data_format: int, sources: dict[str, Any], tokenizer: str
+) -> Path:
+    deciding = [data_format, sources, tokenizer]
     for source in run.data.test_sources:
         test = list_data(str(source.test_path), "data.test_path", source)
         deciding.append(identify_files(test.paths))
     return data_cache(run.cache_dir) / f"{run.data.name}-{digest(deciding)[:16]}"
+
+
+def identify_sources(run: config.RunConfig) -> dict[str, dict[str, Any]]:
+    sources = {}
+    for name, source in run.data.resolved_sources().items():
+        with about_source(name, run.data.name):
+            sources[name] = _identify_source(source)
+    return sources
 
 
 def _identify_source(source: config.Source) -> dict[str, Any]:

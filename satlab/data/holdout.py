@@ -1,10 +1,10 @@
-"""Choose the validation documents of a source, and keep them out of training."""
+"""Choose the validation documents of a source."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from satlab.data.excision import Excision
 from satlab.data.sources.text import Document, Position, Sample, TextSource, break_near, flaw, tidy
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.unseen import UnseenText
@@ -18,6 +18,10 @@ DEFAULT_BYTES = 2**22  # of a larger one; about a million tokens
 # `bpe` is trained after the split, so `data.val_tokens` reserves text for it at a generous rate.
 MAX_BYTES_PER_TOKEN = 6
 RATE_MARGIN = 1.25
+# What is left of a document without its test text has no place at which training meets it. Training
+# loses it as a stretch, so it must be long enough to be found as one.
+NO_PLACE = Position(-1, -1)
+MIN_REMAINDER_CHARS = 1000
 
 
 def text_hash(text: str) -> bytes:
@@ -33,42 +37,28 @@ class HeldOut:
     notes: list[str] = field(default_factory=list)
 
 
-class Verdict(NamedTuple):
-    text: str | None  # what training gets
-    reason: str | None = None  # why that is nothing, unless this is the validation document itself
-
-
-@dataclass(frozen=True)
-class Screen:
-    places: set[Position]  # of this source's validation documents; the rest covers every source's
-    hashes: set[bytes]
-    groups: set[str]
-    cuts: dict[bytes, int]
-    test: UnseenText
-
-    def judge(self, document: Document) -> Verdict:
-        text = document.text
-        if reason := flaw(text):
-            return Verdict(None, reason)
-        if self.test.holds(document):
-            return Verdict(None, "in the test split")
-        if document.place in self.places:
-            return Verdict(None)
-        own_hash = text_hash(text)
-        if own_hash in self.hashes:
-            return Verdict(None, "copy of a validation document")
-        if document.group in self.groups:
-            return Verdict(None, "in a held-out group")
-        return Verdict(tidy(text[: self.cuts[own_hash]]) if own_hash in self.cuts else text)
-
-
 def sample_bytes(source: TextSource, options: Source) -> int:
     """A stream is read no further than a given `val_tokens` needs."""
     least = 2**20 if source.is_streamed and options.val_tokens else SAMPLE_BYTES
     return max(least, 2 * MAX_BYTES_PER_TOKEN * (options.val_tokens or 0))
 
 
-def take_given(source: TextSource, options: Source, test: UnseenText) -> HeldOut:
+def without_test(documents: Sequence[Document], test: Excision, shortest: int) -> list[Document]:
+    """Tuning sees the validation text, so no stretch of the test split may stand in it."""
+    remains = test.cut([document.text.encode() for document in documents])
+    kept = []
+    for number, document in enumerate(documents):
+        if number in remains:
+            pieces = [piece for piece in remains[number] if len(piece) >= shortest]
+            kept += [Document(piece, document.group, NO_PLACE) for piece in pieces]
+        else:
+            kept.append(document)
+    return kept
+
+
+def take_given(
+    source: TextSource, options: Source, test: UnseenText, test_stretches: Excision | None
+) -> HeldOut:
     """Take the validation documents from files or a split of their own."""
     size = 2 * MAX_BYTES_PER_TOKEN * options.val_tokens if options.val_tokens else SAMPLE_BYTES
     sample = source.front(max(size, SAMPLE_BYTES * (not source.is_streamed)))
@@ -81,6 +71,16 @@ def take_given(source: TextSource, options: Source, test: UnseenText) -> HeldOut
         )
     groups = {document.group for document in sample.documents if document.group is not None}
     held_out = HeldOut([document.text for document in sample.documents], groups=groups)
+    if test_stretches:
+        kept = [document.text for document in without_test(sample.documents, test_stretches, 1)]
+        if not kept:
+            raise SatlabError(
+                "All of the validation text is in data.test_path too. Tuning sees the validation "
+                "set, so keep the two apart."
+            )
+        if cut_bytes := len("".join(held_out.texts).encode()) - len("".join(kept).encode()):
+            held_out.notes.append(f"{cut_bytes:,} bytes of test text were cut out of validation.")
+        held_out.texts = kept
     if not sample.is_whole and not options.val_tokens:
         held_out.notes.append(
             f"Validation is the first {size / 1e6:.0f} MB of its text. data.val_tokens sets more."
@@ -118,7 +118,7 @@ def hold_out(
             f"{total:,} bytes, so no group can be held out. Choose a finer column."
         )
     if size < wanted and not options.group_by:
-        return _tail(units[sizes.index(max(sizes))][0].text, wanted / max(sizes))
+        return _tail(units[sizes.index(max(sizes))][0], wanted / max(sizes))
     return HeldOut(
         [document.text for document in chosen],
         {document.place for document in chosen},
@@ -146,8 +146,11 @@ def _bytes_per_token(texts: Iterable[str], tokenizer: Tokenizer | None) -> float
     return RATE_MARGIN * sum(len(text.encode()) for text in starts) / tokens
 
 
-def _tail(text: str, share: float) -> HeldOut:
+def _tail(document: Document, share: float) -> HeldOut:
     """The fallback for a corpus whose documents are all too large to hold out whole."""
+    text = document.text
+    if document.place == NO_PLACE:
+        share = max(share, MIN_REMAINDER_CHARS / 2 / len(text))
     length = int(min(share, 0.5) * len(text)) + 1
     cut = break_near(text, max(1, len(text) - length - length // 4), len(text) - length)
     if flaw(text[:cut]) or flaw(text[cut:]):

@@ -11,7 +11,7 @@ from satlab.data.shards import Split
 from satlab.errors import SatlabError
 from satlab.files import digest, read_json
 
-DATA_FORMAT = 1
+DATA_FORMAT = 2
 MANIFEST_FILE = "manifest.json"
 FINGERPRINT_LENGTH = 16
 
@@ -21,6 +21,7 @@ class Tally(BaseModel):
     tokens: int = 0
     text_bytes: int | None = 0  # unknown for tokens that came as such
     skipped: dict[str, int] = {}  # documents, by reason
+    cut: int = 0  # of held-out text inside documents: bytes, or tokens that came as such
 
     def skip(self, reason: str, documents: int = 1) -> None:
         if documents:

@@ -17,7 +17,7 @@ SPLIT_WORDS = {"train": {"train", "training"}, "val": VALIDATION_WORDS, "test": 
 # Those of a run, a pretrained model's results and prepared data.
 OWN_NAMES = (
     r"(-seed\d+-[0-9a-f]{10}|/pretrained/[^/]+-[0-9a-f]{10}"
-    r"|/data/\w+-[0-9a-f]{16}(\.lock|\.partial)?)$"
+    r"|/data/\w+-[0-9a-f]{16}(\.lock|\.partial|\.json)?)$"
 )
 
 Stamp = tuple[int, int, int]

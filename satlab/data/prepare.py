@@ -1,15 +1,14 @@
 """Prepare a corpus once, into the cache, however many jobs ask for it."""
 
 import math
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from satlab.data.batches import count_windows
-from satlab.data.build import build
-from satlab.data.cache import corpus_folder, find_tokenizer
+from satlab.data.build import build, remove_own_files
+from satlab.data.cache import corpus_folder, find_tokenizer, tokenizer_identity
 from satlab.data.corpus import Corpus
 from satlab.data.facts import Planter
 from satlab.data.summary import summary
@@ -20,9 +19,12 @@ from satlab.log import log
 from satlab.spec.config import RunConfig
 
 
-def prepare(config: RunConfig) -> Corpus:
-    """The config's corpus, from the cache if the same source was prepared in the same way."""
-    return _prepare(config, report_found=False)
+def prepare(config: RunConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+    """The config's corpus, from the cache if the same source was prepared in the same way.
+
+    A `tokenizer`, such as a stored run's, takes the place of the one that the config names.
+    """
+    return _prepare(config, report_found=False, tokenizer=tokenizer)
 
 
 def prepare_all(configs: Sequence[RunConfig], report_found: bool = False) -> list[Corpus]:
@@ -47,9 +49,9 @@ def prepare_all(configs: Sequence[RunConfig], report_found: bool = False) -> lis
     return corpora
 
 
-def _prepare(config: RunConfig, report_found: bool) -> Corpus:
-    folder = corpus_folder(config)
-    is_new = not folder.exists() and _build_once(folder, config)
+def _prepare(config: RunConfig, report_found: bool, tokenizer: Tokenizer | None = None) -> Corpus:
+    folder = corpus_folder(config, tokenizer)
+    is_new = not folder.exists() and _build_once(folder, config, tokenizer)
     corpus = Corpus(folder, config.data.weights)
     _check_size(config, corpus.manifest.vocab_size)
     if is_new or report_found:
@@ -77,7 +79,7 @@ def _shortages(config: RunConfig, corpus: Corpus) -> Iterator[str]:
             )
 
 
-def _build_once(folder: Path, config: RunConfig) -> bool:
+def _build_once(folder: Path, config: RunConfig, tokenizer: Tokenizer | None) -> bool:
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_suffix(".lock"))
     try:
@@ -88,25 +90,30 @@ def _build_once(folder: Path, config: RunConfig) -> bool:
     try:
         if folder.exists():
             return False
-        _build(folder, config)
+        _build(folder, config, tokenizer)
         return True
     finally:
         lock.release()
 
 
-def _build(folder: Path, config: RunConfig) -> None:
+def _build(folder: Path, config: RunConfig, tokenizer: Tokenizer | None) -> None:
     """Build it under another name, so that a folder with the real name is always complete."""
     log.info(f"Preparing {config.data.name}.")
     draft = folder.with_suffix(".partial")
     draft.mkdir(exist_ok=True)
     try:
-        build(draft, config, _fixed_tokenizer(config))
-        if corpus_folder(config) != folder:
+        build(
+            draft,
+            config,
+            tokenizer or _fixed_tokenizer(config),
+            tokenizer_identity(config, tokenizer),
+        )
+        if corpus_folder(config, tokenizer) != folder:
             raise SatlabError("The source changed while it was being read. Run the command again.")
     except Resumable:
         raise
     except SatlabError:
-        shutil.rmtree(draft)  # the repaired source will have a folder of another name
+        remove_own_files(draft)  # The repaired source will have a folder of another name.
         raise
     except OSError as error:
         raise Resumable(

@@ -46,9 +46,11 @@ def summary(corpus: Corpus) -> str:
             for tally in tallies.values()
             for reason, documents in tally.skipped.items()
         ]
+        cuts = [_cut(split, tally) for split, tally in tallies.items() if tally.cut]
         details = [
             *table.splitlines(),
-            f"Skipped: {'; '.join(skipped)}." if skipped else "No document was skipped.",
+            *([f"Skipped: {'; '.join(skipped)}."] if skipped else []),
+            *(cuts if skipped or cuts else ["No document was skipped."]),
             *(f"Note: {note}" for note in prepared.notes),
         ]
         lines += [f"{source.name}{share}: {prepared.origin}", *(f"  {line}" for line in details)]
@@ -59,6 +61,16 @@ def summary(corpus: Corpus) -> str:
         f"in {corpus.folder}"
     )
     return "\n".join(lines)
+
+
+def _cut(split: str, tally: Tally) -> str:
+    unit, kept = "bytes", tally.text_bytes
+    if kept is None:
+        unit, kept = "tokens", tally.tokens
+    return (
+        f"Cut out of {split}: {tally.cut:,} {unit} ({tally.cut / (tally.cut + kept):.2%}) of "
+        "held-out text that stood inside its documents."
+    )
 
 
 def _figures(tally: Tally) -> list[str]:

@@ -1,7 +1,7 @@
 """Tokenize one source of text into shards, from where an earlier attempt stopped."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
@@ -11,14 +11,17 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from satlab.data import holdout
-from satlab.data.holdout import HeldOut, Screen, Verdict
+from satlab.data.excision import Excision
+from satlab.data.holdout import HeldOut
 from satlab.data.manifest import PreparedSource, Tally
 from satlab.data.parallel import map_in_order
+from satlab.data.screen import Judged, Screen, Verdict, keep
 from satlab.data.shards import Split
 from satlab.data.sources import stdlib
 from satlab.data.sources.files import check_separator, list_files, open_files
 from satlab.data.sources.streamed import open_hub
 from satlab.data.sources.text import Document, Position, TextSource
+from satlab.data.stretches import SAMPLE_SIZE
 from satlab.data.summary import progress_bar
 from satlab.data.tokenizers.base import Tokenizer, Tokens
 from satlab.data.unseen import UnseenText
@@ -36,6 +39,7 @@ MAX_BYTE_ERROR = 0.005
 class Progress(BaseModel):
     revision: str | None = None
     place: Position = Position(0, 0)  # of the next document
+    before: str = ""  # the end of the text before that document
     tally: Tally = Tally()
     sha256: str = ""  # of the tokens so far
 
@@ -44,6 +48,7 @@ class Encoded(NamedTuple):
     ids: Tokens | None  # without the separator
     text_bytes: int
     reason: str | None  # why it is skipped
+    cut_bytes: int = 0
 
 
 class TextJob:
@@ -65,25 +70,40 @@ class TextJob:
         self._source, given = _open(options, self._progress.revision or options.revision)
         self._progress.revision = self._source.revision
         self._sample = cache(self._source.sample)
+        sample = self._sample(SAMPLE_SIZE if given else holdout.sample_bytes(self._source, options))
+        self._examples = sample.documents
+        test_stretches = Excision(test.texts, [self.examples()]) if test.texts else None
         self.held_out: HeldOut
         if given:
-            self.held_out = holdout.take_given(given, options, test)
+            self.held_out = holdout.take_given(given, options, test, test_stretches)
         else:
-            sample = self._sample(holdout.sample_bytes(self._source, options))
             free = [document for document in sample.documents if not test.holds(document)]
+            if test_stretches:
+                free = holdout.without_test(free, test_stretches, holdout.MIN_REMAINDER_CHARS)
             sample = sample._replace(documents=free)
             self.held_out = holdout.hold_out(sample, options, tokenizer, self._source.is_shuffled)
 
-    def training_sample(self, screen: Screen) -> Iterator[str]:
-        verdicts = map(screen.judge, self._sample(holdout.SAMPLE_BYTES).documents)
-        return (verdict.text for verdict in verdicts if verdict.text)
+    def examples(self, but: Container[Position] = ()) -> list[str]:
+        """Some of the source's documents, which show its boilerplate."""
+        return [document.text for document in self._examples if document.place not in but]
 
-    def run(self, name: str, tokenizer: Tokenizer, screen: Screen, workers: int) -> PreparedSource:
+    def training_sample(self, screen: Screen, excision: Excision, workers: int) -> Iterator[str]:
+        batches = _batches(self._sample(holdout.SAMPLE_BYTES).documents)
+        for batch in screen.judge_batches(batches, workers):
+            yield from (verdict.text for verdict in batch.without(excision) if verdict.text)
+
+    def run(
+        self, name: str, tokenizer: Tokenizer, screen: Screen, excision: Excision, workers: int
+    ) -> PreparedSource:
         self._sample.cache_clear()
+        self._examples = []
         val, val_tally, notes = self._write_validation(tokenizer, workers)
-        train = self._write_training(name, tokenizer, screen, workers)
+        train = self._write_training(name, tokenizer, screen, excision, workers)
         if not train.shards:
-            raise SatlabError("Too little data: no document is left for training.")
+            raise SatlabError(
+                "Too little data: no document is left for training, without the empty ones and the "
+                "held-out text. Give more text, or other text for validation."
+            )
         return PreparedSource(
             origin=self._source.origin,
             revision=self._source.revision,
@@ -103,7 +123,7 @@ class TextJob:
         tally, notes, decoded_bytes = Tally(), [], 0
 
         def encode(batch: list[Document]) -> list[Encoded]:
-            return _encode(tokenizer, [Verdict(document.text) for document in batch])
+            return _encode(tokenizer, [keep(document.text) for document in batch])
 
         for encoded in map_in_order(encode, batches, workers):
             ids = _join(encoded, tally, limit, tokenizer)
@@ -122,7 +142,7 @@ class TextJob:
         return writer.sync(), tally, notes
 
     def _write_training(
-        self, name: str, tokenizer: Tokenizer, screen: Screen, workers: int
+        self, name: str, tokenizer: Tokenizer, screen: Screen, excision: Excision, workers: int
     ) -> Split:
         writer = ShardWriter(self._folder, f"{self._prefix}train", tokenizer.vocab_size)
         if not writer.rewind(self._progress.tally.tokens, self._progress.sha256):
@@ -131,17 +151,18 @@ class TextJob:
         if writer.tokens:
             log.info(f"Resuming {name} after {writer.tokens:,} tokens.")
 
-        def encode(batch: list[Document]) -> tuple[Position, list[Encoded]]:
-            return batch[-1].place, _encode(tokenizer, list(map(screen.judge, batch)))
+        def encode(batch: Judged) -> tuple[Position, str, list[Encoded]]:
+            return batch.last, batch.tail, _encode(tokenizer, batch.without(excision))
 
         saved = time.monotonic()
         with (
             closing(self._source.read(progress.place)) as documents,
-            closing(map_in_order(encode, _batches(documents), workers)) as results,
+            closing(screen.judge_batches(_batches(documents), workers, progress.before)) as judged,
+            closing(map_in_order(encode, judged, workers)) as results,
             progress_bar(name, writer.tokens, limit) as bar,
         ):
             while writer.tokens != limit and (result := next(results, None)):
-                last, encoded = result
+                last, progress.before, encoded = result
                 writer.write(_join(encoded, progress.tally, limit, tokenizer))
                 progress.place = Position(last.part, last.record + 1)
                 bar.set_postfix_str(f"file {last.part + 1:,} of {len(self._source.parts):,}", False)
@@ -194,8 +215,8 @@ def _encode(tokenizer: Tokenizer, verdicts: list[Verdict]) -> list[Encoded]:
             f"{max(texts, key=len)[:60]!r}: {error}."
         ) from None
     return [
-        Encoded(next_ids(), len(text.encode()), None) if text else Encoded(None, 0, reason)
-        for text, reason in verdicts
+        Encoded(next_ids() if text else None, len(content), reason, cut_bytes)
+        for text, content, reason, cut_bytes in verdicts
     ]
 
 
@@ -204,11 +225,12 @@ def _join(encoded: list[Encoded], tally: Tally, limit: int | None, tokenizer: To
     separator = np.array([tokenizer.separator], np.uint32)
     pieces: list[Tokens] = [separator[:0]]
     tokens, text_bytes, documents = tally.tokens, 0, 0
-    for ids, size, reason in encoded:
+    for ids, size, reason, cut_bytes in encoded:
         if tokens == limit:
             break
         if ids is None:
             tally.skip(reason or "", reason is not None)
+            tally.cut += cut_bytes
             continue
         if limit and tokens + len(ids) >= limit:
             pieces.append(ids[: limit - tokens])

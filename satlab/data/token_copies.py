@@ -1,14 +1,74 @@
-"""Find copies of validation documents among token ids."""
+"""Find held-out documents, and stretches of them, among token ids."""
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from satlab.data.shards import Span, TokenStream, token_dtype
+from satlab.data.stretches import SAMPLE_SIZE, SHORTEST_BYTES, HeldOutIndex, merge, some_of
 from satlab.data.tokenizers.base import Tokenizer, Tokens
 
+SHORTEST_TOKENS = 64
+SPACED_BYTES = 1.2 * SHORTEST_BYTES  # Ids spell the white space too.
+PIECE_TOKENS = 2**13
+MAX_REREAD_TOKENS = 2**22
+
 Positions = NDArray[np.int64]
+
+
+def index_tokens(
+    documents: Sequence[Tokens], tokenizer: Tokenizer, samples: Iterable[Sequence[Tokens]]
+) -> HeldOutIndex:
+    """Ids are compared as they are, since decoding would take many times as long as reading."""
+    dtype = token_dtype(tokenizer.vocab_size)
+    separator = np.array([tokenizer.separator], dtype)
+    ended = [np.concatenate([ids.astype(dtype, copy=False), separator]) for ids in documents]
+    text_bytes = sum(int(tokenizer.byte_lengths[ids].sum()) for ids in documents)
+    tokens_per_byte = min(1, sum(map(len, documents)) / max(1, text_bytes))
+    shortest = max(SHORTEST_TOKENS, round(SPACED_BYTES * tokens_per_byte))
+    return HeldOutIndex(ended or [separator], shortest, samples)
+
+
+def sample_tokens(stream: TokenStream, stop: int) -> list[Tokens]:
+    """Enough of the ids before `stop` to show their boilerplate."""
+    starts = some_of(range(0, stop, PIECE_TOKENS), SAMPLE_SIZE // 4 // PIECE_TOKENS)
+    return [stream.read_as_stored(start, min(start + PIECE_TOKENS, stop)) for start in starts]
+
+
+def without(span: Span, gaps: Iterable[Span]) -> list[Span]:
+    """What is left of the span, where each gap overlaps it."""
+    edges = [span[0], *(edge for gap in merge(gaps) for edge in gap), span[1]]
+    return [
+        (start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
+    ]
+
+
+def beyond_copies(
+    found: Iterable[Span],
+    copies: Sequence[Span],
+    stream: TokenStream,
+    index: HeldOutIndex,
+    separator: int,
+) -> list[Span]:
+    """The stretches that are more than whole copies, which are left out anyway."""
+    gaps = []
+    for stretch in merge(found):
+        first = bisect_right(copies, stretch[0], key=lambda copy: copy[1])
+        inside = copies[first : bisect_left(copies, stretch[1], key=lambda copy: copy[0])]
+        for start, stop in without(stretch, inside):
+            ids = stream.read_as_stored(start, min(stop, start + MAX_REREAD_TOKENS))
+            if inside and len(ids) == stop - start and not index.find(ids):
+                continue  # The match ran on beyond a copy by chance.
+            ends = np.flatnonzero(ids == separator)
+            if len(ends) and start and stream.read_as_stored(start - 1, start)[0] != separator:
+                # One separator stays, to end the document that the stretch began in.
+                kept = start + int(ends[0])
+                gaps += without((start, stop), [(kept, kept + 1)])
+            else:
+                gaps.append((start, stop))
+    return gaps
 
 
 def find_separator(stream: TokenStream, start: int, limit: int, separator: int) -> int:

@@ -15,11 +15,18 @@ from satlab.data.manifest import PreparedSource, Tally
 from satlab.data.parallel import map_in_order
 from satlab.data.paths import list_some
 from satlab.data.shards import Span, Split, TokenStream, token_dtype
-from satlab.data.sources.text import tidy
 from satlab.data.sources.token_files import list_token_files
 from satlab.data.sources.token_formats import describe_shard
+from satlab.data.stretches import HeldOutIndex
 from satlab.data.summary import progress_bar
-from satlab.data.token_copies import KnownDocuments, find_separator
+from satlab.data.token_copies import (
+    KnownDocuments,
+    beyond_copies,
+    find_separator,
+    index_tokens,
+    sample_tokens,
+    without,
+)
 from satlab.data.tokenizers.base import Tokenizer, Tokens
 from satlab.data.tokenizers.huggingface import HuggingFaceTokenizer
 from satlab.errors import SatlabError
@@ -27,6 +34,7 @@ from satlab.files import digest
 from satlab.spec.config import Source
 
 BLOCK_TOKENS = 2**22
+MARGIN_TOKENS = 2**11  # searched with a block, for a stretch that runs across its edge
 SEARCHED_TOKENS = 2**22  # for a separator; more than the longest book
 MAX_HELD_OUT_TOKENS = 2**20  # by default
 MAX_GIVEN_TOKENS = 10 * 2**20  # by default; llm.c's validation files have 100M
@@ -38,22 +46,19 @@ class Block(NamedTuple):
     separators: int
     is_blank: bool
     copies: list[Span]
+    stretches: list[Span]
 
 
 class TokenJob:
-    def __init__(self, options: Source, tokenizer: Tokenizer) -> None:
-        self._options, self._tokenizer = options, tokenizer
+    def __init__(self, options: Source, tokenizer: Tokenizer, test: Sequence[str]) -> None:
+        self._options, self._tokenizer, self._test = options, tokenizer, test
         files = list_token_files(options)
         self._train, self._val = (self._joined(paths) for paths in (files.train, files.val))
         self._notes = list(files.notes)
         if files.passed_over:
             self._notes.append(f"Not read: {list_some(files.passed_over, files.train)}.")
         self._origin = f"{options.path} ({len(files.train):,} for training)"
-        if (files.train[0].parent / "meta.pkl").exists():
-            self._notes.append(
-                "nanoGPT writes meta.pkl for a vocabulary of its own. If these tokens have one, "
-                "their bits per byte are wrong: use data=files on the text."
-            )
+        _check_vocabulary(files.train[0].parent / "meta.pkl")
         self._train_stop = len(self._stream(self._train))
         self._check_separator(files.train)
         if files.val:
@@ -71,7 +76,9 @@ class TokenJob:
             self._notes.append(f"Validation has fewer tokens than data.val_tokens={wanted}.")
         # To the end of the last document, since a copy of that holds validation tokens too.
         end = find_separator(val, stop, stop + BLOCK_TOKENS, tokenizer.separator)
-        self.val_documents = _documents(val.read_as_stored(start, end), tokenizer.separator)
+        self.val_documents = split_documents(val.read_as_stored(start, end), tokenizer.separator)
+        self._stop = min(self._train_stop, options.max_tokens or self._train_stop)
+        self.examples = sample_tokens(self._stream(self._train), self._stop)
 
     def _joined(self, paths: Sequence[Path]) -> Split:
         size = self._tokenizer.vocab_size
@@ -83,7 +90,7 @@ class TokenJob:
         return TokenStream(Path(), split, self._tokenizer.vocab_size)
 
     def _check_separator(self, paths: Sequence[Path]) -> None:
-        """Without it, masking and the screen for copies of validation text would do nothing."""
+        """A separator that never occurs is a sign of another tokenizer, or of another separator."""
         tokenizer = self._tokenizer
         ids = self._stream(self._train).read_as_stored(0, SEARCHED_TOKENS)
         if tokenizer.separator in ids:
@@ -99,10 +106,7 @@ class TokenJob:
                     f"there, set {shlex.quote(f'tokenizer.separator={other}')}. That changes no "
                     "id, and without mask_documents, training still reads across it."
                 )
-        self._notes.append(
-            f"{lack}. Without it, copies of validation text stay in the training data, and "
-            "mask_documents has no effect. Check the tokenizer."
-        )
+        self._notes.append(f"{lack}, so they count as one document. Check the tokenizer.")
 
     def _tail_start(self) -> int:
         """Validation is the end of the files, from the start of a document if one is near."""
@@ -120,17 +124,22 @@ class TokenJob:
         return earliest + int(ends[-1]) + 1 if len(ends) else latest
 
     def val_texts(self) -> Iterator[str]:
-        """The validation texts as they are, and as a file would give them."""
-        for text in map(self._tokenizer.decode, self.val_documents):
-            yield from (text, tidy(text))
+        return map(self._tokenizer.decode, self.val_documents)
 
-    def run(self, name: str, held_out: Sequence[Tokens], workers: int) -> PreparedSource:
-        stop = min(self._train_stop, self._options.max_tokens or self._train_stop)
+    def run(
+        self, name: str, held_out: Sequence[Tokens], index: HeldOutIndex, workers: int
+    ) -> PreparedSource:
         known = KnownDocuments(held_out, self._tokenizer)
-        train, train_tally = self._scan(name, self._train, (0, stop), known, workers)
+        train, train_tally = self._scan(name, self._train, (0, self._stop), known, index, workers)
         if not train_tally.tokens:
             raise SatlabError("Too little data: every training document is in validation too.")
-        val, val_tally = self._scan("validation", self._val, self._val_span, None, workers)
+        test = index_tokens(self._tokenizer.encode(self._test), self._tokenizer, [self.examples])
+        val, val_tally = self._scan("validation", self._val, self._val_span, None, test, workers)
+        if val_tally.tokens < 2:
+            raise SatlabError(
+                "All of the validation tokens are in data.test_path too. Tuning sees them, so "
+                "keep the two apart."
+            )
         start = self._tokenizer.decode(self._stream(train).read(0, 24))
         return PreparedSource(
             origin=self._origin,
@@ -142,25 +151,34 @@ class TokenJob:
         )
 
     def _scan(
-        self, name: str, files: Split, span: Span, known: KnownDocuments | None, workers: int
+        self,
+        name: str,
+        files: Split,
+        span: Span,
+        known: KnownDocuments | None,
+        index: HeldOutIndex,
+        workers: int,
     ) -> tuple[Split, Tally]:
         stream, separator = self._stream(files), self._tokenizer.separator
 
         @cache
         def zeros(tokens: int) -> Block:
             content = np.zeros(tokens, token_dtype(self._tokenizer.vocab_size)).data
-            return Block(hashlib.sha256(content).hexdigest(), tokens, 0, True, [])
+            return Block(hashlib.sha256(content).hexdigest(), tokens, 0, True, [], [])
 
         def read_block(start: int) -> Block:
             stop = min(start + BLOCK_TOKENS, span[1])
             if stream.is_unwritten(start, stop):
                 return zeros(stop - start)
-            ids = stream.read_as_stored(start, stop)
+            first = max(span[0], start - MARGIN_TOKENS)
+            wider = stream.read_as_stored(first, min(span[1], stop + MARGIN_TOKENS))
+            ids = wider[start - first : stop - first]
             ends = np.flatnonzero(ids == separator)
             copies = known.find_copies(stream, start, ids, ends) if known else []
             is_blank = not ids.any()
             checksum = hashlib.sha256(ids.data).hexdigest()
-            return Block(checksum, len(ids), 0 if is_blank else len(ends), is_blank, copies)
+            found = [(first + match.start, first + match.stop) for match in index.find(wider)]
+            return Block(checksum, len(ids), 0 if is_blank else len(ends), is_blank, copies, found)
 
         blocks = []
         with (
@@ -176,24 +194,29 @@ class TokenJob:
                 "Check that the files were written to their end."
             )
         copies = [copy for block in blocks for copy in block.copies if copy[0] < span[1]]
-        spans = _without(span, copies)
+        found = (stretch for block in blocks for stretch in block.stretches)
+        stretches = beyond_copies(found, copies, stream, index, separator)
+        spans = without(span, [*copies, *stretches])
         tally = Tally(
             documents=max(1, sum(block.separators for block in blocks) - len(copies)),
             tokens=sum(stop - start for start, stop in spans),
             text_bytes=None,
+            cut=sum(stop - start for start, stop in stretches),
         )
         tally.skip("copy of a validation document", len(copies))
-        checksum = digest([[block.sha256 for block in blocks], copies])
+        checksum = digest([[block.sha256 for block in blocks], [*copies, *stretches]])
         return Split(shards=files.shards, spans=spans, sha256=checksum), tally
 
 
-def _documents(ids: Tokens, separator: int) -> list[Tokens]:
+def _check_vocabulary(meta: Path) -> None:
+    """The file is searched as bytes, since loading a pickle can run code."""
+    if meta.is_file() and b"itos" in meta.read_bytes():
+        raise SatlabError(
+            f"{meta} gives these ids a vocabulary of nanoGPT's own, which no tokenizer here has. "
+            "Use data=files tokenizer=bytes on the text. If it is not theirs, move it away."
+        )
+
+
+def split_documents(ids: Tokens, separator: int) -> list[Tokens]:
     edges = np.flatnonzero(np.diff(ids != separator, prepend=False, append=False))
     return [ids[start:stop] for start, stop in edges.reshape(-1, 2)]
-
-
-def _without(span: Span, gaps: Sequence[Span]) -> list[Span]:
-    edges = [span[0], *(edge for gap in gaps for edge in gap), span[1]]
-    return [
-        (start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
-    ]

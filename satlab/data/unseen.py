@@ -22,6 +22,8 @@ class UnseenText:
         return digest(self.texts)[:16]
 
     def holds(self, document: Document) -> bool:
+        if not self.texts:  # Hashing a long text takes time.
+            return False
         return document.text in self._known or document.group in self._groups
 
 

@@ -22,7 +22,7 @@ class ShardWriter:
     def rewind(self, tokens: int, sha256: str) -> bool:
         """Keep that many ids of an earlier attempt if they are intact, and otherwise none."""
         checksum, left = hashlib.sha256(), tokens * self._dtype.itemsize
-        for path in sorted(self._folder.glob(f"{self._name}-[0-9]*.bin")):
+        for path in sorted(self._folder.glob(f"{self._name}-{'[0-9]' * 5}.bin")):
             if not left:
                 path.unlink()
                 continue

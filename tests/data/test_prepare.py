@@ -1,12 +1,14 @@
 import errno
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from satlab.data import paths, text_job, writer
+from satlab.data import build, paths, text_job, writer
 from satlab.errors import SatlabError
 from tests.data.helpers import folders_in_cache, prose, texts_of, write_jsonl
 from tests.helpers import contents_of
@@ -154,3 +156,28 @@ def test_a_bad_option_is_named(satlab, overrides, message):
     result = satlab("prepare", *overrides.split())
     assert result.code == 2
     assert message in result.err
+
+
+def test_a_cache_among_the_users_files_deletes_none_of_them(prepare, monkeypatch):
+    """With cache_dir=., the cache's own folder is the user's data/."""
+    for name in ("manifest.json", "train-00000.bin", "old.partial/notes.bin", "own.lock"):
+        Path("data/mine", name).parent.mkdir(exist_ok=True)
+        Path("data/mine", name).write_text(json.dumps({"text": name}))
+    own = {path: path.read_bytes() for path in Path("data").rglob("*") if path.is_file()}
+    save = build.save_tokenizer
+
+    def save_among_others(tokenizer, folder):
+        for name in ("notes.partial", "train-00000-mine.bin"):
+            (folder / name).write_text("mine")
+        save(tokenizer, folder)
+
+    monkeypatch.setattr(build, "save_tokenizer", save_among_others)
+    first = prepare(*OPTIONS, cache=".")
+    assert prepare(*OPTIONS, cache=".").folder == first.folder
+    monkeypatch.setattr(text_job.TextJob, "run", Mock(side_effect=SatlabError("A broken record.")))
+    with pytest.raises(SatlabError, match="A broken record"):
+        prepare(*OPTIONS, "data.max_tokens=9999", cache=".")
+    (draft,) = Path("data").glob("*.partial")
+    assert {path.name for path in draft.iterdir()} == {"notes.partial", "train-00000-mine.bin"}
+    assert {path.name for path in draft.iterdir()} < {path.name for path in first.folder.iterdir()}
+    assert {path: path.read_bytes() for path in own} == own

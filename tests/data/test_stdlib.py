@@ -32,10 +32,11 @@ def test_each_file_lands_whole_in_exactly_one_split(prepare, library):
 
 
 def test_the_vocabulary_is_learnt_from_the_training_split_alone(prepare, library):
-    before = prepare()
-    held_out = texts_of(before, "val")[0]
+    held_out = texts_of(prepare(), "val")[0]
     (path,) = [p for p in library.iterdir() if p.read_text(encoding="utf-8") == held_out]
     path.write_text("§" * (len(held_out.encode()) // 2), encoding="utf-8")
+    before = prepare()
+    path.write_text("¤" * (len(held_out.encode()) // 2), encoding="utf-8")
     after = prepare()
     assert after.tokenizer.tokens == before.tokenizer.tokens
     assert after.fingerprint != before.fingerprint

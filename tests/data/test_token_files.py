@@ -1,4 +1,6 @@
 import gzip
+import json
+import pickle
 import re
 import struct
 from pathlib import Path
@@ -38,7 +40,31 @@ def megatron(name, ids, dtype="<i4", code=4):
     ids.astype(dtype).tofile(f"{name}.bin")
 
 
+def packed(name, ids, padding=0):
+    ids = np.append(ids, [256] * padding).astype("<u2")
+    Path(f"{name}.bin").write_bytes(
+        b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(ids)) + ids.tobytes()
+    )
+
+
+def litdata(name, ids, kind="no_header_tensor:16"):
+    path, ends = Path(f"{name}.bin"), np.flatnonzero(ids == 256) + 1
+    offsets = 4 * (len(ends) + 2 + np.append(0, ends))
+    np.concatenate([[len(ends)], offsets, ids]).astype("<i4").tofile(path)
+    index = path.with_name("index.json")
+    chunks = json.loads(index.read_text())["chunks"] if index.exists() else []
+    chunks.append({"filename": path.name, "chunk_size": len(ends), "dim": len(ids)})
+    index.write_text(json.dumps({"chunks": chunks, "config": {"data_format": [kind]}}))
+
+
+def after_header(header):
+    Path("data/a.bin").write_bytes(header + ids_for(TEXTS).astype("<u2").tobytes())
+
+
 WRITERS = {
+    "lit-llama": packed,
+    "lit-llama, filled up": lambda name, ids: packed(name, ids, padding=5000),
+    "litdata": litdata,
     "megatron": megatron,
     "megatron, 16 bits": lambda name, ids: megatron(name, ids, "<u2", 8),
     "dolma": lambda name, ids: ids.astype("<u2").tofile(f"{name}.npy"),
@@ -131,7 +157,7 @@ def test_bare_ids_are_read_rightly_or_not_at_all(tmp_path_factory, vocab, stored
 def test_a_damaged_start_gives_ids_or_a_message(tmp_path_factory, layout, at, junk, is_cut):
     folder = tmp_path_factory.mktemp("ids")
     WRITERS[layout](str(folder / "a"), ids_for(TEXTS[:3]))
-    *_, damaged = paths = sorted(folder.iterdir())
+    *_, damaged = paths = sorted(folder.glob("a.*"))
     content = damaged.read_bytes()
     damaged.write_bytes(content[:at] + junk + (b"" if is_cut else content[at + len(junk) :]))
     try:
@@ -181,6 +207,18 @@ BAD_FILES = {
     "is a compressed file": lambda: Path("data/a.bin").write_bytes(gzip.compress(IDS.tobytes())),
     "Unpack them first": lambda: Path("data/a.bin.gz").write_bytes(gzip.compress(IDS.tobytes())),
     "its index counts": lambda: megatron("data/a", IDS) or write("data/a", IDS),
+    "is a litdata chunk": lambda: litdata("data/a", IDS, kind="tensor"),
+    "LITPKDS header that satlab cannot read": lambda: after_header(b"LITPKDS" + bytes(17)),
+    "does not know .*TOKS": lambda: after_header(b"TOKS\1\0\0\0"),
+    "does not know .*xd9": lambda: after_header(struct.pack("<256i", 20240601, *[0] * 255)),
+    "begins with a header": lambda: after_header(struct.pack("<2Q", 1, len(IDS))),
+    "fairseq's old format": lambda: write("data/a", IDS) or Path("data/a.idx").write_text("TNTIDX"),
+    "a.npy is cut short or damaged: its header": lambda: (
+        np.save("one", IDS) or Path("data/a.npy").write_bytes(2 * Path("one.npy").read_bytes())
+    ),
+    "vocabulary of nanoGPT's own": lambda: (
+        write("data/a", IDS) or Path("data/meta.pkl").write_bytes(pickle.dumps({"itos": {0: "a"}}))
+    ),
     "holds float64": lambda: np.save("data/a", IDS / 2),
     "For text, use data=files": lambda: Path("data/a.txt").write_text("text"),
 }

@@ -1,0 +1,197 @@
+"""Find long stretches of held-out text in other text, where both are arrays of bytes or of ids.
+
+A window is a quarter of the shortest stretch. The index holds the hash of every third window of the
+held-out text, and the other text is probed at a stride that three does not divide. So one probe in
+any three that fall inside a stretch meets the index. Each hit is then compared element by element.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from satlab.data.shuffle import permute
+from satlab.data.tokenizers.base import Tokens
+
+SHORTEST_BYTES = 200  # without white space; about 45 English words
+INDEX_STRIDE = 3
+MAX_PLACES = 4  # at which a window that the held-out text repeats is compared
+MAX_CHECKED_WINDOWS = 1024  # of one match
+CHUNK_WINDOWS = 2**18
+# Boilerplate is known by how often it stands in a sample of the training text.
+SAMPLE_SIZE, PIECE_SIZE = 2**22, 2**15
+MIN_REPEATS = 8
+MAX_LONE_BOILERPLATE = 20  # in shortest stretches, where the held-out text has it only once
+
+# They are odd and fixed, so that the same text is found on every machine.
+FACTORS = np.frombuffer(hashlib.shake_128(b"stretches").digest(2**12), "<u8") | np.uint64(1)
+HALF = np.uint64(32)
+
+Hashes = NDArray[np.uint64]
+Piece = TypeVar("Piece")
+
+
+class Match(NamedTuple):
+    start: int
+    stop: int
+    held_start: int  # where the held-out text has it
+
+
+class HeldOutIndex:
+    def __init__(
+        self, documents: Sequence[Tokens], shortest: int, samples: Iterable[Sequence[Tokens]]
+    ) -> None:
+        """Each of `samples` holds pieces of one source's training text.
+
+        The documents are joined, so that short ones are found where they follow each other.
+        """
+        self._held = np.concatenate(documents)
+        self._shortest, self.window = shortest, 8 * (shortest // 32)
+        self._stride = (shortest - self.window + 1) // INDEX_STRIDE
+        if self._stride % INDEX_STRIDE == 0:
+            self._stride -= 1
+        self._is_common = np.zeros(max(0, len(self._held) - self.window + 1), bool)
+        self._build()
+        common = np.concatenate([np.empty(0, np.uint64), *map(self._common_windows, samples)])
+        if len(common):
+            self._mark_boilerplate(np.unique(common), np.cumsum([0, *map(len, documents)]))
+            self._build()
+
+    def find(self, text: Tokens) -> list[Match]:
+        """The stretches of `text` that are held out, in order. They may overlap."""
+        return sorted(filter(self._is_telling, self._matches(text, MAX_PLACES, self._shortest)))
+
+    @property
+    def boilerplate_share(self) -> float:
+        """The share of the held-out text that is long enough to be found, but is boilerplate."""
+        lengths = np.diff(_runs(self._is_common)) + self.window - 1
+        return float(lengths[lengths >= self._shortest].sum() / max(1, len(self._held)))
+
+    def _hash(self, text: Tokens, stride: int) -> Hashes:
+        count = max(0, (len(text) - self.window) // stride + 1)
+        words = self.window * text.itemsize // 8
+        windows = np.ndarray((count, words), "<u8", text.data, 0, (stride * text.itemsize, 8))
+        hashes: Hashes = np.einsum("ij,j->i", windows, FACTORS[:words])
+        return hashes
+
+    def _held_hashes(self, stride: int) -> Iterator[tuple[NDArray[np.int64], Hashes]]:
+        """The places and hashes of the held-out windows, a chunk at a time to save memory."""
+        size = CHUNK_WINDOWS * stride
+        for start in range(0, len(self._is_common), size):
+            hashes = self._hash(self._held[start : start + size + self.window - 1], stride)
+            yield start + stride * np.arange(len(hashes)), hashes
+
+    def _build(self) -> None:
+        """An entry is the upper half of a window's hash, and then the window's number."""
+        entries = np.empty(len(self._is_common) // INDEX_STRIDE + 1, np.uint64)
+        bits = min(27, len(entries).bit_length() + 3)
+        # Most probes end at this table, which is quicker than a search of the entries.
+        self._may_hold, self._shift = np.zeros(2**bits, bool), np.uint64(64 - bits)
+        used = 0
+        for places, hashes in self._held_hashes(INDEX_STRIDE):
+            is_own = ~self._is_common[places]
+            hashes, numbers = hashes[is_own], (places[is_own] // INDEX_STRIDE).astype(np.uint64)
+            entries[used : used + len(hashes)] = hashes >> HALF << HALF | numbers
+            self._may_hold[(hashes >> self._shift).view(np.int64)] = True
+            used += len(hashes)
+        self._entries = entries[:used]
+        self._entries.sort()
+
+    def _matches(self, text: Tokens, places: int, shortest: int) -> Iterator[Match]:
+        hashes = self._hash(text, self._stride)
+        probes = np.flatnonzero(self._may_hold.take((hashes >> self._shift).view(np.int64)))
+        keys = hashes[probes] >> HALF
+        firsts = self._entries.searchsorted(keys << HALF)
+        is_hit = self._entries.take(firsts, mode="clip") >> HALF == keys
+        reached = 0
+        for probe, first in zip(probes[is_hit].tolist(), firsts[is_hit].tolist(), strict=True):
+            start = probe * self._stride
+            if start + self.window <= reached:
+                continue
+            entries = self._entries[first : first + places].tolist()
+            for entry in entries:
+                if entry >> 32 != entries[0] >> 32:
+                    break
+                match = self._extend(text, start, INDEX_STRIDE * (entry % 2**32))
+                if match.stop - match.start >= shortest:
+                    reached = max(reached, match.stop)
+                    yield match
+
+    def _extend(self, text: Tokens, start: int, held_start: int) -> Match:
+        before = _common_start(text[:start][::-1], self._held[:held_start][::-1])
+        after = _common_start(text[start:], self._held[held_start:])
+        return Match(start - before, start + after, held_start - before)
+
+    def _is_telling(self, match: Match) -> bool:
+        """Boilerplate adds nothing to a match's length, and nor does a repeat, as in a ruler."""
+        held = self._held[match.held_start : match.held_start + match.stop - match.start]
+        needed = self._shortest - self.window + 1
+        is_common = self._is_common[match.held_start :][: len(held) - self.window + 1]
+        own = np.flatnonzero(~is_common)
+        if len(own) < needed:
+            return False
+        checked = own[:: max(1, len(own) // MAX_CHECKED_WINDOWS)].tolist()
+        return len({held[at : at + self.window].tobytes() for at in checked}) >= needed
+
+    def _common_windows(self, pieces: Sequence[Tokens]) -> Hashes:
+        """The hashes of the held-out windows that the pieces repeat many times."""
+        shared = [np.empty(0, np.uint64)]
+        for piece in pieces:
+            spans = merge(match[:2] for match in self._matches(piece, 1, self.window))
+            shared += [self._hash(piece[start:stop], 1) for start, stop in spans]
+        hashes, counts = np.unique(np.concatenate(shared), return_counts=True)
+        # The more pieces there are, the more copies of a passage they may hold by chance.
+        return hashes[counts >= max(MIN_REPEATS, math.sqrt(len(pieces)) / 2)]
+
+    def _mark_boilerplate(self, common: Hashes, edges: NDArray[np.int64]) -> None:
+        """A whole document or a long passage is a leak however often training has it, unless the
+        held-out text repeats it too."""
+        kinds = np.empty(len(self._is_common), np.int32)
+        repeats = np.zeros(len(common), np.int64)
+        for places, hashes in self._held_hashes(1):
+            found = np.minimum(common.searchsorted(hashes), len(common) - 1)
+            is_common = common[found] == hashes
+            kinds[places], self._is_common[places] = found, is_common
+            repeats += np.bincount(found[is_common], minlength=len(common))
+        starts, stops = _runs(self._is_common).T
+        next_end = np.append(edges, np.iinfo(np.int64).max)[edges.searchsorted(starts) + 1]
+        has_document = next_end < stops + self.window
+        is_passage = has_document | (stops - starts > MAX_LONE_BOILERPLATE * self._shortest)
+        for start, stop in zip(starts[is_passage], stops[is_passage], strict=True):
+            self._is_common[start:stop] = repeats[kinds[start:stop]] > 1
+
+
+def some_of(pieces: Sequence[Piece], count: int) -> list[Piece]:
+    """A choice that looks random, and is always the same."""
+    if len(pieces) <= count:
+        return list(pieces)
+    return [pieces[number] for number in permute(np.arange(count), len(pieces), "sample").tolist()]
+
+
+def merge(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+        else:
+            merged.append((start, stop))
+    return merged
+
+
+def _runs(flags: NDArray[np.bool]) -> NDArray[np.int64]:
+    """The start and stop of each run of true values, as a row."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
+def _common_start(first: Tokens, second: Tokens) -> int:
+    done, step, length = 0, 256, min(len(first), len(second))
+    while done < length:
+        stop = min(done + step, length)
+        differs = first[done:stop] != second[done:stop]
+        if differs[at := int(differs.argmax())]:
+            return done + at
+        done, step = stop, 4 * step
+    return length
