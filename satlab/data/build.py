@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from satlab.data.excision import Excision
-from satlab.data.holdout import text_hash
 from satlab.data.manifest import MANIFEST_FILE, Manifest, PreparedSource
 from satlab.data.parallel import usable_cores
 from satlab.data.screen import Screen
@@ -61,14 +60,14 @@ def build(
     held_out = [text for job in texts.values() for text in job.held_out.texts]
     if texts:
         decoded = [text for job in tokens.values() for text in job.val_texts()]
-        screens = _screens(texts, set(map(text_hash, [*held_out, *_as_read(decoded)])), test)
+        screens = _screens(texts, {text.encode() for text in [*held_out, *_as_read(decoded)]}, test)
         examples = (job.examples(but=job.held_out.places) for job in texts.values())
         excision = Excision([*held_out, *decoded, *test.texts], examples)
 
     def training_sample() -> Iterator[str]:
         for name, job in texts.items():
             with about_source(name, data.name):
-                yield from job.training_sample(screens[name], excision, workers)
+                yield from job.training_sample(screens[name], excision)
 
     tokenizer = tokenizer or train_bpe(list(training_sample()), config.tokenizer.vocab_size)
     save_tokenizer(tokenizer, folder)
@@ -119,13 +118,16 @@ def _boilerplate_notes(index: HeldOutIndex) -> list[str]:
     ]
 
 
-def _screens(jobs: dict[str, TextJob], hashes: set[bytes], test: UnseenText) -> dict[str, Screen]:
+def _screens(jobs: dict[str, TextJob], contents: set[bytes], test: UnseenText) -> dict[str, Screen]:
     groups: defaultdict[str | None, set[str]] = defaultdict(set)  # by column
     cuts: dict[bytes, int] = {}
     for job in jobs.values():
         groups[job.options.group_by] |= job.held_out.groups
         cuts |= {key: min(at, cuts.get(key, at)) for key, at in job.held_out.cuts.items()}
+    lengths = set(map(len, contents))
     return {
-        name: Screen(job.held_out.places, hashes, groups[job.options.group_by], cuts, test)
+        name: Screen(
+            job.held_out.places, contents, lengths, groups[job.options.group_by], cuts, test
+        )
         for name, job in jobs.items()
     }

@@ -22,7 +22,7 @@ WIDE_SPACES = (
     "\x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
     "\u2028\u2029\u202f\u205f\u3000\u200b\ufeff"
 )
-WIDE_CODES = np.array([int.from_bytes(space.encode()) for space in WIDE_SPACES])
+WIDE_CODES = np.sort([int.from_bytes(space.encode()) for space in WIDE_SPACES])
 WIDTHS_BY_FIRST_BYTE = {space.encode()[0]: len(space.encode()) for space in WIDE_SPACES}
 CHANCE_BYTES = 16  # A stretch may run this far into the next document by chance.
 
@@ -41,7 +41,7 @@ def _is_ink(content: bytes) -> NDArray[np.bool]:
             codes = np.zeros(len(starts), np.int64)
             for offset in range(width):
                 codes = codes << 8 | values[starts + offset]
-            spaces = starts[np.isin(codes, WIDE_CODES, kind="sort")]
+            spaces = starts[WIDE_CODES.take(WIDE_CODES.searchsorted(codes), mode="clip") == codes]
             is_ink[spaces[:, None] + np.arange(width)] = False
     return is_ink
 

@@ -1,14 +1,12 @@
 """Decide what training gets of each document: all of it, none, or what is not held out."""
 
-import hashlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import NamedTuple
 
 from satlab.data.excision import Excision
-from satlab.data.parallel import map_in_order
+from satlab.data.holdout import text_hash
 from satlab.data.sources.text import Document, Position, flaw, tidy
 from satlab.data.unseen import UnseenText
 
@@ -32,9 +30,9 @@ class Judged(NamedTuple):
 
     verdicts: list[Verdict]
     last: Position
+    before: str
+    after: str
     tail: str  # of the training text so far, which the next batch has before it
-    before: str = ""
-    after: str = ""
 
     def without(self, excision: Excision) -> list[Verdict]:
         """Each piece that is left of a document becomes a document, so that no text is made up."""
@@ -51,7 +49,8 @@ class Judged(NamedTuple):
 @dataclass(frozen=True)
 class Screen:
     places: set[Position]  # of this source's validation documents; the rest covers every source's
-    hashes: set[bytes]
+    contents: set[bytes]
+    lengths: set[int]  # of those, which spare most documents the hashing
     groups: set[str]
     cuts: dict[bytes, int]
     test: UnseenText
@@ -68,36 +67,30 @@ class Screen:
             return Verdict(reason="in the test split")
         if document.place in self.places:
             return Verdict()
-        own_hash = hashlib.sha256(content).digest()
-        if own_hash in self.hashes:
+        if len(content) in self.lengths and content in self.contents:
             return Verdict(reason="copy of a validation document")
         if document.group in self.groups:
             return Verdict(reason="in a held-out group")
-        if own_hash in self.cuts:
-            return keep(tidy(text[: self.cuts[own_hash]]))
+        if self.cuts and (cut := self.cuts.get(text_hash(text))):
+            return keep(tidy(text[:cut]))
         return Verdict(text, content)
 
     def judge_batches(
-        self, batches: Iterable[list[Document]], workers: int, before: str = ""
-    ) -> Generator[Judged]:
-        def judge(batch: list[Document]) -> Judged:
-            return Judged(list(map(self.judge, batch)), batch[-1].place, "")
-
-        with closing(map_in_order(judge, batches, workers)) as judged:
-            for batch, following in pairwise(chain(judged, [Judged([], Position(0, 0), "")])):
-                ends = _until_enough(verdict.text for verdict in reversed(batch.verdicts))
-                tail = "".join([before, *(end[-CONTEXT_CHARS:] for end in ends[::-1])])
-                starts = _until_enough(verdict.text for verdict in following.verdicts)
-                after = "".join(start[:CONTEXT_CHARS] for start in starts)
-                yield batch._replace(tail=tail[-CONTEXT_CHARS:], before=before, after=after)
-                before = tail[-CONTEXT_CHARS:]
+        self, batches: Iterable[list[Document]], before: str = ""
+    ) -> Iterator[Judged]:
+        judged = ((list(map(self.judge, batch)), batch[-1].place) for batch in batches)
+        for (verdicts, last), (following, _) in pairwise(chain(judged, [([], Position(0, 0))])):
+            ends = [text[-CONTEXT_CHARS:] for text in _first_texts(reversed(verdicts))]
+            tail = "".join([before, *reversed(ends)])[-CONTEXT_CHARS:]
+            after = "".join(text[:CONTEXT_CHARS] for text in _first_texts(following))
+            yield Judged(verdicts, last, before, after, tail)
+            before = tail
 
 
-def _until_enough(texts: Iterator[str]) -> Sequence[str]:
-    taken, size = [], 0
-    for text in texts:
-        taken.append(text)
-        size += len(text)
+def _first_texts(verdicts: Iterable[Verdict]) -> Iterator[str]:
+    size = 0
+    for verdict in verdicts:
+        yield verdict.text
+        size += len(verdict.text)
         if size >= CONTEXT_CHARS:
-            break
-    return taken
+            return

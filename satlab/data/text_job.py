@@ -16,7 +16,7 @@ from satlab.data.holdout import HeldOut
 from satlab.data.manifest import PreparedSource, Tally
 from satlab.data.parallel import map_in_order
 from satlab.data.screen import Judged, Screen, Verdict, keep
-from satlab.data.shards import Split
+from satlab.data.shards import Split, token_dtype
 from satlab.data.sources import stdlib
 from satlab.data.sources.files import check_separator, list_files, open_files
 from satlab.data.sources.streamed import open_hub
@@ -87,9 +87,9 @@ class TextJob:
         """Some of the source's documents, which show its boilerplate."""
         return [document.text for document in self._examples if document.place not in but]
 
-    def training_sample(self, screen: Screen, excision: Excision, workers: int) -> Iterator[str]:
+    def training_sample(self, screen: Screen, excision: Excision) -> Iterator[str]:
         batches = _batches(self._sample(holdout.SAMPLE_BYTES).documents)
-        for batch in screen.judge_batches(batches, workers):
+        for batch in screen.judge_batches(batches):
             yield from (verdict.text for verdict in batch.without(excision) if verdict.text)
 
     def run(
@@ -151,14 +151,16 @@ class TextJob:
         if writer.tokens:
             log.info(f"Resuming {name} after {writer.tokens:,} tokens.")
 
+        def judged(documents: Iterable[Document]) -> Iterator[Judged]:
+            return screen.judge_batches(_batches(documents), progress.before)
+
         def encode(batch: Judged) -> tuple[Position, str, list[Encoded]]:
             return batch.last, batch.tail, _encode(tokenizer, batch.without(excision))
 
         saved = time.monotonic()
         with (
             closing(self._source.read(progress.place)) as documents,
-            closing(screen.judge_batches(_batches(documents), workers, progress.before)) as judged,
-            closing(map_in_order(encode, judged, workers)) as results,
+            closing(map_in_order(encode, judged(documents), workers)) as results,
             progress_bar(name, writer.tokens, limit) as bar,
         ):
             while writer.tokens != limit and (result := next(results, None)):
@@ -222,7 +224,7 @@ def _encode(tokenizer: Tokenizer, verdicts: list[Verdict]) -> list[Encoded]:
 
 def _join(encoded: list[Encoded], tally: Tally, limit: int | None, tokenizer: Tokenizer) -> Tokens:
     """The documents end to end, each with its separator, until `tally` has `limit` tokens."""
-    separator = np.array([tokenizer.separator], np.uint32)
+    separator = np.array([tokenizer.separator], token_dtype(tokenizer.vocab_size))
     pieces: list[Tokens] = [separator[:0]]
     tokens, text_bytes, documents = tally.tokens, 0, 0
     for ids, size, reason, cut_bytes in encoded:
@@ -241,4 +243,4 @@ def _join(encoded: list[Encoded], tally: Tally, limit: int | None, tokenizer: To
         text_bytes, documents = text_bytes + size, documents + 1
     tally.tokens, tally.documents = tokens, tally.documents + documents
     tally.text_bytes = (tally.text_bytes or 0) + text_bytes
-    return np.concatenate(pieces)
+    return np.concatenate(pieces, dtype=separator.dtype, casting="unsafe")
