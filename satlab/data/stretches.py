@@ -1,8 +1,9 @@
 """Find long stretches of held-out text in other text, where both are arrays of bytes or of ids.
 
-A window is a quarter of the shortest stretch. The index holds the hash of every third window of the
-held-out text, and the other text is probed at a stride that three does not divide. So one probe in
-any three that fall inside a stretch meets the index. Each hit is then compared element by element.
+A window is a quarter of the shortest stretch. The index holds the hashes of the held-out text's
+windows, and the other text is probed so often that every stretch holds a probe. Each hit is then
+compared element by element. Of bytes, only every third window is indexed, to save memory. They are
+probed three times as often, at a stride that three does not divide, so one probe meets the index.
 """
 
 import hashlib
@@ -17,7 +18,6 @@ from satlab.data.shuffle import permute
 from satlab.data.tokenizers.base import Tokens
 
 SHORTEST_BYTES = 200  # without white space; about 45 English words
-INDEX_STRIDE = 3
 MAX_PLACES = 4  # at which a window that the held-out text repeats is compared
 MAX_CHECKED_WINDOWS = 1024  # of one match
 CHUNK_WINDOWS = 2**18
@@ -50,8 +50,9 @@ class HeldOutIndex:
         """
         self._held = np.concatenate(documents)
         self._shortest, self.window = shortest, 8 * (shortest // 32)
-        self._stride = (shortest - self.window + 1) // INDEX_STRIDE
-        if self._stride % INDEX_STRIDE == 0:
+        self._index_stride = 3 if self._held.itemsize == 1 else 1
+        self._stride = (shortest - self.window + 1) // self._index_stride
+        if math.gcd(self._stride, self._index_stride) > 1:
             self._stride -= 1
         self._is_common = np.zeros(max(0, len(self._held) - self.window + 1), bool)
         self._build()
@@ -74,7 +75,7 @@ class HeldOutIndex:
         count = max(0, (len(text) - self.window) // stride + 1)
         words = self.window * text.itemsize // 8
         windows = np.ndarray((count, words), "<u8", text.data, 0, (stride * text.itemsize, 8))
-        hashes: Hashes = np.einsum("ij,j->i", windows, FACTORS[:words])
+        hashes: Hashes = windows @ FACTORS[:words]
         return hashes
 
     def _held_hashes(self, stride: int) -> Iterator[tuple[NDArray[np.int64], Hashes]]:
@@ -86,14 +87,17 @@ class HeldOutIndex:
 
     def _build(self) -> None:
         """An entry is the upper half of a window's hash, and then the window's number."""
-        entries = np.empty(len(self._is_common) // INDEX_STRIDE + 1, np.uint64)
-        bits = min(27, len(entries).bit_length() + 3)
+        entries = np.empty(len(self._is_common) // self._index_stride + 1, np.uint64)
+        bits = min(27, len(entries).bit_length() + (5 if len(entries) < 2**19 else 3))
         # Most probes end at this table, which is quicker than a search of the entries.
         self._may_hold, self._shift = np.zeros(2**bits, bool), np.uint64(64 - bits)
         used = 0
-        for places, hashes in self._held_hashes(INDEX_STRIDE):
+        for places, hashes in self._held_hashes(self._index_stride):
             is_own = ~self._is_common[places]
-            hashes, numbers = hashes[is_own], (places[is_own] // INDEX_STRIDE).astype(np.uint64)
+            hashes, numbers = (
+                hashes[is_own],
+                (places[is_own] // self._index_stride).astype(np.uint64),
+            )
             entries[used : used + len(hashes)] = hashes >> HALF << HALF | numbers
             self._may_hold[(hashes >> self._shift).view(np.int64)] = True
             used += len(hashes)
@@ -104,7 +108,9 @@ class HeldOutIndex:
         hashes = self._hash(text, self._stride)
         probes = np.flatnonzero(self._may_hold.take((hashes >> self._shift).view(np.int64)))
         keys = hashes[probes] >> HALF
-        firsts = self._entries.searchsorted(keys << HALF)
+        order, firsts = keys.argsort(), np.empty(len(keys), np.int64)
+        # In order, the searches pass through the same entries, which the CPU has cached.
+        firsts[order] = self._entries.searchsorted(keys[order] << HALF)
         is_hit = self._entries.take(firsts, mode="clip") >> HALF == keys
         reached = 0
         for probe, first in zip(probes[is_hit].tolist(), firsts[is_hit].tolist(), strict=True):
@@ -115,7 +121,7 @@ class HeldOutIndex:
             for entry in entries:
                 if entry >> 32 != entries[0] >> 32:
                     break
-                match = self._extend(text, start, INDEX_STRIDE * (entry % 2**32))
+                match = self._extend(text, start, self._index_stride * (entry % 2**32))
                 if match.stop - match.start >= shortest:
                     reached = max(reached, match.stop)
                     yield match
