@@ -93,7 +93,9 @@ class HeldOutIndex:
         self._may_hold, self._shift = np.zeros(2**bits, bool), np.uint64(64 - bits)
         used = 0
         for places, hashes in self._held_hashes(self._index_stride):
-            is_own = ~self._is_common[places]
+            # A window that is half boilerplate would be hit by chance in most documents.
+            halves = (places - self.window // 2, places, places + self.window // 2)
+            is_own = ~np.any([self._is_common.take(at, mode="clip") for at in halves], axis=0)
             hashes, numbers = (
                 hashes[is_own],
                 (places[is_own] // self._index_stride).astype(np.uint64),
