@@ -21,8 +21,6 @@ budget: # one of the three; with none, the size's default
   tokens: null
   steps: null
   flops: null
-data:
-  rules: 2 # 1 finds and reads files as the first release did; docs/data.md
 mask_documents: false
 z_loss: 0.0
 facts: # invented, and planted in the training data; docs/evaluation.md
@@ -33,7 +31,6 @@ pretrained: null # a Llama or Qwen3 checkpoint to start from; docs/huggingface.m
 
 callbacks: {} # Lightning callbacks that log metrics; docs/extending.md
 audit: true
-plugin_rules: 2 # 1 repeats the plug-in runs of the first release; docs/parts.md
 log_every: 1
 val_every: null
 checkpoint:

@@ -16,7 +16,7 @@ introduction: |
   | `hydra/launcher=NAME` | Run a sweep's jobs through `parallel` or `slurm`. [Launchers](#launchers) has their keys |
   | `sweep=NAME` | Train the arms of a [sweep file](studies.md#sweep-files) |
   | `run=DIR` | [Resume](runs.md#stopping-and-resuming) that run, wherever it has moved |
-  | `trust_plugins=true` | Let a stored config load [code from its study](runs.md#other-peoples-runs) |
+  | `trust_plugins=true` | Let a stored config load [code that you have not named](runs.md#other-peoples-runs) |
 sections:
   Training:
     text: '[Training](training.md) explains the budget, the batch and the optimisers.'
@@ -32,7 +32,6 @@ sections:
       seed: Sets the initial weights and the order of the data
       pretrained: '[A Llama or Qwen3 checkpoint](huggingface.md) to start from'
       audit: Run the quick [audit](audit.md) before an arm's first run
-      plugin_rules: 1 repeats [the first release's treatment of plug-ins](parts.md#runs-from-the-first-release)
       facts.count: '[Invented facts to plant](evaluation.md#planted-facts) at each frequency. It must be a multiple of 4'
       facts.frequencies: How many times each fact appears in `facts.per_tokens`
       facts.per_tokens: By default the budget. Give it if arms with different budgets should share their batches
@@ -73,7 +72,7 @@ sections:
       match.tolerance: The largest relative mismatch
       match.count: '`active` counts only the parameters that one token uses'
       match.count_embedding: Count the embeddings too
-      match.causal_flops: Count only attention's causal half, in matching and in `budget.flops`
+      match.causal_flops: With `false`, FLOPs include [the half of attention that the mask hides](models.md#counts)
       param: The parametrisation. `mup` scales with the width, and `completep` with the depth too
       param.base.d_model: The width at which the learning rates hold. `param.base=SIZE` sets all five keys
       param.base.layers: The depth at which they hold
@@ -153,7 +152,6 @@ sections:
       data.separator: What divides the documents of a text file, or the fields of a table
       data.quotes: '`false` takes a table''s quotes as text'
       data.dtype: The type of token ids in a file without a header
-      data.rules: 1 finds and reads files [as the first release did](data.md#data-from-the-first-release)
       data.max_tokens: Stop reading after this many training tokens. For `fineweb_edu`, by default the power of two above the budget
       data.val_tokens: The exact number of validation tokens. It moves the split, so it changes the training data too
       data.sources.NAME.weight: A source's weight in a mixture
@@ -254,7 +252,7 @@ sections:
       teacher.cooldown: The last share of the steps, over which the learning rate also falls to zero. With real data, 0
       teacher.seed: The teacher's seed. `seed` is the students', so its values share one teacher
       run: A run of `satlab train`, to use as the teacher
-      trust_plugins: Let that run load [code from its study](runs.md#other-peoples-runs)
+      trust_plugins: Let that run load [code that you have not named](runs.md#other-peoples-runs)
       student.sites: The attention to replace. It also takes `all`, or `none` for the teacher alone
       student.layers: The layers to replace, from 0. Give a list, or one for each site, as in `{encoder:[0,1],cross:[5]}`
       student.method: What an encoder's student replaces

@@ -34,7 +34,8 @@ VERDICT_COLUMNS = ["arm", "difference", "low", "high", "verdict", "seeds", "note
 KEYS = ("arm", "arm_hash", "seed")
 COLUMNS = (
     *KEYS, "status", "val_loss", "val_bits_per_byte", "step", "steps", "tokens",
-    "params", "params_active", "params_non_embedding", "flops_per_token", "reason",
+    "params", "params_active", "params_non_embedding", "flops_per_token",
+    "flops_per_token_causal", "reason",
 )  # fmt: skip
 
 
@@ -236,7 +237,7 @@ def _rows(folders: list[RunFolder]) -> list[dict[str, Any]]:
     labels = unique_labels(records)
     return [
         {key: getattr(record, key, None) for key in COLUMNS}
-        | {"params_active": getattr(record, "params_used", record.params)}
+        | {"params_active": getattr(record, "params_active", record.params)}
         | {"arm": labels[record.arm_hash], "folder": folder.path}
         for record, folder in zip(records, folders, strict=True)
     ]

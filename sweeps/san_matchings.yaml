@@ -3,6 +3,7 @@
 common:
   - size=24m
   - match.reference=san
+  - match.causal_flops=false # as the paper counts
   - data=hf
   - data.path=PleIAs/SYNTH
   - data.template={query}\n{synthetic_reasoning}\n{synthetic_answer}

@@ -1,6 +1,7 @@
 # For two CPU cores, with 1.6M tokens a run. Give the data on the command line.
 common: [size=tiny, size.d_model=64, size.heads=2, size.kv_heads=1, size.layers=10, size.d_ff=256,
-  match.reference=san, optim=muon, schedule=wsd, mask_documents=true, z_loss=1e-4, budget.steps=800]
+  match.reference=san, optim=muon, schedule=wsd, mask_documents=true, z_loss=1e-4, budget.steps=800,
+  match.causal_flops=false] # as the paper counts
 arms:
   san: [arch=san]
   ffn_same_params: [arch=san_ffn, match=params]

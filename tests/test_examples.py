@@ -99,10 +99,10 @@ def test_multi_token_prediction_costs_what_its_module_has():
     assert added == 6 * matrices + 6 * vocabulary * d + 12 * d * context
     budget = ["size=130m", "budget.flops=1e19"]
     assert plan_of(*budget, *MTP).steps == int(1e19) // (
-        mtp.counts.flops_per_token * mtp.config.batch.tokens
+        mtp.counts.flops_per_token_causal * mtp.config.batch.tokens
     )
     matched = plan_of("size=130m", "match=flops", *MTP)
-    assert matched.counts.flops_per_token == pytest.approx(plain.counts.flops_per_token, rel=0.01)
+    assert matched.flops_per_token == pytest.approx(plain.flops_per_token, rel=0.01)
     assert matched.counts.params < plain.counts.params
 
 

@@ -2,17 +2,20 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from satlab.evaluation.audit import contract
 from satlab.evaluation.audit.small_copy import small_copy
 from satlab.model import Transformer
 from satlab.spec.memory import estimate_memory
+from satlab.spec.model import BUILT_IN
 from satlab.training.groups import ParameterGroups
 from satlab.training.optimizers import build_optimizer
 from tests import test_plugins
@@ -158,7 +161,8 @@ def test_a_run_that_has_begun_goes_on_with_its_fault_on_record(satlab, train, af
 )
 def test_a_parts_own_values_stand_and_only_then_change_its_hash(how):
     overrides = [*SHAPE, *part("OwnValues", how=how)]
-    new, old = (plan_of(*overrides, f"plugin_rules={rules}") for rules in (2, 1))
+    new = plan_of(*overrides)
+    old = new.with_plugins(lambda plugin: replace(plugin, sets_own_values=False))
     found, usual = (Transformer(plan.model, 5).blocks[2].ffn.state_dict() for plan in (new, old))
     down = usual["down.weight"]
     own = {
@@ -176,26 +180,18 @@ def test_a_parts_own_values_stand_and_only_then_change_its_hash(how):
     assert (new.arm_hash("data") == old.arm_hash("data")) == (how == "nothing")
 
 
-@pytest.mark.parametrize("command", ["the same", "run="])
-def test_a_run_from_before_the_fix_resumes_as_it_began(satlab, train, after_step, command):
-    overrides = [*part("OwnValues", how="zeros"), "audit=false"]
-    unbroken = train(*overrides, "plugin_rules=1", "study=unbroken")
-    after_step(3, press_ctrl_c)
-    broken = train(*overrides, "plugin_rules=1", code=130)
-    stored = yaml.safe_load((broken / "config.yaml").read_text())
-    del stored["plugin_rules"]
-    (broken / "config.yaml").write_text(yaml.safe_dump(stored))
-    again = [f"run={broken}"] if command == "run=" else [*SMALL, *overrides]
-    assert satlab("train", *again).code == 0
-    assert_same_run(broken, unbroken)
-
-
 def test_masked_experts_are_charged_for_one_expert():
     masked = [*SHAPE, *part("Routed")]
-    new, old = (plan_of(*masked, f"plugin_rules={rules}").counts for rules in (2, 1))
+    plan = plan_of(*masked)
+    new = plan.counts
+    with torch.device("meta"):
+        model, tokens = Transformer(plan.model), torch.zeros(1, 16, dtype=torch.long)
+    with FlopCounterMode(display=False) as counter:
+        model(tokens).sum().backward()
     idle = 3 * 3 * 2 * 32 * 48
-    assert (new.params, new.params - new.params_active) == (old.params, idle)
-    assert old.flops_per_token - new.flops_per_token == 6 * idle
+    assert new.params == sum(parameter.numel() for parameter in model.parameters())
+    assert new.params - new.params_active == idle
+    assert counter.get_total_flops() / 16 - new.flops_per_token == 6 * idle
     assert (
         plan_of(*SHAPE, *part("Routed", declared="true")).counts.params_active == new.params_active
     )
@@ -305,19 +301,46 @@ def test_a_new_part_keeps_the_contract(arm, monkeypatch):
         check(small)
 
 
-@pytest.mark.slow
-def test_a_users_config_and_plug_in_win_over_later_built_in_ones(satlab):
+def test_a_users_config_and_plug_in_win_over_built_in_ones(satlab):
     Path("mine/arch").mkdir(parents=True)
     own = {"defaults": ["vanilla", "_self_"], "name": "mine", "ffn": "moe"}
     plugins = {"plugins": {"moe": {"target": "tests.plugins:Gelu"}}}
-    Path("mine/arch/moe.yaml").write_text(yaml.safe_dump(own | plugins))
-    result = satlab("describe", "--config-dir", "mine", "arch=moe", "format=json")
+    Path("mine/arch/san.yaml").write_text(yaml.safe_dump(own | plugins))
+    result = satlab("describe", "--config-dir", "mine", "arch=san", "format=json")
     facts = json.loads(result.out)
     assert (facts["arm"], facts["params_active"]) == ("mine", facts["params"])
-    assert "arch=moe is your" in result.err
+    assert "arch=san is your" in result.err
     assert "moe is your plug-in" in facts["notes"][0]
-    Path("mine/arch/moe.yaml").rename("mine/arch/san.yaml")
-    assert "Rename it" in satlab("describe", "--config-dir", "mine").err
+    Path("mine/arch/san.yaml").rename("mine/arch/vanilla.yaml")
+    assert "cannot build on it" in satlab("describe", "--config-dir", "mine").err
+
+
+NAMESAKES = {
+    "mixers": ("PlainAttention", BUILT_IN["mixer"]),
+    "ffn": ("Gelu", ["swiglu", "moe"]),
+    "values": ("Projected", ["static", "selective", "pool"]),
+    "residual": ("LayerScale", ["gated", "rezero"]),
+}
+
+
+@pytest.mark.parametrize("key", NAMESAKES)
+def test_a_plug_in_is_the_same_model_under_any_built_in_name(key):
+    """SAN's residual rule is called gated, as a mixer is, and a plug-in replaces only its kind."""
+    class_name, names = NAMESAKES[key]
+    found = []
+    for name in ("own", *names):
+        target = f"+arch.plugins.{name}.target=tests.plugins:{class_name}"
+        others = "arch.mixers=[gated,full]" if key == "residual" else "arch.residual=gated"
+        plan = plan_of(*SHAPE, others, f"arch.{key}={name}", target)
+        assert any("your plug-in" in note for note in plan.notes()) == (name != "own")
+        model = Transformer(plan.model)
+        found.append((plan.counts, model(torch.arange(16)[None]).tolist()))
+    assert found == [found[0]] * len(found)
+
+
+def test_a_name_that_means_no_part_is_refused(satlab):
+    result = satlab("describe", "arch=san", "+arch.plugins.none.target=tests.plugins:Gelu")
+    assert "means no feed-forward at all" in result.err
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def test_each_kind_is_measured_and_matched(name, match):
         model(tokens).sum().backward()
     assert sum(parameter.numel() for parameter in model.parameters()) == plan.counts.params
     assert counter.get_total_flops() == 128 * plan.counts.flops_per_token
-    measure = "params_non_embedding" if match == "params" else "flops_per_token"
+    measure = "params_non_embedding" if match == "params" else "flops_per_token_causal"
     assert getattr(plan.counts, measure) == pytest.approx(
         getattr(vanilla.counts, measure), rel=0.01
     )
@@ -74,6 +74,23 @@ def test_a_reference_that_never_runs_does_not_pass():
 def test_measured_counts_equal_those_of_the_same_built_in_mixer():
     options = "arch=satformer arch.qk_norm=false size.kv_heads=2 match=depth"
     assert plan_of(options, *plugged("PlainAttention")).counts == plan_of(options).counts
+
+
+def test_a_plug_in_is_charged_for_the_keys_that_its_average_token_sees(satlab):
+    def attention(*overrides):
+        body = plan_of(*SHAPE, "seq_len=256", *overrides).counts.body
+        return (body.work - body.masked_work) / (3 * 12 * 32)  # layers, FLOPs a key and width
+
+    assert attention(*plugged("PlainAttention")) == 128
+    assert attention(*plugged("ShortAttention")) == 9
+    Path("declared.py").write_text(
+        "from satlab.model import Cost, Mixer\n"
+        "class Declared(Mixer):\n"
+        "    @classmethod\n"
+        "    def count(cls, spec, index, seq_len):\n"
+        "        return Cost(work=12 * spec.d_model * seq_len)\n"
+    )
+    assert attention(*plugged("Declared", source="declared.py")) == 128
 
 
 @pytest.mark.slow

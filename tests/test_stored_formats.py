@@ -28,7 +28,8 @@ def write_library(root):
 @pytest.fixture(params=FORMATS)
 def finished(request, satlab, monkeypatch):
     """A finished run. The studies `interrupted` and `sharded` hold it too, stopped half way."""
-    shutil.copytree(ROOT / "tests/stored" / request.param, ".", dirs_exist_ok=True)
+    for part in ("cache", "runs"):
+        shutil.copytree(ROOT / "tests/stored" / request.param / part, part)
     library = write_library(Path("library"))
     monkeypatch.setattr(stdlib, "library_root", lambda: library)
     return next(Path("runs/finished").glob("*-seed*"))

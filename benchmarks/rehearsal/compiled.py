@@ -38,7 +38,7 @@ def rehearse_compiled(plan: RunPlan) -> str:
         binaries = kernels.build_binaries()
     for mixer, layers in Counter(layer.mixer for layer in plan.model.layers).items():
         seconds += MICRO * layers * flex_seconds(plan, mixer)
-    mfu = plan.counts.flops_per_token * MICRO * plan.config.seq_len / seconds / PEAK
+    mfu = plan.flops_per_token * MICRO * plan.config.seq_len / seconds / PEAK
     return (
         f"{binaries} kernels for sm_90; roofline {1e3 * seconds:.0f} ms, {mfu:.1%} MFU; memory "
         f"compiled {memory[0]}, {memory[1]}; eager {memory[2]}, {memory[3]}"

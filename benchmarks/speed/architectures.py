@@ -35,7 +35,7 @@ def main() -> None:
             one.name,
             f"{one.speed:,.0f}",
             interval(ratios(one, vanilla)),
-            interval(ratios(one, vanilla, "flops_per_token")),
+            interval(ratios(one, vanilla, "flops_per_token_causal")),
             f"{one.peak_bytes / 1e6:,.0f}",
         ]
         for one in others

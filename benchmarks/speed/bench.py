@@ -61,8 +61,7 @@ def across_archs(machine: Machine, rounds: int) -> None:
     for one in others:
         print(
             f"{one.name} against vanilla: tokens/s {spread(ratios(one, vanilla), '.2f')}, "
-            f"FLOP/s {spread(ratios(one, vanilla, 'flops_per_token'), '.2f')}, "
-            f"causal FLOP/s {spread(ratios(one, vanilla, 'flops_per_token_causal'), '.2f')}, "
+            f"FLOP/s {spread(ratios(one, vanilla, 'flops_per_token_causal'), '.2f')}, "
             f"memory {one.peak_bytes / vanilla.peak_bytes:.2f}",
             flush=True,
         )

@@ -45,7 +45,7 @@ class Contender:
     @property
     def flops(self) -> float:
         """Per second."""
-        return self.speed * self.plan.counts.flops_per_token
+        return self.speed * self.plan.flops_per_token
 
 
 def plan_of(overrides: str) -> RunPlan:

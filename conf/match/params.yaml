@@ -9,4 +9,4 @@ pin:
 tolerance: 0.01
 count: total # total, active; they differ for experts
 count_embedding: false
-causal_flops: false
+causal_flops: true # false also counts the half of attention that the mask hides, as papers do

@@ -24,7 +24,7 @@ keys:
   coordinates=true     whether activations keep their scale as the model grows, under param=mup
                        or completep; `width` or `depth` picks one
   width=32  out=DIR    that check's smallest width, and the folder of its plot
-  trust_plugins=true   run plug-in code that lies in the study's folder
+  trust_plugins=true   run plug-ins that no command of yours has named
 
 Exits with 1 if a layer sees the future, if that cannot be ruled out, or if a check fails.
 
@@ -70,6 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     trust = f"trust_plugins={str(options.trust_plugins).lower()}"
     with composer_for(arguments.config, arguments.config_dir) as composer:
+        composer.needs = "training" if options.coordinates else "model"
         planned = plan_jobs(composer, [*overrides, trust], arguments.multirun)
 
     plans = {job.arm: job.plan for job in planned.jobs}.values()

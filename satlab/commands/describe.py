@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     faults = [] if output in (None, "text", "json") else [f"format={output}: use text or json."]
     try:
         with composer_for(arguments.config, arguments.config_dir) as composer:
+            composer.needs = "model"
             planned = plan_jobs(composer, overrides, arguments.multirun)
     except SatlabError as error:
         raise SatlabError(*faults, *error.faults) from None
@@ -151,8 +152,8 @@ def _text(plan: RunPlan) -> str:
         ("parameters", "params"),
         ("  non-embedding", "params_non_embedding"),
         ("  active", "params_active"),
-        ("FLOPs per token", "flops_per_token"),
-        ("  causal half only", "flops_per_token_causal"),
+        ("FLOPs per token", "flops_per_token_causal"),
+        ("  with masked half", "flops_per_token"),
     ):
         if key == "params_active" and all(one[key] == one["params"] for one in (facts, reference)):
             continue
@@ -180,7 +181,7 @@ def _text(plan: RunPlan) -> str:
         f"Data:    {config.data.name}, vocabulary {plan.model.vocab_size:,}, "
         f"context {config.seq_len:,}",
         f"Budget:  {plan.steps:,} steps of {config.batch.tokens:,} tokens = "
-        f"{plan.tokens:,} tokens, {plan.tokens * plan.counts.flops_per_token:.3g} FLOPs",
+        f"{plan.tokens:,} tokens, {plan.tokens * plan.flops_per_token:.3g} FLOPs",
         f"Memory:  about {memory['total_bytes'] / GB:.2f} GB for each GPU in {precision}, "
         f"{'compiled' if memory['compiled'] else 'not compiled'} "
         f"({memory['bytes_per_sequence'] / GB:.3g} GB for each sequence), with {memory['layout']}",

@@ -58,7 +58,7 @@ other keys:
   cache_dir=DIR        where the prepared data is, if not where the run left it
   batch.micro=N        the micro-batch, in sequences
   logger=none          add nothing to the run's W&B run
-  trust_plugins=true   run plug-in code that lies in the study's folder
+  trust_plugins=true   run plug-ins that no command of yours has named
 
 Results and figures are saved in the run's eval/ folder. docs/evaluation.md explains them.
 

@@ -14,7 +14,7 @@ HELP = """\
 keys:
   run=DIR              a run folder
   out=DIR              a new or empty folder, for the weights and the tokenizer
-  trust_plugins=true   run plug-in code that lies in the study's folder
+  trust_plugins=true   run plug-ins that no command of yours has named
 
 Vanilla loads in Transformers as Qwen3, or as Llama without QK-norm. Any other
 architecture comes with its source, and loads with trust_remote_code=True.

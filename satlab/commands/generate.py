@@ -19,7 +19,7 @@ keys:
   temperature=1        0 takes the likeliest token
   top_k=N  top_p=1     draw from the N likeliest tokens, or the fewest that hold that share
   seed=0
-  trust_plugins=true   run plug-in code that lies in the study's folder
+  trust_plugins=true   run plug-ins that no command of yours has named
 
 example:
   satlab generate run=runs/demo/vanilla-seed0-HASH prompt="def main(" temperature=0.8

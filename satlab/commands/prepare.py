@@ -34,6 +34,7 @@ example:
 
 def run(arguments: argparse.Namespace) -> int:
     with composer_for(arguments.config, arguments.config_dir, may_download=True) as composer:
+        composer.needs = "data"
         plans = [
             job.plan for job in plan_jobs(composer, arguments.overrides, arguments.multirun).jobs
         ]

@@ -42,7 +42,7 @@ keys (defaults first; docs/configuration.md has them all):
   fresh=true                                     set an existing run aside and start again
   run=DIR                                        resume that folder, wherever it has moved
   extend=DIR budget.tokens=N                     continue a wsd run from before its decay
-  trust_plugins=true                             run plug-in code that lies in a stored study
+  trust_plugins=true                             run a stored config's plug-ins, or their copies
   hydra/launcher=slurm|parallel                  docs/clusters.md has their keys
 
 The same command resumes an unfinished run and skips a finished one.

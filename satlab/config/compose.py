@@ -3,11 +3,11 @@
 import copy
 import pickle
 import re
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -30,13 +30,17 @@ from satlab.config.locations import (
 )
 from satlab.config.overrides import Override, parse_overrides, parsed, quoted
 from satlab.config.pretrained import adopt_pretrained
-from satlab.config.received import ReceivedConfig
+from satlab.config.received import ReceivedConfig, targets_in
 from satlab.errors import SatlabError, choices, suggest, summarise
 from satlab.files import bundled
-from satlab.log import ON_STDERR, log
+from satlab.runs.folder import RECORD_FILE
+from satlab.runs.migrate import lift_config
+from satlab.runs.restore import restore_plan
+from satlab.runs.trust import remember
 from satlab.spec.checks import field_faults, reference_faults, validate
 from satlab.spec.config import Arch, RunConfig, Size
 from satlab.spec.plan import AnyPlan, RunPlan, make_plan
+from satlab.spec.plugin_code import READ_BY_COMMAND
 from satlab.spec.yaml_reading import MAX_BYTES, IsText, parse_yaml
 
 COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
@@ -47,6 +51,8 @@ YOUR_OWN = {
     "optim": " For any other, use optim=custom optim.target=MODULE:CLASS.",
 }
 PLAIN_NUMBER = r"((optim|schedule|budget)\.\w+|seed|z_loss)=\d[\d.e+-]*"
+# A stored run's model is solved again only if an override names one of these.
+MODEL_KEYS = ("arch", "size", "match", "param", "tokenizer", "seq_len", "pretrained", "imported")
 # The choices that take no plug-in. With any other, a key that its file lacks is one of its options.
 CLOSED_CHOICES = {
     "optim": ("adamw", "muon"),
@@ -92,8 +98,9 @@ class Composer:
     config_dir: Path | None = None
     may_download: bool = False  # a tokenizer or a pretrained model, to learn its size
     command: Command = TRAIN
-    replaced: list[Path] = field(default_factory=list)  # by the user's files, and not yet noted
     received: ReceivedConfig | None = None  # the stored config, if it starts from one
+    # What the command needs of a stored config. It loads no plug-in for anything more.
+    needs: Literal["data", "model", "training"] = "training"
     _composed: dict[tuple[str, ...], bytes] = field(default_factory=dict)
     _groups: dict[str, bool] = field(default_factory=dict)
     _resolved: dict[object, dict[str, Any]] = field(default_factory=dict)
@@ -161,31 +168,16 @@ class Composer:
                 shared.append(copy.deepcopy(raw))
             return self._plan_resolved(raw, given)
 
-        for one in overrides:
-            self._note_replaced("arch" if one.key == "match.reference" else one.key, one.value)
         self._plans[arm] = self._plan(build, self._with_open_keys(overrides))
         if shared:
             self._resolved[family] = shared[0]
         return self._plans[arm]
 
-    def _note_replaced(self, group: str, name: str) -> None:
-        if self.config_dir and (path := Path(group, f"{name}.yaml")) in self.replaced:
-            self.replaced.remove(path)
-            note = f"Note: {group}={name} is your {self.config_dir / path}, and not satlab's own."
-            log.info(note, extra=ON_STDERR)
-
     def plan_with(
         self, build: Callable[[dict[str, Any]], AnyPlan], overrides: Sequence[Override]
     ) -> AnyPlan:
         """Another command's plan, which `build` makes from the config's plain values."""
-
-        def build_vetted(composed: DictConfig) -> AnyPlan:
-            raw = resolve(composed)
-            if self.received:
-                self.received.vet_teacher(raw, {one.key for one in overrides})
-            return build(raw)
-
-        return self._plan(build_vetted, overrides)
+        return self._plan(lambda composed: build(resolve(composed)), overrides)
 
     def _with_open_keys(self, overrides: Sequence[Override]) -> list[Override]:
         """A plug-in's options need no +, since no file can list them."""
@@ -238,7 +230,7 @@ class Composer:
             self._groups[group] = bool(self.options(group))
         return self._groups[group]
 
-    def _plan_resolved(self, raw: dict[str, Any], given: Container[str]) -> RunPlan:
+    def _plan_resolved(self, raw: dict[str, Any], given: Collection[str]) -> RunPlan:
         """`given` has the keys that the user has typed."""
         reference = None
         if "batch.tokens" not in given and not self.is_stored:
@@ -246,8 +238,19 @@ class Composer:
         anchor_plugins(raw.get("arch"), self.config_dir)
         anchor_training_plugins(raw, self.config_dir)
         anchor_data(raw)
-        if self.received:
-            self.received.vet_plugins(raw, given)
+        for key, _, target in targets_in(raw):
+            if key in given or not self.received:
+                remember(target)
+        trains = not self.received or self.needs == "training"
+        if received := self.received:
+            changed = [key for key in given if not key.endswith(".target")]
+            keeps_model = not any(key.partition(".")[0] in MODEL_KEYS for key in changed)
+            if received.is_run and keeps_model and (received.folder.path / RECORD_FILE).exists():
+                config = validate(raw, RunConfig, only=changed)
+                return restore_plan(received.folder, config, received.is_trusted)
+            if self.needs == "data":
+                self._leave_out_model(raw)
+            received.vet_plugins(raw, trains)
         faults = fill_vocab_size(raw, self.may_download)
         if isinstance(match := raw.get("match"), dict) and isinstance(match.get("reference"), str):
             try:
@@ -262,7 +265,14 @@ class Composer:
             raise SatlabError(*faults)
         if faults := reference_faults(reference, config):
             raise SatlabError(*faults)
-        return make_plan(config, reference)
+        return make_plan(config, reference, trains)
+
+    def _leave_out_model(self, raw: dict[str, Any]) -> None:
+        """The data depends on the model only through a budget in FLOPs."""
+        with suppress(KeyError, TypeError):  # Checking the whole config reports it.
+            if not raw["budget"]["flops"]:
+                raw["match"] |= {"name": "depth", "reference": "vanilla"}
+                raw |= {"arch": self.reference("vanilla").model_dump(), "objective": {}}
 
     def _adopt_base_size(self, composed: DictConfig) -> None:
         """A size that `param.base` names gives its shape, and its rates as the defaults."""
@@ -350,6 +360,7 @@ def composer_for(
     command: Command = TRAIN,
 ) -> Iterator[Composer]:
     """A composer for satlab's own configs and those in `config_dir`, or for a stored config."""
+    READ_BY_COMMAND.clear()
     search_path, replaced = [], []
     if config_dir is not None:
         config_dir = config_dir.expanduser().resolve()
@@ -357,22 +368,18 @@ def composer_for(
         search_path = [f"hydra.searchpath=[{quoted(f'file://{config_dir}')}]"]
     with own_configs(without=replaced) as folder, _own_hydra(folder):
         if config_file is None:
-            yield Composer(
-                command.primary_config, search_path, config_dir, may_download, command, replaced
-            )
+            yield Composer(command.primary_config, search_path, config_dir, may_download, command)
             return
         if not config_file.expanduser().is_file():
             raise SatlabError(
                 f"There is no file {config_file}. --config takes a run's config.yaml."
             )
-        stored = read_yaml(config_file.expanduser())
+        stored = lift_config(read_yaml(config_file.expanduser()))
         if not isinstance(stored, dict) or command.own_section not in stored:
             raise SatlabError(
                 f"{config_file} is not a run's config.yaml, from `satlab {command.name}`. "
                 "For a sweep, use sweep=."
             )
-        if command == TRAIN and isinstance(stored.get("trainer"), dict):
-            stored["trainer"].setdefault("kernels", "auto")  # so that an older run can take one
         if "trust_plugins" in stored:  # Only the command line may give it.
             stored["trust_plugins"] = False
         try:

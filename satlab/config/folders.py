@@ -3,25 +3,15 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import yaml
 
 from satlab.errors import SatlabError
 from satlab.files import bundled
-
-# The first release had these. A user may have taken any other name before satlab did.
-RESERVED = {
-    "arch": "aether latin resformer san san_ffn satformer vanilla",
-    "data": "files fineweb_edu hf mix stdlib tokens",
-    "logger": "none wandb",
-    "match": "depth flops params",
-    "optim": "adamw muon",
-    "pairs": "files generated hf iwslt2017 none",
-    "schedule": "cosine wsd",
-    "size": "tiny 24m 130m 340m 760m 1.3b",
-    "tokenizer": "bpe bytes cl100k gpt2 hf o200k",
-    "trainer": "auto ddp fsdp",
-}
+from satlab.log import ON_STDERR, log
+from satlab.spec.yaml_reading import parse_yaml
 
 
 def replaced_configs(folder: Path) -> list[Path]:
@@ -32,8 +22,13 @@ def replaced_configs(folder: Path) -> list[Path]:
     for path in sorted(folder.glob("*/*.yaml")):
         if (bundled("conf") / path.relative_to(folder)).exists():
             group, name = path.parent.name, path.stem
-            if name in RESERVED.get(group, "").split():
-                raise SatlabError(f"{path} has the name of one of satlab's own configs. Rename it.")
+            with suppress(yaml.YAMLError, KeyError, TypeError):  # Hydra reports a faulty file.
+                if name in parse_yaml(path.read_bytes())["defaults"]:
+                    raise SatlabError(
+                        f"{path} replaces satlab's {group}={name}, so it cannot build on it. "
+                        f"Rename it, or start from a copy of {bundled('conf') / group / path.name}"
+                    )
+            log.info(f"Note: {group}={name} is your {path}, and not satlab's own.", extra=ON_STDERR)
             replaced.append(path.relative_to(folder))
     return replaced
 

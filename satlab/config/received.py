@@ -1,17 +1,16 @@
 """A stored config may come from anyone, so the code that it names is vetted before it is loaded."""
 
-import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from satlab.errors import SatlabError
-from satlab.runs.folder import RECORD_FILE, RUN_NAME
-from satlab.runs.plugins import stored_copy, vet_teacher
-from satlab.runs.trust import announce, folders_of_study, studies_around, vet
-from satlab.spec.model import PluginSpec
-from satlab.spec.plugins import load_target
+from satlab.runs.copies import list_copies, own_file
+from satlab.runs.folder import RunFolder
+from satlab.runs.plugins import check_allowed, stored_code
+from satlab.runs.trust import announce, file_of
+from satlab.spec.plugin_code import READ_BY_COMMAND
 
 HARMLESS_HYDRA_KEYS = {"run", "sweep", "output_subdir", "verbose"}
 
@@ -20,9 +19,13 @@ HARMLESS_HYDRA_KEYS = {"run", "sweep", "output_subdir", "verbose"}
 class ReceivedConfig:
     path: Path
     content: dict[str, Any]
-    is_run: bool = False  # whether the user has named its folder as one
+    is_run: bool = False  # whether the user has named its folder, to go on with that run
     is_trusted: bool = False
-    _announced: set[tuple[str, str]] = field(default_factory=set)
+    _vetted: set[tuple[str, str]] = field(default_factory=set)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.path.parent)
 
     def settle(self, is_trusted: bool) -> None:
         """Call it before Hydra composes the config, since Hydra imports what some keys name."""
@@ -39,54 +42,37 @@ class ReceivedConfig:
                 "satlab stores no such key. Remove it, or add trust_plugins=true."
             )
 
-    def vet_plugins(self, raw: dict[str, Any], given: Container[str]) -> None:
-        """`raw` is resolved. A target in `given` is the user's own choice."""
-        for key, name, section in _targets(raw):
-            if key in given:
+    def vet_plugins(self, raw: dict[str, Any], trains: bool) -> None:
+        """`raw` is resolved. A file that has gone is replaced by the run's copy."""
+        for key, name, target in targets_in(raw):
+            is_needed = trains or key.startswith(("arch.", "objective."))
+            if not is_needed or (name, target) in self._vetted:
                 continue
-            source, _, own_name = section["target"].rpartition(":")
-            copy = stored_copy(self.path.parent, name).absolute()
-            if source.endswith(".py") and not Path(source).exists() and copy.is_file():
-                source, section["target"] = str(copy), f"{copy}:{own_name}"
-            vet(name, source, self._study(), self.is_trusted)
-            if key.startswith("callbacks.") and not self.is_trusted:
-                _check_is_class(name, source, own_name)
-            if (name, source) not in self._announced:
-                self._announced.add((name, source))
+            source, file, run = target.rpartition(":")[0], file_of(target), self.path.parent
+            has_copy = name in list_copies(run) or own_file(run, name).is_file()
+            if has_copy and not (file and file.exists()) and self.is_trusted:
+                READ_BY_COMMAND[source] = stored_code(self.folder, name, source)
+            elif has_copy and not (file and file.exists()):
+                raise SatlabError(
+                    f"{source} is gone. To run its copy in {run / 'plugins'}, add "
+                    "trust_plugins=true."
+                )
+            else:
+                check_allowed(name, target, self.folder, self.is_trusted)
                 announce(name, source)
-
-    def vet_teacher(self, raw: dict[str, Any], given: Container[str]) -> None:
-        if isinstance(teacher := raw.get("run"), str) and "run" not in given:
-            vet_teacher(Path(teacher).expanduser(), self.path.parent, self.is_trusted)
-
-    def _study(self) -> list[Path]:
-        """A config that the user keeps beside their own plug-ins belongs to no study."""
-        folder = self.path.absolute().parent
-        if self.is_run or (folder / RECORD_FILE).exists() or re.search(RUN_NAME, folder.name):
-            return folders_of_study(folder)
-        return [folder.resolve() / "plugins", *studies_around(self.path)]
+            self._vetted.add((name, target))
 
 
-def _check_is_class(name: str, source: str, own_name: str) -> None:
-    """A callback's arguments all come from the config, so a function could do anything."""
-    plugin = PluginSpec(name=name, class_name=own_name, source=source)
-    if not source.endswith(".py") and not isinstance(load_target(plugin), type):
-        raise SatlabError(
-            f"{name} names the function {source}:{own_name}, which a stored config could call with "
-            "any arguments. If you meant that, add trust_plugins=true."
-        )
-
-
-def _targets(raw: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each plug-in's key, its name and its section. Nothing has been validated yet."""
+def targets_in(raw: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Each plug-in's key, its name and its target. Nothing has been validated yet."""
     sections = {key: raw.get(key) for key in ("optim", "schedule", "objective")}
-    sections |= {f"callbacks.{name}": one for name, one in _mapping(raw, "callbacks").items()}
-    named = {f"{key}.target": (f"{key}.target", one) for key, one in sections.items()}
-    for name, one in _mapping(_mapping(raw, "arch"), "plugins").items():
-        named[f"arch.plugins.{name}.target"] = (name, one)
+    sections |= {f"callbacks.{name}": own for name, own in _mapping(raw, "callbacks").items()}
+    named = {f"{key}.target": (f"{key}.target", section) for key, section in sections.items()}
+    for name, section in _mapping(_mapping(raw, "arch"), "plugins").items():
+        named[f"arch.plugins.{name}.target"] = (name, section)
     for key, (name, section) in named.items():
         if isinstance(section, dict) and isinstance(section.get("target"), str):
-            yield key, name, section
+            yield key, name, section["target"]
 
 
 def _mapping(section: dict[str, Any], key: str) -> dict[str, Any]:

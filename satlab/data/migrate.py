@@ -22,13 +22,16 @@ from satlab.errors import SatlabError
 from satlab.files import digest, read_json, write_json
 from satlab.spec.config import RunConfig, Source
 
+# A study keeps such data if at most this share of its held-out text is trained on. Training on
+# all of it has lowered a validation loss by 0.25 nats, so this should lower it by about 0.01.
+TOLERATED_LEAK = 0.05
+
 
 def released_corpus(config: RunConfig) -> Corpus | None:
     """The cached format-1 corpus of this config and its unchanged files, unless it was misread."""
     with suppress(SatlabError):  # Preparing says what is wrong with a source.
         known, sources = identify_sources(config), config.data.resolved_sources()
         for name, source in sources.items():
-            known[name].pop("rules", None)
             if source.name in ("tokens", "hf") or _has_tables(source):
                 known[name]["rules"] = 2  # Format 1 had this in the key of such a source.
         folder = named_folder(config, 1, known, identify(config.tokenizer))

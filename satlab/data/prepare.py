@@ -1,7 +1,7 @@
 """Prepare a corpus once, into the cache, however many jobs ask for it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -27,16 +27,25 @@ def prepare(config: RunConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     return _prepare(config, report_found=False, tokenizer=tokenizer)
 
 
-def prepare_all(configs: Sequence[RunConfig], report_found: bool = False) -> list[Corpus]:
-    """Each config's corpus. Every fault is reported at once, too little data among them."""
+def prepare_all(
+    configs: Sequence[RunConfig],
+    report_found: bool = False,
+    find_kept: Callable[[RunConfig], Corpus | None] = lambda _: None,
+) -> list[Corpus]:
+    """Each config's corpus. Every fault is reported at once, too little data among them.
+
+    `find_kept` gives the corpus that a config's study has already, if it is to keep that.
+    """
     outcomes: dict[str, Corpus | SatlabError] = {}
     corpora: list[Corpus] = []
     faults: list[str] = []
     for config in configs:
-        key = config.model_dump_json(include={"data", "tokenizer", "cache_dir"})
+        key = config.model_dump_json(
+            include={"data", "tokenizer", "cache_dir", "runs_dir", "study"}
+        )
         if key not in outcomes:
             try:
-                outcomes[key] = _prepare(config, report_found)
+                outcomes[key] = find_kept(config) or _prepare(config, report_found)
             except SatlabError as error:
                 outcomes[key] = error
         if isinstance(outcome := outcomes[key], SatlabError):

@@ -63,7 +63,8 @@ def _language_students(config: DistillConfig, run: str) -> Students:
     if record.status != "finished":
         raise SatlabError(f"{run} is {record.status}, and a teacher must be finished.")
     model, seq_len = ModelSpec.from_dict(record.definition["model"]), record.definition["seq_len"]
-    able = tuple(n for n, layer in enumerate(model.layers) if layer.mixer in ATTENTION)
+    attention = [name for name in ATTENTION if model.uses_built_in("mixer", name)]
+    able = tuple(n for n, layer in enumerate(model.layers) if layer.mixer in attention)
     layers, faults = asked.layers.get("decoder", able), []
     if not layers or not set(layers) <= set(able):
         faults.append(

@@ -1,10 +1,13 @@
 """The content of a stage's run.json."""
 
+from typing import Literal
+
 from satlab.distill.spec.config import Stage
 from satlab.runs.record import BaseRecord
 
 
 class DistillRecord(BaseRecord):
+    command: Literal["train", "distill"] = "distill"
     stage: Stage
     origin: str  # of the data, in words
 

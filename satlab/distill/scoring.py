@@ -3,7 +3,6 @@
 import copy
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from sacrebleu import corpus_bleu
@@ -25,7 +24,6 @@ from satlab.evaluation.loaded_model import PASS_TOKENS, LoadedModel
 from satlab.evaluation.loss import validation_loss
 from satlab.runs.evaluations import Verdict
 from satlab.runs.folder import RunFolder
-from satlab.runs.plugins import vet_teacher
 from satlab.runtime import hardware
 from satlab.runtime.world import World
 
@@ -118,7 +116,6 @@ def audit_run(folder: RunFolder, trust_plugins: bool) -> Verdict:
         return audit_translator(load_translator(folder), definition["max_length"])
     config, (shape,) = folder.read_stored(DistillConfig), students_of(definition)
     weights = definition["teacher_run"]["weights"]
-    vet_teacher(Path(str(config.run)), folder.path, trust_plugins)
     teacher = load_language_teacher(str(config.run), weights, trust_plugins, config.cache_dir)
     return audit_spliced(teacher, shape, load_students(shape, folder))
 

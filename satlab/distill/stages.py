@@ -15,6 +15,7 @@ from satlab.distill.spec.plan import DistillPlan, Source
 from satlab.distill.training.task import DistillTask
 from satlab.log import log
 from satlab.runs.folder import RunFolder, open_run
+from satlab.runs.study import list_runs, study_path
 from satlab.runs.sweeps import Tuning
 from satlab.sweep.jobs import Jobs
 from satlab.sweep.launching import launch
@@ -83,14 +84,18 @@ class Stages:
             self.outcomes["held back"] += waiting
         return [task for task in self.launched.values() if _is_finished(task)]
 
-    def _prepare_pairs(self, pairs: Pairs, cache_dir: str | None) -> Path:
-        path = prepare_pairs(pairs, cache_dir)
+    def _prepare_pairs(self, pairs: Pairs, cache_dir: str | None, study: Path) -> Path:
+        runs = list_runs(study, may_be_empty=True) if study.is_dir() else []
+        path = prepare_pairs(
+            pairs, cache_dir, {run.read_any_record().data_fingerprint for run in runs}
+        )
         log.info("\n".join(load_bitext(path).summary()))
         return path
 
     def _with_data(self, plan: DistillPlan) -> DistillTask:
         if pairs := plan.config.pairs:
-            data = self._prepare(pairs, plan.config.cache_dir)
+            study = study_path(plan.config.runs_dir, plan.config.study)
+            data = self._prepare(pairs, plan.config.cache_dir, study)
             return DistillTask(plan, data, load_bitext(data).fingerprint).with_plan(plan)
         folder = open_run(str(plan.config.run))
         return DistillTask(plan, folder.path, folder.read_record().data_fingerprint)

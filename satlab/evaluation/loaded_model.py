@@ -135,7 +135,9 @@ class LoadedModel:
 
     @cached_property
     def corpus(self) -> Corpus:
-        return corpus_of(self.config, self.record) if self.record else prepare(self.config)
+        if self.record:
+            return corpus_of(self.config, self.record, self.tokenizer)
+        return prepare(self.config)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode([text])[0].tolist()

@@ -12,7 +12,7 @@ from satlab.data.tokenizers.stored import TOKENIZER_FILE, load_tokenizer
 from satlab.errors import SatlabError
 from satlab.model import ModelSpec, Transformer
 from satlab.runs.folder import REMEDY, RunFolder, open_run
-from satlab.runs.plugins import with_sources
+from satlab.runs.plugins import with_code
 from satlab.runs.record import RunRecord
 from satlab.runtime.checkpoints import load_latest
 from satlab.spec.config import RunConfig
@@ -21,7 +21,7 @@ from satlab.spec.config import RunConfig
 def load_model(run: str | Path, *, trust_plugins: bool = False) -> Transformer:
     """The model of a run folder at its newest checkpoint, on the CPU.
 
-    `trust_plugins` lets it run code in the study's folder, such as the run's copy of a plug-in.
+    `trust_plugins` lets it run plug-ins that you have not named, and the run's copies of them.
     """
     folder = open_run(run)
     return load_newest(folder, folder.read_record(), trust_plugins)[0]
@@ -39,7 +39,9 @@ def load_newest(
         )
         raise SatlabError(f"{folder.path} has no checkpoint, and is {record.status}. {remedy}")
     checkpoint.check_owner(folder, record)
-    spec = with_sources(ModelSpec.from_dict(checkpoint.metadata["spec"]), folder, trust_plugins)
+    spec = ModelSpec.from_dict(checkpoint.metadata["spec"])
+    if spec.plugins:
+        spec = with_code(spec, folder, folder.read_config(), trust_plugins)
     # A plug-in may hold tensors that no checkpoint does, so it is built for real.
     with torch.device("cpu" if spec.plugins else "meta"):
         model = Transformer(spec, record.seed)
@@ -48,7 +50,7 @@ def load_newest(
 
 
 def tokenizer_of(folder: RunFolder, config: RunConfig, record: RunRecord) -> Tokenizer:
-    """A run of the first release has no hash of it, so its data in the cache is asked."""
+    """Where the record has no hash of it, the run's data in the cache is asked."""
     tokenizer, expected = load_tokenizer(folder.path, REMEDY), record.tokenizer_sha256
     if not expected and (corpus := find_prepared(config, record.data_fingerprint)):
         expected = corpus.manifest.tokenizer_sha256
@@ -61,8 +63,8 @@ def tokenizer_of(folder: RunFolder, config: RunConfig, record: RunRecord) -> Tok
     return tokenizer
 
 
-def corpus_of(config: RunConfig, record: RunRecord) -> Corpus:
-    corpus = find_prepared(config, record.data_fingerprint) or prepare(config)
+def corpus_of(config: RunConfig, record: RunRecord, tokenizer: Tokenizer) -> Corpus:
+    corpus = find_prepared(config, record.data_fingerprint) or prepare(config, tokenizer)
     if corpus.val_fingerprint != record.val_fingerprint:
         sources = "; ".join(source.origin for source in record.data_sources.values())
         raise SatlabError(

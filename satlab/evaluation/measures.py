@@ -21,8 +21,8 @@ from satlab.evaluation.splits import measure_loss, measure_splits
 from satlab.model.init import global_seed
 from satlab.runs.metrics import is_reserved
 from satlab.spec.model import PluginSpec
+from satlab.spec.plugin_code import READ_BY_COMMAND, locate
 from satlab.spec.plugins import blamed_on, load_target
-from satlab.spec.training_plugins import locate
 
 
 class Limits(NamedTuple):
@@ -47,6 +47,7 @@ BUILT_IN: dict[str, Measure] = {
 def find_measures(names: list[str]) -> dict[str, Measure]:
     """A name that is not built in is a target. Its function's name is the measure's."""
     found: dict[str, Measure] = {}
+    READ_BY_COMMAND.clear()
     for name in names:
         if name in BUILT_IN:
             found[name] = BUILT_IN[name]

@@ -5,16 +5,30 @@ from pathlib import Path
 
 from satlab.errors import SatlabError
 from satlab.files import write_text
-from satlab.spec.model import ModelSpec, PluginSpec
-from satlab.spec.plugins import read_source
+from satlab.spec.model import ModelSpec, PluginCode, PluginSpec
+from satlab.spec.modules import find_module
+from satlab.spec.plugin_code import read_file
 
 ENTRY = "modeling_satlab"
 OWN_IMPORT = re.compile(r"^(\s*from )(satlab\.[\w.]+)(?= import )", re.MULTILINE)
+# A flat folder cannot hold a plug-in's own modules under their names, so they travel as text.
+BUNDLE = '''"""The plug-in {name}, with the modules that it imports."""
+
+import sys
+
+from satlab.spec.model import PluginCode, SourceFile
+from satlab.spec.plugins import import_code
+{own_imports}
+MODULES = {{
+{modules}
+}}
+{class_name} = import_code(PluginCode({entry!r}, None, MODULES, ())).{class_name}
+'''
 
 
 def write_sources(spec: ModelSpec, folder: Path) -> None:
     """Transformers follows only imports of the form `from .name import`, in a flat folder."""
-    entry = read_source("satlab.interop.modeling")
+    entry = _source_of("satlab.interop.modeling")
     pending = {f"plugin_{plugin.name}": _plugin_source(plugin) for plugin in spec.plugins}
     for plugin in spec.plugins:
         entry += f"\nfrom .plugin_{plugin.name} import {plugin.class_name} as _{plugin.name}\n"
@@ -25,7 +39,7 @@ def write_sources(spec: ModelSpec, folder: Path) -> None:
         written.add(name)
         for _, module in OWN_IMPORT.findall(text):
             if _flat(module) not in written:
-                pending[_flat(module)] = read_source(module)
+                pending[_flat(module)] = _source_of(module)
         relative = OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat(found[2])}", text)
         write_text(folder / f"{name}.py", relative)
     # From a folder, Transformers 5.0 copies only the files that the entry itself imports.
@@ -38,11 +52,40 @@ def _flat(module: str) -> str:
     return module.replace(".", "_")
 
 
+def _source_of(module: str) -> str:
+    return read_file(Path(str(dict(find_module(module))[module].origin))).text
+
+
 def _plugin_source(plugin: PluginSpec) -> str:
-    text = read_source(plugin.source)
-    if found := re.search(r"^\s*(import satlab|from satlab |from \.).*", text, re.MULTILINE):
-        raise SatlabError(
-            f"The plug-in {plugin.name} cannot be exported, because of `{found[0].strip()}`. It "
-            "must be one file that imports satlab as `from satlab.model import ...`."
-        )
-    return text
+    assert plugin.code
+    texts = [file.text for file in plugin.code.modules.values()] or [_source_of(plugin.source)]
+    # A library's file is exported alone, so it cannot reach the rest of its package.
+    refused = "import satlab|from satlab " + ("" if plugin.code.modules else r"|from \.")
+    for text in texts:
+        if found := re.search(rf"^\s*({refused}).*", text, re.MULTILINE):
+            raise SatlabError(
+                f"The plug-in {plugin.name} cannot be exported, because of `{found[0].strip()}`. "
+                "Name each module in full, as in `from satlab.model import ...`."
+            )
+    return texts[0] if len(texts) == 1 else _bundle(plugin, plugin.code)
+
+
+def _bundle(plugin: PluginSpec, code: PluginCode) -> str:
+    modules, own_imports = [], {}
+    for name, file in sorted(code.modules.items()):
+        for _, module in OWN_IMPORT.findall(file.text):
+            own_imports[module] = (
+                f"from {module} import __name__ as name\n"
+                f'sys.modules["exported_{_flat(module)}"] = sys.modules[name]\n'
+            )
+        text = OWN_IMPORT.sub(lambda found: f"{found[1]}exported_{_flat(found[2])}", file.text)
+        lines = "".join(f"\n        {line!r}" for line in text.splitlines(keepends=True) or [""])
+        path = f"<export>/{name.replace('.', '/')}{'/__init__' if file.is_package else ''}.py"
+        modules.append(f"    {name!r}: SourceFile(\n        {path!r},{lines},\n    ),")
+    return BUNDLE.format(
+        name=plugin.name,
+        class_name=plugin.class_name,
+        entry=code.entry,
+        own_imports="".join(own_imports.values()),
+        modules="\n".join(modules),
+    )

@@ -123,14 +123,15 @@ def judged(
 
 
 def _trial(spec: ModelSpec, name: str, length: int, device: torch.device) -> Trial:
-    if name == "mamba2":
+    is_built_in = not spec.plugin("mixer", name)
+    if name == "mamba2" and is_built_in:
         return _scan_trial(spec, length, device)
-    if name == "gated_delta" and not spec.plugin("mixer", name):
+    if name == "gated_delta" and is_built_in:
         return _delta_rule_trial(spec, length, device)
     # With weights of this size, the scores are of order 1 and every key matters.
     spec = replace(spec, init_std=spec.d_model**-0.5)
     # Late layers of `differential` subtract nearly equal maps, which magnifies rounding.
-    index = 0 if name in MIXERS else [layer.mixer for layer in spec.layers].index(name)
+    index = 0 if is_built_in else [layer.mixer for layer in spec.layers].index(name)
     with global_seed(0):
         mixer = build(MIXERS, name, spec, index, "mixer")
     initialise(mixer, seed=0)

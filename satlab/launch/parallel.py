@@ -42,7 +42,7 @@ class ParallelLauncher(Section):
 
     def _run(self, waiting: list[Task]) -> Iterator[str]:
         machine = self._machine(waiting)
-        code, waiting = freeze(waiting)
+        code = freeze(waiting[0].study)
         running: list[_Running] = []
         try:
             with stop.deferred():

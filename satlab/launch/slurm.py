@@ -101,10 +101,10 @@ class SlurmLauncher(Section):
         import submitit
 
         has_gpus = self._wants_gpus()
-        code, frozen = freeze(set_aside_all(tasks))
         study, held = tasks[0].study, []
+        code = freeze(study)
         alike: defaultdict[tuple[int, int], list[Task]] = defaultdict(list)
-        for task in frozen:
+        for task in set_aside_all(tasks):
             trainer = task.plan.config.trainer
             # Fixed now, since a job may see GPUs that are not its own.
             trainer = trainer.model_copy(update={"devices": trainer.devices or self._gpus() or 1})

@@ -23,23 +23,15 @@ def measure_cost(
     seq_len: int,
 ) -> Cost:
     """The cost of a function of hidden states. Call it on the meta device."""
-
-    def flops_per_token(length: int) -> int:
-        formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
-        with (
-            torch.enable_grad(),
-            FlopCounterMode(display=False, custom_mapping=formulas) as counter,
-        ):
-            forward(torch.empty(1, length, spec.d_model, requires_grad=True)).sum().backward()
-        return round(counter.get_total_flops() / length)
-
-    flops, at_half = flops_per_token(seq_len), flops_per_token(max(1, seq_len // 2))
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+    with torch.enable_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        forward(torch.empty(1, seq_len, spec.d_model, requires_grad=True)).sum().backward()
+    flops = round(counter.get_total_flops() / seq_len)
     matrices = sum(one.numel() for one in set(parameters) & set(matrix_parameters(part)))
     return Cost(
         matrices=matrices,
         vectors=sum(parameter.numel() for parameter in parameters) - matrices,
         work=flops - 6 * matrices,
-        masked_work=flops - at_half,  # the average token has half the context behind it
     )
 
 

@@ -25,7 +25,7 @@ class Verdict(BaseModel):
 def saved_findings(folder: RunFolder, step: int) -> dict[str, dict[str, Any]]:
     """The findings of that step's checkpoint, by name."""
     stored = {
-        path.stem: read_json(path, EVAL_FORMAT, "Move it away, or evaluate the run again.")
+        path.stem: read_json(path, EVAL_FORMAT, "Move it away, and evaluate the run again.")
         for path in sorted(folder.eval.glob("*.json"))
         if path.stem in MEASURES or path.stem.startswith(("task-", "measure-", "corpus-"))
     }

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from satlab.errors import SatlabError
 from satlab.files import read_json, write_json, write_text
 from satlab.runs.metrics import MetricsFile
-from satlab.runs.record import RUN_FORMAT, AnyRecord, BaseRecord, RunRecord, command_of
+from satlab.runs.migrate import lift_config, lift_record
+from satlab.runs.record import RUN_FORMAT, AnyRecord, BaseRecord, RunRecord
 from satlab.spec.checks import field_faults
 from satlab.spec.config import AnyConfig, BaseConfig, RunConfig
 from satlab.spec.text import dump_config, load_config
@@ -49,8 +50,9 @@ class RunFolder:
 
     def read_any_record(self) -> BaseRecord:
         """The record of a run of any command."""
-        content = read_json(self.path / RECORD_FILE, RUN_FORMAT, REMEDY)
-        if command_of(content) != "train":
+        stored = read_json(self.path / RECORD_FILE, RUN_FORMAT, REMEDY)
+        content = lift_record(stored, self.read_config)
+        if content.get("command") == "distill":
             return self._validated(content, BaseRecord)
         record = self._validated(content, RunRecord)
         if record.status == "finished" and None in (record.val_loss, record.val_bits_per_byte):
@@ -88,7 +90,7 @@ class RunFolder:
     def read_stored(self, schema: type[AnyConfig]) -> AnyConfig:
         path = self.path / CONFIG_FILE
         try:
-            return schema.model_validate(load_config(path.read_bytes()))
+            return schema.model_validate(lift_config(load_config(path.read_bytes())))
         except FileNotFoundError:
             raise SatlabError(f"{path} is missing. {REMEDY}") from None
         except ValidationError as error:

@@ -1,63 +1,70 @@
-"""A run keeps a copy of each plug-in's source, so that it outlives edits to the original."""
+"""Find the code that a stored run trained: the user's own files, or else the run's copies."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from satlab.errors import SatlabError
-from satlab.files import write_text
+from satlab.runs import migrate
+from satlab.runs.copies import list_copies, read_copy
 from satlab.runs.folder import CONFIG_FILE, RunFolder
-from satlab.runs.trust import announce, folders_of_study, vet
-from satlab.spec.model import ModelSpec, PluginSpec
-from satlab.spec.plugins import check_unchanged, read_source, source_digest
+from satlab.runs.trust import announce, is_allowed, refusal
+from satlab.spec.config import RunConfig
+from satlab.spec.model import ModelSpec, PluginCode, PluginSpec
+from satlab.spec.plugin_code import read_code
 
 
-def save_sources(folder: RunFolder, plugins: Iterable[PluginSpec]) -> None:
-    for plugin in plugins:
-        if not plugin.source_sha256:  # one of torch's or Lightning's own
-            continue
-        check_unchanged(plugin)
-        copy = stored_copy(folder.path, plugin.name)
-        copy.parent.mkdir(exist_ok=True)
-        write_text(copy, read_source(plugin.source))
+def with_code(
+    model: ModelSpec, folder: RunFolder, config: RunConfig, is_trusted: bool
+) -> ModelSpec:
+    """A stored model, with each of its parts pointing to the code that was trained."""
+    found = []
+    for plugin in model.plugins:
+        target = config.targets.get(plugin.name, f"{plugin.name}.py:{plugin.class_name}")
+        found.append(trained_plugin(plugin, target, folder, is_trusted))
+    return replace(model, plugins=tuple(found))
 
 
-def with_sources(model: ModelSpec, folder: RunFolder, is_trusted: bool) -> ModelSpec:
-    """A stored spec, with each plug-in pointing to the code that was trained."""
-    found = tuple(replace(one, source=_find(one, folder, is_trusted)) for one in model.plugins)
-    for plugin in found:
-        announce(plugin.name, plugin.source)
-    return replace(model, plugins=found)
-
-
-def _find(plugin: PluginSpec, folder: RunFolder, is_trusted: bool) -> str:
-    configured = folder.read_config().arch.plugins.get(plugin.name)
-    original = configured.target.rpartition(":")[0] if configured else f"{plugin.name}.py"
-    vet(plugin.name, original, folders_of_study(folder.path), is_trusted)
-    if _holds(original, plugin):
-        return original
-    copy = stored_copy(folder.path, plugin.name).resolve()
-    changed = f"The plug-in {plugin.name} in {original} is no longer what {folder.path} trained"
-    if not _holds(str(copy), plugin):
-        raise SatlabError(f"{changed}, nor is its copy {copy}. Restore either one.")
-    if not is_trusted:
-        raise SatlabError(f"{changed}. To run the copy in {copy}, add trust_plugins=true.")
-    return str(copy)
-
-
-def vet_teacher(teacher: Path, run: Path, is_trusted: bool) -> None:
-    """A student's config names its teacher, whose own config may point back into the study."""
-    if (teacher / CONFIG_FILE).is_file():
-        for name, plugin in RunFolder(teacher).read_config().arch.plugins.items():
-            vet(name, plugin.target.rpartition(":")[0], folders_of_study(run), is_trusted)
-
-
-def stored_copy(run: Path, name: str) -> Path:
-    return run / "plugins" / f"{name}.py"
-
-
-def _holds(source: str, plugin: PluginSpec) -> bool:
+def trained_plugin(
+    plugin: PluginSpec, target: str, folder: RunFolder, is_trusted: bool
+) -> PluginSpec:
+    """`plugin` is as the run has recorded it, and `target` says where its code should be."""
+    source = target.rpartition(":")[0]
+    # The record's class is the one that would be called, so that is the one to vet.
+    check_allowed(plugin.name, f"{source}:{plugin.class_name}", folder, is_trusted)
     with suppress(SatlabError):
-        return source_digest(source) == plugin.source_sha256
-    return False
+        current = replace(plugin, source=source, code=read_code(plugin.name, source))
+        if plugin.is_callback or has_trained(folder, current):
+            announce(plugin.name, source)
+            return current
+    if not is_trusted:
+        raise SatlabError(
+            f"{source} or a module that it imports is gone, or may have changed since "
+            f"{folder.path} trained it. To run the copy in {folder.path / 'plugins'}, add "
+            "trust_plugins=true."
+        )
+    return replace(plugin, source=source, code=stored_code(folder, plugin.name, source))
+
+
+def check_allowed(name: str, target: str, folder: RunFolder, is_trusted: bool) -> None:
+    """Call it before a stored run's plug-in is imported."""
+    if not (is_trusted or is_allowed(name, target) or migrate.was_named(folder.path, name, target)):
+        raise refusal(name, target, folder.path / CONFIG_FILE)
+
+
+def has_trained(folder: RunFolder, plugin: PluginSpec) -> bool:
+    """Whether the plug-in's code is the run's, but for comments and layout."""
+    assert plugin.code
+    if copy := list_copies(folder.path).get(plugin.name):
+        return copy.digest == plugin.code.digest
+    if not plugin.code.modules:  # A library counts by its name.
+        target = folder.read_config().targets.get(plugin.name, "")
+        return target.rpartition(":")[0] == plugin.source
+    return migrate.has_trained(folder.path, plugin)
+
+
+def stored_code(folder: RunFolder, name: str, source: str) -> PluginCode:
+    """The run's copy, which needs the user's trust."""
+    announce(name, str(folder.path / "plugins"))
+    if copy := list_copies(folder.path).get(name):
+        return read_copy(folder.path, name, copy)
+    return migrate.code_of_copy(folder.path, name, source)

@@ -1,5 +1,6 @@
 """Which code and libraries a run used."""
 
+import ast
 import platform
 import shutil
 import subprocess
@@ -7,8 +8,11 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from satlab.files import PACKAGE, digest
+from satlab.files import PACKAGE, digest, file_sha256
 from satlab.runs.record import Code
+from satlab.spec.modules import library_version
+from satlab.spec.plan import RunPlan
+from satlab.spec.syntax import syntax_digest
 from satlab.version import __version__
 
 COMMIT_FILE = "satlab-commit.txt"  # beside a copy of the package that queued jobs run
@@ -25,13 +29,57 @@ LIBRARIES = (
 )
 
 
+# The code between a run's definition and its losses. What prepares the tokens or solves the model
+# is not listed, since the definition holds what that comes to.
+TRAINING_CODE = (
+    "model", "kernels", "training", "data/batches", "data/corpus", "data/facts", "data/prefetch",
+    "data/shards", "data/shuffle", "evaluation/loss", "interop/weights", "runtime/checkpoints",
+    "runtime/hardware", "runtime/world", "spec/model", "spec/roles", "spec/schedules",
+)  # fmt: skip
+DISTILLING_CODE = ("distill/models", "distill/training", "distill/pairs/batches")
+# These lie among it, and only check, count or report.
+ONLY_WATCHING = (
+    "model/census", "model/costing", "kernels/check", "kernels/experts",
+    "training/active_run", "training/callbacks", "training/coordinates", "training/run",
+    "training/coordinates_report", "training/gate_watch", "training/groups", "training/speed",
+    "training/kernel_choice", "training/optimizer_check", "training/peak_flops", "training/start",
+    "training/preflight", "training/progress", "training/step_log", "training/wandb_log",
+    "training/wandb_sync",
+)  # fmt: skip
+
+
 @cache
-def current_code() -> Code:
-    sources = {
-        path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8")
-        for path in PACKAGE.rglob("*.py")
-    }
+def current_code(command: str = "train") -> Code:
+    """Its hash covers only what can change the result of that command's runs."""
+    wanted = TRAINING_CODE if command == "train" else TRAINING_CODE + DISTILLING_CODE
+    sources = {}
+    for path in PACKAGE.rglob("*.py"):
+        name = path.relative_to(PACKAGE).with_suffix("").as_posix()
+        if any(f"{name}/".startswith(f"{own}/") for own in wanted) and name not in ONLY_WATCHING:
+            sources[name] = syntax_digest(path.read_text(encoding="utf-8"), _is_message)
     return Code(version=__version__, commit=_commit(PACKAGE.parent), source_sha256=digest(sources))
+
+
+@cache
+def package_digest() -> str:
+    """A hash of all of satlab's code, for the results of its checks."""
+    return digest(sorted(file_sha256(path) for path in PACKAGE.rglob("*.py")))
+
+
+def _is_message(node: ast.AST) -> bool:
+    is_logged = (
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Attribute)
+        and (getattr(node.func.value, "id", None) == "log")
+    )
+    return is_logged or isinstance(node, ast.Raise)
+
+
+def plugin_libraries(plan: RunPlan) -> dict[str, str]:
+    """The version of each installed library that the arm's plug-ins import."""
+    of_arm = (plugin for plugin in plan.all_plugins if not plugin.is_callback)
+    names = {name for plugin in of_arm if plugin.code for name in plugin.code.libraries}
+    return {name: library_version(name) for name in sorted(names)}
 
 
 def library_versions() -> dict[str, str]:

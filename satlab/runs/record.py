@@ -1,6 +1,5 @@
 """The content of run.json."""
 
-from collections.abc import Container
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, field_validator
@@ -8,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from satlab.spec.config import Precision
 from satlab.spec.model import ModelSpec
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 
 Status = Literal["running", "finished", "interrupted", "diverged", "failed"]
 
@@ -52,7 +51,7 @@ class SpecialTokens(BaseModel):
 class AuditRecord(BaseModel):
     """The checks of an arm's parts, on a small copy of its model, before it was trained."""
 
-    outcome: Literal["passed", "failed", "skipped"]
+    outcome: Literal["passed", "failed", "skipped", "partial"]
     checks: list[str] = []  # those that passed
     layers: int | None = None  # of the copy
     d_model: int | None = None
@@ -66,6 +65,7 @@ class BaseRecord(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     format: int = RUN_FORMAT
+    command: Literal["train", "distill"] = "train"
     status: Status
     reason: str | None = None  # why it diverged or failed
     arm: str
@@ -88,10 +88,6 @@ class BaseRecord(BaseModel):
     executions: list[dict[str, Any]] = []  # each micro-batch and the like that it has run with
     extended_from: Parent | None = None
     definition: dict[str, Any]  # what `arm_hash` is the hash of
-
-    @property
-    def command(self) -> str:
-        return command_of(dict(self))
 
     @property
     def is_done(self) -> bool:
@@ -118,36 +114,34 @@ class BaseRecord(BaseModel):
 AnyRecord = TypeVar("AnyRecord", bound=BaseRecord)
 
 
-def command_of(stored: Container[str]) -> str:
-    """The command that wrote a record with these fields. Format 1 does not name it."""
-    return "distill" if "stage" in stored else "train"
-
-
 class RunRecord(BaseRecord):
     """The record of a language model."""
 
     params_non_embedding: int
-    params_active: int | None = None  # those that one token uses; the first release lacks it
+    params_active: int  # those that one token uses
     flops_per_token: int
     flops_per_token_causal: int
+    causal_flops: bool  # which of the two counts it goes by
     match: dict[str, Any]  # reference, measure and mismatch
     val_bits_per_byte: float | None = None
-    val_stretches: list[Stretches] = []  # of the final loss; the first release lacks them
+    val_stretches: list[Stretches] = []  # of the final loss
     val_fingerprint: str
     val_text_fingerprint: str | None = None  # the same under any tokenizer
-    tokenizer_sha256: str | None = None  # The first release lacks it.
+    tokenizer_sha256: str | None = None
     data_sources: dict[str, DataSource]
     special_tokens: SpecialTokens | None = None  # of the pretrained model that it began as
     kernels: dict[str, list[str]] = {}  # by mixer, all that have trained it
-    audit: AuditRecord | None = None  # the first release did not record it
+    audit: AuditRecord | None = None
+    plugin_libraries: dict[str, list[str]] = {}  # those that plug-ins import, with every version
 
     @property
-    def params_used(self) -> int:
-        return self.params_active or self.params
+    def counted_flops(self) -> int:
+        """For each token."""
+        return self.flops_per_token_causal if self.causal_flops else self.flops_per_token
 
     @property
-    def params_used_non_embedding(self) -> int:
-        return self.params_non_embedding - (self.params - self.params_used)
+    def params_active_non_embedding(self) -> int:
+        return self.params_non_embedding - (self.params - self.params_active)
 
     def finish(self, last_metrics: dict[str, Any]) -> None:
         self.val_bits_per_byte = last_metrics["val_bits_per_byte"]

@@ -1,10 +1,13 @@
 """A study's folder, and its runs."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from satlab.errors import SatlabError, suggest
 from satlab.runs.folder import RECORD_FILE, RUN_NAME, RunFolder
+from satlab.runs.record import RunRecord
 
 
 def study_path(runs_dir: str, study: str) -> Path:
@@ -28,6 +31,14 @@ def list_runs(study: Path, may_be_empty: bool = False) -> list[RunFolder]:
     if not runs and not may_be_empty:
         raise SatlabError(f"{study} holds no runs. Train some with study={study.name}.")
     return runs
+
+
+def runs_and_trials(study: Path) -> Iterator[tuple[RunFolder, RunRecord]]:
+    """The study's language models, as far as their records can be read."""
+    for pattern in ("[!.]*", "*-tuning/[!.]*"):
+        for path in sorted(study.glob(f"{pattern}/{RECORD_FILE}")):
+            with suppress(SatlabError):  # Whatever needs that run says what is wrong with it.
+                yield RunFolder(path.parent), RunFolder(path.parent).read_record()
 
 
 def study_command(study: Path) -> str:

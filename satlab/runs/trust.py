@@ -1,71 +1,64 @@
-"""Opening a study runs none of the code that came with it, unless the user says so."""
+"""A stored config may come from anyone, so it runs only the code that is allowed here.
 
-import sys
-from collections.abc import Iterator
-from importlib.machinery import PathFinder
+That is satlab's own parts, torch's optimisers, and what the user has named in a command.
+"""
+
+from contextlib import suppress
 from pathlib import Path
 
+from platformdirs import user_state_path
+
 from satlab.errors import SatlabError
+from satlab.files import digest
 from satlab.log import ON_STDERR, log
-
-STUDY_MARKS = (".locks", ".begun", "study.json")
-
-
-def folders_of_study(run: Path) -> list[Path]:
-    """Where code may have come with this run: beside it, and in any study that holds it."""
-    folders = []
-    for path in (run.absolute(), run.resolve()):
-        folders += [path.parent.resolve(), *studies_around(path)]
-    return folders
+from satlab.spec.model import PluginSpec
+from satlab.spec.modules import find_module
+from satlab.spec.plugins import load_target
 
 
-def studies_around(path: Path) -> list[Path]:
-    above = path.resolve().parents
-    return [one for one in above if _is_study(one)]
+def remember(target: str) -> None:
+    """Note that the user has named this plug-in, so that their own runs need no flag."""
+    if mark := _mark_of(target):
+        with suppress(OSError):  # With a read-only home, stored runs need trust_plugins.
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
 
-def _is_study(folder: Path) -> bool:
-    """Hidden files are often lost on the way, so a run marks one too."""
-    is_marked = any((folder / mark).exists() for mark in STUDY_MARKS)
-    return is_marked or any(folder.glob("*-seed*/run.json"))
+def is_allowed(name: str, target: str) -> bool:
+    """Nothing is imported to find out, except satlab's model and torch's optimisers."""
+    if (mark := _mark_of(target)) and mark.is_file():
+        return True
+    source, _, class_name = target.rpartition(":")
+    is_optimiser = name == "optim.target" and f"{source}.".startswith("torch.optim.")
+    is_part = "." not in name and f"{source}.".startswith("satlab.model.")
+    if source.endswith(".py") or not (is_optimiser or is_part):
+        return False
+    found = load_target(PluginSpec(name=name, class_name=class_name, source=source))
+    bases = {base.__name__ for base in getattr(found, "__mro__", ())}
+    return ("Optimizer" if is_optimiser else "Part") in bases
 
 
-def lies_in(source: str, folders: list[Path]) -> bool:
-    """Whether a .py file or a module is in one of them. Nothing is imported to find out."""
-    places = [Path(source).expanduser()] if source.endswith(".py") else list(_places_of(source))
-    # A link in the study is the study's choice too, wherever it leads.
-    named = (one.resolve() for place in places for one in (place, *place.absolute().parents))
-    return any(place.is_relative_to(folder) for place in named for folder in folders)
-
-
-def _places_of(module: str) -> Iterator[Path]:
-    """The file of the module, and those of the packages above it."""
-    search = sys.path
-    for name in module.split("."):
-        if not name or (found := PathFinder.find_spec(name, search)) is None:
-            return
-        if found.origin:
-            yield Path(found.origin)
-        search = [str(Path(place or ".", name)) for place in search]
-
-
-def vet(name: str, source: str, study: list[Path], is_trusted: bool) -> None:
-    """Call it before a stored run's plug-in is read or imported."""
-    if not is_trusted and lies_in(source, study):
-        raise SatlabError(
-            f"The plug-in {name} is {source}, which lies in the study and may have come with it. "
-            "Read it, and add trust_plugins=true to run it."
-        )
-    if not is_trusted and is_pythons_own(source):
-        raise SatlabError(
-            f"The plug-in {name} names Python's own module {source}, through which a stored "
-            "config could run any command. If you meant that, add trust_plugins=true."
-        )
-
-
-def is_pythons_own(source: str) -> bool:
-    return not source.endswith(".py") and source.partition(".")[0] in sys.stdlib_module_names
+def refusal(name: str, target: str, config: Path) -> SatlabError:
+    return SatlabError(
+        f"{config} would run {target} as the plug-in {name}. No command of yours has named that "
+        "code, and it may have come with the study. Read it, and add trust_plugins=true to run it."
+    )
 
 
 def announce(name: str, source: str) -> None:
     log.info(f"Loading the plug-in {name} from {source}.", extra=ON_STDERR)
+
+
+def file_of(target: str) -> Path | None:
+    source = target.rpartition(":")[0]
+    if source.endswith(".py"):
+        return Path(source).expanduser().resolve()
+    spec = dict(find_module(source)).get(source)
+    return Path(spec.origin).resolve() if spec and spec.origin else None
+
+
+def _mark_of(target: str) -> Path | None:
+    """A module counts by its file, since a study may bring another of the same name."""
+    if (file := file_of(target)) is None:
+        return None
+    return user_state_path("satlab") / "named" / digest([str(file), target.rpartition(":")[2]])

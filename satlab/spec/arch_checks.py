@@ -4,9 +4,16 @@ from collections.abc import Iterator
 
 from satlab.errors import SatlabError
 from satlab.spec.config import Arch
-from satlab.spec.model import BUILT_IN, MIXER_OPTIONS, YIELDING, Axis
+from satlab.spec.model import BUILT_IN, MIXER_OPTIONS, Axis
 from satlab.spec.plugins import load_class
-from satlab.spec.shape import has_values, mixer_options, plugin_specs
+from satlab.spec.shape import (
+    NO_PART,
+    has_values,
+    is_plugin,
+    mixer_options,
+    part_plugin,
+    uses_built_in,
+)
 
 Faults = Iterator[str]
 AXES: dict[Axis, tuple[str, str]] = {  # each one's key, and its name in words
@@ -25,8 +32,6 @@ def name_faults(arch: Arch) -> Faults:
         for name in names:
             if name not in (known := (*BUILT_IN[axis], *arch.plugins)):
                 yield f"{key}: there is no {noun} called {name}. Known: {', '.join(known)}."
-            elif name in arch.plugins and name in BUILT_IN[axis] and name not in YIELDING:
-                yield f"arch.plugins.{name} has the name of a built-in {noun}. Rename it."
             elif name in arch.plugins:
                 yield from _plugin_faults(arch, axis, name)
     yield from _set_faults(arch)
@@ -34,12 +39,15 @@ def name_faults(arch: Arch) -> Faults:
 
 def _plugin_faults(arch: Arch, axis: Axis, name: str) -> Faults:
     try:
-        found = load_class(plugin_specs(arch, [name])[0]).axis
+        found = load_class(part_plugin(arch, name)).axis
     except SatlabError as error:
         yield from error.faults
         return
-    if found != axis:
-        yield f"{AXES[axis][0]}: the plug-in {name} is a {AXES[found][1]}. Use {AXES[found][0]}."
+    key, noun = AXES[axis]
+    if found == axis and name in NO_PART and name in BUILT_IN[axis]:
+        yield f"{key}={name} means no {noun} at all, so it cannot name a plug-in. Rename it."
+    elif found != axis and (name not in BUILT_IN[axis] or name not in arch.parts[found]):
+        yield f"{key}: the plug-in {name} is a {AXES[found][1]}. Use {AXES[found][0]}."
 
 
 def _set_faults(arch: Arch) -> Faults:
@@ -62,7 +70,7 @@ def _set_faults(arch: Arch) -> Faults:
 
 def combination_faults(arch: Arch) -> Faults:
     moe = arch.moe
-    if arch.uses_built_in("ffn", "moe"):
+    if uses_built_in(arch, "ffn", "moe"):
         if moe.top_k > moe.experts:
             yield f"arch.moe.top_k={moe.top_k} is more than arch.moe.experts={moe.experts}."
         elif moe.top_k == 1 and moe.normalise:
@@ -70,12 +78,12 @@ def combination_faults(arch: Arch) -> Faults:
                 "With arch.moe.top_k=1, a normalised weight is always 1, so the router could not "
                 "learn. Set arch.moe.normalise=false, or choose two experts."
             )
-    if arch.uses_built_in("stream", "attnres") and arch.residual != "plain":
+    if uses_built_in(arch, "stream", "attnres") and arch.residual != "plain":
         yield (
             f"arch.stream=attnres has no running sum for arch.residual={arch.residual} to act on. "
             "Use arch.residual=plain."
         )
-    if arch.uses_built_in("stream", "muddformer"):
+    if uses_built_in(arch, "stream", "muddformer"):
         for mixer in arch.parts["mixer"]:
             if not _has_separate_inputs(arch, mixer):
                 yield (
@@ -85,9 +93,9 @@ def combination_faults(arch: Arch) -> Faults:
 
 
 def _has_separate_inputs(arch: Arch, mixer: str) -> bool:
-    if arch.uses_built_in("mixer", mixer):
+    if uses_built_in(arch, "mixer", mixer):
         return mixer not in ("mamba2", "gated_delta")
-    return bool(load_class(plugin_specs(arch, [mixer])[0]).has_separate_inputs)
+    return bool(load_class(part_plugin(arch, mixer)).has_separate_inputs)
 
 
 def depth_faults(arch: Arch, layers: int, key: str) -> Faults:
@@ -107,7 +115,7 @@ def depth_faults(arch: Arch, layers: int, key: str) -> Faults:
                 f"arch.values={arch.values} reads the first layer's values, and its mixer {first} "
                 "has none. Put another mixer first, or use arch.values=none."
             )
-        elif arch.uses_built_in("values", "pool") and not all(
+        elif uses_built_in(arch, "values", "pool") and not all(
             has_values(arch, mixer) for mixer in later[: arch.pool.layers - 1]
         ):
             yield (
@@ -139,6 +147,7 @@ def retrofit_faults(arch: Arch) -> Faults:
         "norm": arch.norm != "rms",
         "sandwich_norm": arch.sandwich_norm,
         "scale_embedding": arch.scale_embedding,
+        "plugins": any(is_plugin(arch, axis, own[0]) for axis, own in arch.parts.items() if own),
     }
     if keys := [f"arch.{key}" for key, is_changed in changes.items() if is_changed]:
         yield (
@@ -154,7 +163,8 @@ def retrofit_faults(arch: Arch) -> Faults:
 
 def head_faults(arch: Arch, d_model: int, heads: int) -> Faults:
     for mixer in {"differential", "hybrid"} & set(arch.kept_mixers):
-        if d_model % (2 * heads) == 0 and d_model % (4 * heads):
+        is_odd = d_model % (2 * heads) == 0 and d_model % (4 * heads)
+        if is_odd and uses_built_in(arch, "mixer", mixer):
             yield (
                 f"{mixer} halves each head, and RoPE pairs each half, so the head size must be a "
                 f"multiple of 4. size.d_model={d_model} and size.heads={heads} give "

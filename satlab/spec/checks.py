@@ -1,7 +1,7 @@
 """Validation that reports every fault of a config at once."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -26,7 +26,10 @@ Rule = Callable[..., Faults]
 _RULES: list[tuple[tuple[str, ...], Rule]] = []
 
 
-def validate(raw: Mapping[str, Any], schema: type[AnyConfig]) -> AnyConfig:
+def validate(
+    raw: Mapping[str, Any], schema: type[AnyConfig], only: Collection[str] | None = None
+) -> AnyConfig:
+    """`only` limits the rules to those that concern these keys."""
     config, faults, bad_keys = None, [], []
     try:
         config = schema.model_validate(raw)
@@ -36,6 +39,8 @@ def validate(raw: Mapping[str, Any], schema: type[AnyConfig]) -> AnyConfig:
     for keys, check in _RULES:
         is_general = all(key.partition(".")[0] in BaseConfig.model_fields for key in keys)
         applies = is_general or schema is RunConfig
+        if only is not None:
+            applies = any(_overlap(key, own) for key in keys for own in only)
         if applies and not any(_overlap(key, bad) for key in keys for bad in bad_keys):
             faults += check(*(reduce(_child, key.split("."), raw) for key in keys))
     if faults or config is None:

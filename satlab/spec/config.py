@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from satlab.spec.model import BUILT_IN, SECTIONS, YIELDING, ArchOptions, Axis, GateSpec, RopeStretch
+from satlab.spec.model import SECTIONS, ArchOptions, Axis, GateSpec, RopeStretch
 from satlab.spec.placement import Placement, place
 
 BYTE_TOKENS = 256
@@ -178,11 +178,6 @@ class Arch(_keys_of(ArchOptions)):  # type: ignore[misc]
             "stream": () if self.stream == "plain" else (self.stream,),
         }
 
-    def uses_built_in(self, axis: Axis, name: str) -> bool:
-        """Whether it uses satlab's own part of that name, and no plug-in in its place."""
-        is_replaced = name in YIELDING and name in self.plugins
-        return name in self.parts[axis] and name in BUILT_IN[axis] and not is_replaced
-
     def stack(self, layers: int) -> list[str]:
         """The name of each layer's mixer."""
         return place(self.kept_mixers, self.placement, layers, self.placement_seed)
@@ -257,7 +252,6 @@ class Source(Section):
     separator: Text | None = None
     quotes: StrictBool | None = None
     dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
-    rules: Literal[1, 2] = 1  # by which release's rules its files are found and read
     max_tokens: Count | None = None
     val_tokens: Annotated[Whole, Field(gt=1)] | None = None
 
@@ -297,14 +291,14 @@ class Data(Source):
         if self.test_path:
             like = self.text_sources[0] if self.text_sources else self
             found.append(like.model_copy(update={"test_path": self.test_path}))
-        return [one.model_copy(update={"rules": self.rules}) for one in found]
+        return found
 
     def resolved_sources(self) -> dict[str, Source]:
         """The sources by name, each with its share of the limits that a mixture sets."""
         resolved, keys = {}, set(Source.model_fields)
         for name, weight in self.weights.items():
             own = self.sources.get(name, self).model_dump(include=keys)
-            own["test_path"], own["rules"] = own["test_path"] or self.test_path, self.rules
+            own["test_path"] = own["test_path"] or self.test_path
             if self.max_tokens and not own["max_tokens"]:
                 own["max_tokens"] = math.ceil(self.max_tokens * weight)
             if self.val_tokens and not own["val_tokens"]:
@@ -455,12 +449,20 @@ class RunConfig(BaseConfig):
     pretrained: Text | None = None
     imported: Imported | None = None
     audit: StrictBool = True
-    plugin_rules: Literal[1, 2] = 1
     extend: Text | None = None  # the folder of the run whose first steps this one takes over
 
     @property
     def label(self) -> str:
         return self.arm or self.arch.name
+
+    @property
+    def targets(self) -> dict[str, str]:
+        """Each plug-in's target, by the name that it has in a plan and in a run's folder."""
+        sections = {"optim": self.optim, "schedule": self.schedule, "objective": self.objective}
+        callbacks = {f"callbacks.{name}": section for name, section in self.callbacks.items()}
+        named = {f"{key}.target": section for key, section in (sections | callbacks).items()}
+        named |= self.arch.plugins
+        return {name: section.target for name, section in named.items() if section.target}
 
     @property
     def batch_sequences(self) -> int:

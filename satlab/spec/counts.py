@@ -34,7 +34,8 @@ class Counts:
 
     @property
     def flops_per_token(self) -> int:
-        """The FLOPs of the forward and backward pass. The embedding counts once, as the head."""
+        """The FLOPs of the forward and backward pass, as papers count them: with the half of
+        attention that the causal mask hides. The embedding counts once, as the head."""
         return 6 * self.embedding + self.body.flops + self.objective.flops
 
     @property
@@ -42,13 +43,16 @@ class Counts:
         """The same without the work that the causal mask spares."""
         return self.flops_per_token - self.body.masked_work - self.objective.masked_work
 
+    def flops(self, is_causal: bool) -> int:
+        return self.flops_per_token_causal if is_causal else self.flops_per_token
+
 
 def count(
     spec: ModelSpec, seq_len: int, assume_alike: bool = False, objective: PluginSpec | None = None
 ) -> Counts:
     """`assume_alike` counts equal layers once, which is quicker but misses a plug-in whose size
     depends on its depth."""
-    has_pool = any(layer.values == "pool" for layer in spec.layers)  # which grows with depth
+    has_pool = spec.uses_built_in("values", "pool")  # which grows with depth
     if (assume_alike or not spec.plugins) and not has_pool:
         groups = [(spec.layers.index(layer), n) for layer, n in Counter(spec.layers).items()]
     else:
@@ -58,13 +62,13 @@ def count(
     for index, repeats in groups:
         body += _layer_cost(spec, index, seq_len) * repeats
     embedding = spec.vocab_size * spec.d_model
-    added = _plugin_cost(objective, spec, seq_len) if objective else Cost()
+    added = _plugin_cost(objective, seq_len, spec) if objective else Cost()
     return Counts(embedding, body, stream, 0 if spec.tied_head else embedding, added)
 
 
 def _stream_cost(spec: ModelSpec, seq_len: int) -> Cost:
     if plugin := spec.plugin("stream", spec.stream):
-        return _plugin_cost(plugin, spec, seq_len)
+        return _plugin_cost(plugin, seq_len, spec)
     return STREAM_COSTS[spec.stream](spec)
 
 
@@ -88,7 +92,7 @@ def _layer_cost(spec: ModelSpec, index: int, seq_len: int) -> Cost:
             return COSTS[axis][name](spec, layer, seq_len) * repeats
         if axis == "ffn":
             return _feed_forward_cost(plugin, spec, index, seq_len)
-        return _plugin_cost(plugin, spec, index, seq_len)
+        return _plugin_cost(plugin, seq_len, spec, index)
 
     norms = Cost(vectors=spec.d_model * (2 if spec.sandwich_norm else 1))
     sublayers = 1 if layer.ffn == "none" else 2
@@ -103,8 +107,8 @@ def _layer_cost(spec: ModelSpec, index: int, seq_len: int) -> Cost:
 @lru_cache(maxsize=4096)
 def _feed_forward_cost(plugin: PluginSpec, spec: ModelSpec, index: int, seq_len: int) -> Cost:
     """A plug-in may hold experts without saying so. A token pays only for those it uses."""
-    cost = _plugin_cost(plugin, spec, index, seq_len)
-    if cost.inactive or plugin.rules < 2:
+    cost = _plugin_cost(plugin, seq_len, spec, index)
+    if cost.inactive:
         return cost
     inactive = load_target(plugin).count_unused(plugin, spec, index)
     is_charged = cost.flops >= 6 * (cost.params - inactive / 2)
@@ -113,10 +117,20 @@ def _feed_forward_cost(plugin: PluginSpec, spec: ModelSpec, index: int, seq_len:
 
 
 @lru_cache(maxsize=4096)
-def _plugin_cost(plugin: PluginSpec, *arguments: object) -> Cost:
+def _plugin_cost(plugin: PluginSpec, seq_len: int, *place: object) -> Cost:
+    """`place` is the model's spec, and the layer's number for a part of a layer."""
     remedy = "If it only fails on the meta device, declare its counts in a `count` method."
-    with blamed_on(plugin, "could not be counted", remedy):
-        cost = load_target(plugin).count(*arguments, **plugin.options)
-        if not isinstance(cost, Cost):
-            raise TypeError("`count` must return a satlab.model.Cost")
-    return cost
+
+    def cost_at(length: int) -> Cost:
+        with blamed_on(plugin, "could not be counted", remedy):
+            cost = load_target(plugin).count(*place, length, **plugin.options)
+            if not isinstance(cost, Cost):
+                raise TypeError("`count` must return a satlab.model.Cost")
+        return cost
+
+    cost = cost_at(seq_len)
+    if cost.masked_work or not cost.work:
+        return cost
+    # The average token has half the context behind it. A short context may be padded, though.
+    spared = cost.work - cost_at(max(1, seq_len // 2)).work
+    return replace(cost, masked_work=max(0, spared))

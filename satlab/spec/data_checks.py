@@ -17,7 +17,7 @@ OWN_OPTIONS = {
     "files": {"path", "val_path", "format", "encoding", "separator", "quotes", *_COLUMNS},
     "tokens": {"path", "val_path", "dtype"},
 }
-SHARED_OPTIONS = {"name", "max_tokens", "val_tokens", "test_path", "weight", "workers", "rules"}
+SHARED_OPTIONS = {"name", "max_tokens", "val_tokens", "test_path", "weight", "workers"}
 PATH_MEANINGS = {
     "hf": "a Hub data set, such as PleIAs/SYNTH, or a folder laid out like one",
     "fineweb_edu": "HuggingFaceFW/fineweb-edu, or a copy of it",

@@ -28,12 +28,11 @@ RESOLVED_INTO = {
         *within("size", "d_model layers heads kv_heads d_ff preset"),
         *within("match", "name reference vary pin tolerance count count_embedding causal_flops"),
         *within("param", "name base"),
-        "plugin_rules",
     },
     "data": {
         *within("data", "name sources path val_path subset split val_split revision column"),
         *within("data", "template group_by format encoding separator quotes dtype"),
-        *within("data", "max_tokens val_tokens test_path rules"),
+        *within("data", "max_tokens val_tokens test_path"),
         *within("tokenizer", "name vocab_size path revision separator"),
     },
     "pretrained": {"pretrained", "imported"},

@@ -9,7 +9,7 @@ from satlab.errors import SatlabError
 from satlab.spec.config import Arch, Knob, RunConfig
 from satlab.spec.counts import count
 from satlab.spec.model import ModelSpec, PluginSpec
-from satlab.spec.shape import Shape, model_spec, reallocates
+from satlab.spec.shape import Shape, model_spec, reallocates, uses_built_in
 
 DEFAULT_KNOBS: tuple[Knob, ...] = ("layers", "ffn", "width")
 SAME_DEPTH_KNOBS: tuple[Knob, ...] = ("ffn", "width")
@@ -17,6 +17,7 @@ MAX_LAYERS = 1024
 MAX_FFN_RATIO = 1024
 LEAST_EXPERT_WIDTH = 8
 FFN_MULTIPLES = (64, 32, 16, 8, 1)
+FLOPS_MEASURES = {True: "FLOPs per token", False: "FLOPs per token with the masked half"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class _Solver:
         self.assume_alike = assume_alike
         if config.match.name == "flops":
             self.objective = objective
-        self.has_experts = config.arch.uses_built_in("ffn", "moe")
+        self.has_experts = uses_built_in(config.arch, "ffn", "moe")
         keeps_depth = config.arch.is_mixer_stack or self.has_experts or config.arch.parts["stream"]
         default = SAME_DEPTH_KNOBS if keeps_depth else DEFAULT_KNOBS
         self.vary = default if config.match.vary is None else config.match.vary
@@ -67,24 +68,15 @@ class _Solver:
 
     def model(self, arch: Arch, shape: Shape) -> ModelSpec:
         config = self.config
-        return model_spec(
-            arch,
-            shape,
-            config.tokenizer.vocab_size,
-            config.seq_len,
-            config.imported,
-            config.plugin_rules,
-        )
+        return model_spec(arch, shape, config.tokenizer.vocab_size, config.seq_len, config.imported)
 
     def measure(self, model: ModelSpec) -> tuple[str, int]:
         options = self.config.match
         counts = count(model, self.config.seq_len, self.assume_alike, self.objective)
         if options.name == "depth":
             return "layers", len(model.layers)
-        if options.name == "flops" and options.causal_flops:
-            return "causal FLOPs per token", counts.flops_per_token_causal
         if options.name == "flops":
-            return "FLOPs per token", counts.flops_per_token
+            return FLOPS_MEASURES[options.causal_flops], counts.flops(options.causal_flops)
         name, params = "non-embedding parameters", counts.params_non_embedding
         if options.count_embedding:
             name, params = "parameters", counts.params
@@ -179,7 +171,7 @@ class _Solver:
             return self.mismatch(replace(shape, d_ff=d_ff))
 
         arch = self.config.arch
-        if (arch.ffn == "swiglu" or self.has_experts) and not reallocates(arch):  # linear in d_ff
+        if uses_built_in(arch, "ffn", arch.ffn) and not reallocates(arch):  # linear in d_ff
             gap = mismatch_at(shape.d_ff)
             return shape.d_ff - gap / (mismatch_at(shape.d_ff + 1) - gap)
         allowed = range(self.least_ffn(shape), MAX_FFN_RATIO * shape.d_model)

@@ -32,8 +32,6 @@ BUILT_IN: dict[Axis, tuple[str, ...]] = {
     "residual": ("plain", "gated", "rezero", "none"),
     "stream": ("plain", "denseformer", "hyper", "mhc", "muddformer", "attnres"),
 }
-# The first release left these names to plug-ins, so a plug-in that has one still wins.
-YIELDING = {"gated_delta", "moe", "pool", "denseformer", "hyper", "mhc", "muddformer", "attnres"}
 # The fields of `ModelSpec` that other parts alone need.
 PART_OPTIONS: dict[tuple[Axis, str], tuple[str, ...]] = {
     ("ffn", "moe"): ("moe",),
@@ -41,8 +39,6 @@ PART_OPTIONS: dict[tuple[Axis, str], tuple[str, ...]] = {
     ("values", "pool"): ("gate", "pool"),
     **{("stream", name): (name,) for name in BUILT_IN["stream"][1:]},
 }
-# Rules 1 overwrote a plug-in's own initial values, and charged it for experts that it masks.
-PLUGIN_RULES = 2
 
 UNSCORED = -100  # a target that the loss leaves out
 # The loss works in chunks. Small ones stay in a CPU's cache, and a GPU needs large ones.
@@ -139,6 +135,28 @@ class RopeStretch:
     fast_turns: float
 
 
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    text: str
+    # If it has changed since this process began, Python may have imported an older text.
+    is_recent: bool = field(default=False, compare=False)
+
+    @property
+    def is_package(self) -> bool:
+        return self.path.endswith("/__init__.py")
+
+
+@dataclass(frozen=True)
+class PluginCode:
+    """A plug-in runs from these texts, in any process, so a later edit cannot reach a job."""
+
+    entry: str  # the module that has the class or function
+    digest: str | None  # None for torch's own classes, which count by their name
+    modules: dict[str, SourceFile]  # the local ones, by name; none if the entry is a library's
+    libraries: tuple[str, ...]  # the installed ones that they import
+
+
 @dataclass(frozen=True, kw_only=True)
 class PluginSpec:
     """A class or function from outside satlab, and the name by which the config refers to it."""
@@ -147,10 +165,16 @@ class PluginSpec:
     class_name: str
     # A module or a .py file. Where code lives is not part of an arm, so this is not stored.
     source: str = field(default="", metadata={"stored": False})
-    source_sha256: str | None = None
+    source_sha256: str | None = None  # stands for the code in the arm's hash
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     sets_own_values: bool = False  # of parameters that satlab would otherwise initialise
-    rules: int = field(default=PLUGIN_RULES, metadata={"stored": False})
+    axis: Axis | None = None  # only where the model has a built-in part of the same name too
+    code: PluginCode | None = field(default=None, hash=False, metadata={"stored": False})
+
+    @property
+    def is_callback(self) -> bool:
+        """A callback may only watch, so it is no part of an arm."""
+        return self.name.startswith("callbacks.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,7 +257,8 @@ class ModelSpec(ArchOptions):
         if not self.layers or self.layers[0].values != "none":
             raise ValueError("A model needs a first layer, and that layer has values='none'.")
         for mixer in self.mixers:
-            if missing := [key for key in MIXER_OPTIONS.get(mixer, ()) if not getattr(self, key)]:
+            needed = MIXER_OPTIONS.get(mixer, ()) if self.uses_built_in("mixer", mixer) else ()
+            if missing := [key for key in needed if not getattr(self, key)]:
                 raise ValueError(f"The mixer {mixer} needs {' and '.join(missing)}.")
 
     @property
@@ -286,12 +311,18 @@ class ModelSpec(ArchOptions):
     @property
     def has_experts(self) -> bool:
         """Whether its feed-forward is the built-in mixture of experts."""
-        return any(layer.ffn == "moe" for layer in self.layers) and not self.plugin("ffn", "moe")
+        return self.uses_built_in("ffn", "moe")
+
+    def uses_built_in(self, axis: Axis, name: str) -> bool:
+        """Whether it uses satlab's own part of that name, and no plug-in in its place."""
+        owners = (self,) if axis in ("residual", "stream") else self.layers
+        is_used = any(getattr(owner, axis) == name for owner in owners)
+        return is_used and name in BUILT_IN[axis] and not self.plugin(axis, name)
 
     def plugin(self, axis: Axis, name: str) -> PluginSpec | None:
-        """The plug-in of that name, or None if the name is built in."""
+        """The plug-in of that name, which wins over a built-in part, or else None."""
         for plugin in self.plugins:
-            if plugin.name == name and (name in YIELDING or name not in BUILT_IN[axis]):
+            if plugin.name == name and plugin.axis in (None, axis):
                 return plugin
         if name in BUILT_IN[axis]:
             return None

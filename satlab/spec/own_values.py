@@ -1,7 +1,6 @@
 """Mark the plug-ins that set their own initial values for satlab's `Linear` or `RMSNorm`.
 
-The first release overwrote those values. The mark is part of the hash, so a run that keeps them is
-a new arm, and every other plug-in keeps its hash.
+The mark is part of the hash, since satlab then keeps those values and does not draw its own.
 """
 
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
-from satlab.spec.model import ModelSpec, PluginSpec
+from satlab.spec.model import Axis, ModelSpec, PluginSpec
 from satlab.spec.narrowing import copies
 from satlab.spec.plugins import blamed_on, load_class
 
@@ -26,7 +25,7 @@ def _sets_own_values(plugin: PluginSpec, spec: ModelSpec) -> bool:
         found = [part.sets_own_values(copy, index, **plugin.options) for index in layers]
         return any(found)
 
-    if plugin.rules < 2 or not (layers := list(_layers(plugin, spec))):
+    if not (layers := list(_layers(plugin, spec))):
         return False
     narrow, wide = copies(spec)
     with suppress(Exception):  # The real width decides whether the fault is the plug-in's.
@@ -39,10 +38,13 @@ def _sets_own_values(plugin: PluginSpec, spec: ModelSpec) -> bool:
 
 def _layers(plugin: PluginSpec, spec: ModelSpec) -> Iterator[int]:
     """The layer of each instance. A plug-in that counts its instances sees a whole model's."""
-    if plugin.name == spec.stream:
+    if spec.plugin("stream", spec.stream) is plugin:
         yield 0
     for index, layer in enumerate(spec.layers):
-        rules = [spec.residual] * (1 if layer.ffn == "none" else 2)
-        for name in (layer.mixer, layer.ffn, layer.values, *rules):
-            if name == plugin.name:
-                yield index
+        parts: list[tuple[Axis, str]] = [
+            ("mixer", layer.mixer),
+            ("ffn", layer.ffn),
+            ("values", layer.values),
+        ]
+        parts += [("residual", spec.residual)] * (1 if layer.ffn == "none" else 2)
+        yield from (index for part in parts if spec.plugin(*part) is plugin)

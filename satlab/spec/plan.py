@@ -1,9 +1,10 @@
 """A config with its model matched and its budget in steps, and the arm that this defines."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 from typing_extensions import TypeVar
 
@@ -11,10 +12,11 @@ from satlab.errors import SatlabError
 from satlab.files import digest
 from satlab.spec.base_shape import scaling_notes, with_base
 from satlab.spec.config import Arch, BaseConfig, Data, Facts, RunConfig
+from satlab.spec.costs import Cost
 from satlab.spec.counts import Counts, count
 from satlab.spec.definition import NOT_DEFINING, RESOLVED_INTO, other_settings
 from satlab.spec.matching import Matched, match
-from satlab.spec.model import PART_OPTIONS, YIELDING, ModelSpec, PluginSpec
+from satlab.spec.model import BUILT_IN, PART_OPTIONS, ModelSpec, PluginSpec
 from satlab.spec.own_values import with_own_values
 from satlab.spec.placement import placement_note
 from satlab.spec.schedules import schedule_function
@@ -60,6 +62,19 @@ class RunPlan(BasePlan):
     def tokens(self) -> int:
         return self.steps * self.config.batch.tokens
 
+    @property
+    def flops_per_token(self) -> int:
+        return self.counts.flops(self.config.match.causal_flops)
+
+    @property
+    def all_plugins(self) -> list[PluginSpec]:
+        return [*self.model.plugins, *self.plugins.values()]
+
+    def with_plugins(self, change: Callable[[PluginSpec], PluginSpec]) -> Self:
+        model = replace(self.model, plugins=tuple(map(change, self.model.plugins)))
+        plugins = {key: change(plugin) for key, plugin in self.plugins.items()}
+        return replace(self, matched=replace(self.matched, model=model), plugins=plugins)
+
     def definition(self, data_fingerprint: str) -> dict[str, Any]:
         config = self.config
         found: dict[str, Any] = {
@@ -103,7 +118,8 @@ class RunPlan(BasePlan):
     def objective_report(self) -> str:
         """What a custom objective adds to training."""
         added = self.counts.objective
-        share = added.flops / (self.counts.flops_per_token - added.flops)
+        without = replace(self.counts, objective=Cost()).flops(self.config.match.causal_flops)
+        share = self.flops_per_token / without - 1
         return (
             f"{self.plugins['objective'].class_name} adds {share:.1%} to the FLOPs per token, "
             f"and {added.params:,} parameters that evaluation drops"
@@ -114,9 +130,10 @@ class RunPlan(BasePlan):
         key = "size.layers" if layers == self.config.size.layers else "match.pin.layers"
         uneven = placement_note(arch.kept_mixers, arch.placement, layers, key)
         notes = [uneven] if uneven else []
-        for plugin in self.model.plugins:
-            if plugin.name in YIELDING:
-                notes.append(f"{plugin.name} is your plug-in here, and not satlab's own part.")
+        for axis, names in arch.parts.items():
+            for name in names:
+                if name in BUILT_IN[axis] and self.model.plugin(axis, name):
+                    notes.append(f"{name} is your plug-in here, and not satlab's own part.")
         if self.counts.body.inactive and not self.model.has_experts:
             notes.append(
                 f"A token leaves {self.counts.body.inactive:,} parameters of {arch.ffn} unused. "
@@ -151,15 +168,15 @@ class RunPlan(BasePlan):
         return notes
 
 
-def make_plan(config: RunConfig, reference_arch: Arch) -> RunPlan:
-    plugins = training_plugins(config)
+def make_plan(config: RunConfig, reference_arch: Arch, trains: bool = True) -> RunPlan:
+    plugins = training_plugins(config, trains=trains)
     matched = match(config, reference_arch, plugins.get("objective"))
     model = with_own_values(matched.model)
     matched = replace(
         matched, model=with_base(model, config, reference_arch, plugins.get("objective"))
     )
     counts = count(matched.model, config.seq_len, objective=plugins.get("objective"))
-    steps = _steps(config, counts)
+    steps = steps_in_budget(config, counts)
     if plugin := plugins.get("schedule"):  # so that a fault at its end shows before the run starts
         factor = schedule_function(config.schedule, plugin)
         for step in (*range(1, steps, max(1, steps // SCHEDULE_SAMPLES)), steps):
@@ -189,14 +206,13 @@ def _limit_fineweb(data: Data, tokens: int) -> Data:
     return data.model_copy(update={"sources": data.sources | sources})
 
 
-def _steps(config: RunConfig, counts: Counts) -> int:
+def steps_in_budget(config: RunConfig, counts: Counts) -> int:
     """The most whole steps that stay within the budget."""
     budget, batch = config.budget, config.batch.tokens
     if budget.steps:
         return budget.steps
     if budget.flops:
-        causal = config.match.causal_flops
-        step = batch * (counts.flops_per_token_causal if causal else counts.flops_per_token)
+        step = batch * counts.flops(config.match.causal_flops)
         if budget.flops < step:
             raise SatlabError(
                 f"budget.flops={budget.flops:g} is less than the {step:.3g} FLOPs of one step. "

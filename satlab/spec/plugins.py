@@ -1,57 +1,87 @@
-"""Find and load the classes and functions that researchers add from outside satlab."""
+"""Load the classes and functions that researchers add from outside satlab."""
 
-import hashlib
 import importlib.util
+import linecache
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from satlab.errors import SatlabError
-from satlab.spec.model import PluginSpec
+from satlab.spec.model import PluginCode, PluginSpec, SourceFile
 
 
-def read_source(source: str) -> str:
-    """The text of a .py file or of a module, as Python reads it."""
-    try:
-        if source.endswith(".py"):
-            return importlib.util.decode_source(Path(source).read_bytes())
-        found = importlib.util.find_spec(source)
-        if found is None or not found.has_location or found.origin is None:
-            raise ImportError("no such module is installed")
-        return importlib.util.decode_source(Path(found.origin).read_bytes())
-    except (OSError, ImportError, SyntaxError, ValueError) as error:
-        raise SatlabError(f"The plug-in source {source} cannot be read: {error}.") from None
+class _Importer(MetaPathFinder, Loader):
+    """Imports local modules from the text that was hashed, whatever their files hold by now."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, SourceFile] = {}
+
+    def serve(self, code: PluginCode) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        if any(self._has_other_code(name, file) for name, file in code.modules.items()):
+            # Any of them may hold on to the old code, so all are imported anew.
+            for name in {*self.files, *code.modules}:
+                package, _, own_name = name.rpartition(".")
+                if sys.modules.pop(name, None) and package in sys.modules:
+                    vars(sys.modules[package]).pop(own_name, None)
+            self.files.clear()
+        self.files.update(code.modules)
+
+    def _has_other_code(self, name: str, file: SourceFile) -> bool:
+        if name in self.files:
+            return self.files[name] != file
+        if name not in sys.modules:
+            return False
+        return file.is_recent or getattr(sys.modules[name], "__file__", None) != file.path
+
+    def find_spec(self, name: str, _path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if target:  # A user who reloads a module wants its file.
+            return None
+        if file := self.files.get(name):
+            folders = [str(Path(file.path).parent)] if file.is_package else None
+            return importlib.util.spec_from_file_location(
+                name, file.path, loader=self, submodule_search_locations=folders
+            )
+        for inner, file in self.files.items():
+            if inner.startswith(f"{name}."):  # a package that has no __init__.py
+                depth = inner.count(".") - name.count(".") - 1 + file.is_package
+                package = ModuleSpec(name, None)
+                package.submodule_search_locations = [str(Path(file.path).parents[depth])]
+                return package
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        file = self.files[module.__name__]
+        # Tracebacks and Triton read a function's source from here.
+        linecache.cache[file.path] = (len(file.text), None, file.text.splitlines(True), file.path)
+        exec(compile(file.text, file.path, "exec", dont_inherit=True), vars(module))
 
 
-def source_digest(source: str) -> str:
-    return hashlib.sha256(read_source(source).encode()).hexdigest()
+IMPORTER = _Importer()
 
 
-@cache
+def import_code(code: PluginCode) -> ModuleType:
+    IMPORTER.serve(code)
+    return importlib.import_module(code.entry)
+
+
 def load_target(plugin: PluginSpec) -> Any:
     """The class or function that the plug-in names."""
     with blamed_on(plugin, "could not be imported"):
-        if plugin.source.endswith(".py"):
-            check_unchanged(plugin)
-            module = _run_file(plugin.source)
-        else:
-            module = _import(plugin)
+        module = import_code(plugin.code) if plugin.code else importlib.import_module(plugin.source)
         found = getattr(module, plugin.class_name, None)
     if not callable(found):
         raise SatlabError(
             f"{plugin.source} has no class or function {plugin.class_name}. Check the target."
         )
     return found
-
-
-def check_unchanged(plugin: PluginSpec) -> None:
-    if plugin.source_sha256 and source_digest(plugin.source) != plugin.source_sha256:
-        raise SatlabError(f"{plugin.source} changed while satlab ran. Run the command again.")
 
 
 def load_class(plugin: PluginSpec) -> Any:
@@ -63,34 +93,6 @@ def load_class(plugin: PluginSpec) -> Any:
             "ValueAccess, Residual or Stream, from satlab.model."
         )
     return found
-
-
-def _import(plugin: PluginSpec) -> ModuleType:
-    """Python keeps a module's old code after an edit, which would then train under the new hash."""
-    module = importlib.import_module(plugin.source)
-    if not (digest := plugin.source_sha256) or not module.__spec__:
-        return module
-    # It is noted on the spec, since reloading a module gives it a new one.
-    if vars(module.__spec__).setdefault("satlab_sha256", digest) != digest:
-        raise SatlabError(
-            f"{plugin.source} was edited after Python imported it. Reload it or restart "
-            "Python, or name it as file.py:Name, which is read afresh."
-        )
-    return module
-
-
-def _run_file(path: str) -> ModuleType:
-    # Named by content and run from the text, so that no stale copy stands in for an edited file.
-    name = f"satlab_plugin_{source_digest(path)[:16]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = path
-        try:
-            exec(compile(read_source(path), path, "exec"), module.__dict__)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
 
 
 @contextmanager

@@ -1,26 +1,29 @@
 """An architecture at a shape gives a model spec."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Self
 
 from satlab.spec.config import Arch, Imported, Size
 from satlab.spec.model import (
+    BUILT_IN,
     MIXER_OPTIONS,
     PART_OPTIONS,
-    PLUGIN_RULES,
     SECTIONS,
     ArchOptions,
+    Axis,
     LayerSpec,
     ModelSpec,
     PluginSpec,
 )
-from satlab.spec.plugins import load_class, source_digest
+from satlab.spec.plugin_code import locate
+from satlab.spec.plugins import load_class
 
 # MUDDFormer rounds each re-allocated d_ff to a multiple of this.
 REALLOCATION_MULTIPLE = 128
+NO_PART = ("none", "plain")  # These say that a model lacks a part, and name none.
 OPTIONAL = set().union(*MIXER_OPTIONS.values(), *PART_OPTIONS.values())
 
 
@@ -61,7 +64,6 @@ def model_spec(
     vocab_size: int,
     seq_len: int,
     imported: Imported | None = None,
-    plugin_rules: int = PLUGIN_RULES,
 ) -> ModelSpec:
     stack, readers = arch.stack(shape.layers), range(1, shape.layers)
     options = {one.name: getattr(arch, one.name) for one in fields(ArchOptions)}
@@ -84,19 +86,18 @@ def model_spec(
         )
         for index, (mixer, d_ff) in enumerate(zip(stack, _ffn_widths(arch, shape), strict=True))
     )
-    used = [*stack, arch.ffn, arch.values, arch.residual, *arch.parts["stream"]]
     return ModelSpec(
         d_model=shape.d_model,
         heads=shape.heads,
         kv_heads=shape.kv_heads,
         layers=layers,
-        plugins=tuple(replace(one, rules=plugin_rules) for one in plugin_specs(arch, used)),
+        plugins=_plugins(arch, stack),
         **options,
     )
 
 
 def reallocates(arch: Arch) -> bool:
-    return arch.uses_built_in("stream", "muddformer") and arch.muddformer.reallocate
+    return uses_built_in(arch, "stream", "muddformer") and arch.muddformer.reallocate
 
 
 def _ffn_widths(arch: Arch, shape: Shape) -> list[int]:
@@ -110,7 +111,7 @@ def _ffn_widths(arch: Arch, shape: Shape) -> list[int]:
 
 def part_options(arch: Arch) -> dict[str, Any]:
     """The sections that its feed-forward, value access and stream use."""
-    used = (keys for part, keys in PART_OPTIONS.items() if arch.uses_built_in(*part))
+    used = (keys for part, keys in PART_OPTIONS.items() if uses_built_in(arch, *part))
     options = {key: _section(arch, key) for keys in used for key in keys}
     if moe := options.get("moe"):
         for key, balance in (("bias_rate", "bias"), ("loss_weight", "loss")):
@@ -125,7 +126,8 @@ def _section(arch: Arch, key: str) -> Any:
 
 def mixer_options(arch: Arch, mixers: Iterable[str], seq_len: int) -> dict[str, Any]:
     """The options that `mixers` use, with the defaults that follow from the context."""
-    used = {key for mixer in set(mixers) for key in MIXER_OPTIONS.get(mixer, ())}
+    built_in = (mixer for mixer in set(mixers) if uses_built_in(arch, "mixer", mixer))
+    used = {key for mixer in built_in for key in MIXER_OPTIONS[mixer]}
     block = arch.block or default_block(seq_len)
     filled_in = {
         "window": arch.window or max(2, seq_len // 8),
@@ -141,23 +143,39 @@ def default_block(seq_len: int) -> int:
     return max(2, 1 << math.isqrt(seq_len).bit_length() - 1)
 
 
-def plugin_specs(arch: Arch, used: Sequence[str]) -> tuple[PluginSpec, ...]:
-    specs = []
-    for name in sorted(arch.plugins.keys() & used):
-        source, _, class_name = arch.plugins[name].target.rpartition(":")
-        specs.append(
-            PluginSpec(
-                name=name,
-                class_name=class_name,
-                source=source,
-                source_sha256=source_digest(source),
-                options=arch.plugins[name].model_dump(mode="json", exclude={"target"}),
-            )
-        )
-    return tuple(specs)
+def part_plugin(arch: Arch, name: str) -> PluginSpec:
+    section = arch.plugins[name]
+    return locate(name, section.target, section.model_dump(mode="json", exclude={"target"}))
+
+
+def is_plugin(arch: Arch, axis: Axis, name: str) -> bool:
+    """A plug-in wins over a built-in part of its name, but only on the axis of its class."""
+    if name not in arch.plugins:
+        return False
+    if name in BUILT_IN[axis]:
+        return name not in NO_PART and load_class(part_plugin(arch, name)).axis == axis
+    return True
+
+
+def uses_built_in(arch: Arch, axis: Axis, name: str) -> bool:
+    return name in arch.parts[axis] and name in BUILT_IN[axis] and not is_plugin(arch, axis, name)
+
+
+def _plugins(arch: Arch, stack: list[str]) -> tuple[PluginSpec, ...]:
+    if not arch.plugins:
+        return ()
+    parts = arch.parts
+    parts["mixer"] = tuple(set(stack))  # A short model may not reach all that are listed.
+    found = []
+    for name in sorted(arch.plugins):
+        axes = [axis for axis, names in parts.items() if name in names]
+        if own := [axis for axis in axes if is_plugin(arch, axis, name)]:
+            is_ambiguous = own != axes or name in NO_PART
+            found.append(replace(part_plugin(arch, name), axis=own[0] if is_ambiguous else None))
+    return tuple(found)
 
 
 def has_values(arch: Arch, mixer: str) -> bool:
-    if arch.uses_built_in("mixer", mixer):
+    if uses_built_in(arch, "mixer", mixer):
         return True
-    return bool(load_class(plugin_specs(arch, [mixer])[0]).has_values)
+    return bool(load_class(part_plugin(arch, mixer)).has_values)

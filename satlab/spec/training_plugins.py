@@ -1,52 +1,42 @@
 """The optimiser, schedule, objective and callbacks that a config takes from outside satlab."""
 
 import inspect
-import sys
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 from satlab.errors import SatlabError
 from satlab.spec.config import RunConfig
 from satlab.spec.model import PluginSpec
-from satlab.spec.plugins import blamed_on, load_target, source_digest
+from satlab.spec.plugin_code import locate
+from satlab.spec.plugins import blamed_on, load_target
 
-# Like the built-in AdamW, their classes stay the same arm after an upgrade. run.json has versions.
-LIBRARIES = ("torch", "lightning")
 # The arguments that satlab passes to each kind, before the config's options.
 ARGUMENTS = {"optim": ("groups",), "schedule": ("step", "steps"), "objective": ("spec",)}
 
+Locate = Callable[[str, str, dict[str, Any]], PluginSpec]  # from a name, a target and options
 
-def training_plugins(config: RunConfig) -> dict[str, PluginSpec]:
-    """The plug-ins by their section of the config, such as `optim` or `callbacks.norm`."""
+
+def training_plugins(
+    config: RunConfig, find: Locate = locate, trains: bool = True
+) -> dict[str, PluginSpec]:
+    """The plug-ins by their section of the config, such as `optim` or `callbacks.norm`.
+
+    A command that does not train needs only the objective, whose FLOPs count.
+    """
     found = {}
     for key, arguments in ARGUMENTS.items():
-        if (section := getattr(config, key)).target:
+        if (section := getattr(config, key)).target and (trains or key == "objective"):
             options = section.model_dump(mode="json")["options"]
-            found[key] = plugin = locate(f"{key}.target", section.target, options)
+            found[key] = plugin = find(f"{key}.target", section.target, options)
             _check_options(plugin, arguments, {"lr": config.optim.lr} if key == "optim" else {})
-    for name, callback in config.callbacks.items():
+    for name, callback in config.callbacks.items() if trains else ():
         options = callback.model_dump(mode="json", exclude={"target"})
         key = f"callbacks.{name}"
-        found[key] = locate(f"{key}.target", callback.target, options)
+        found[key] = find(f"{key}.target", callback.target, options)
         _check_options(found[key], (), {})
     if "objective" in found:
         _check_objective(found["objective"], config)
     return found
-
-
-def locate(name: str, target: str, options: dict[str, Any]) -> PluginSpec:
-    """The plug-in at `target`, with the hash of the file that defines it."""
-    source, _, own_name = target.rpartition(":")
-    plugin = PluginSpec(name=name, class_name=own_name, source=source, options=options)
-    if not source.endswith(".py"):
-        if source.partition(".")[0] in LIBRARIES:
-            return plugin
-        found = load_target(plugin)
-        # A package often only passes a name on, and its own text says nothing of the code.
-        home = getattr(found, "__module__", source)
-        if getattr(sys.modules.get(home), own_name, None) is found:
-            source = home
-    return replace(plugin, source=source, source_sha256=source_digest(source))
 
 
 def _check_options(plugin: PluginSpec, positional: tuple[str, ...], named: dict[str, Any]) -> None:

@@ -60,11 +60,9 @@ class Arm:
             return f"{self.label} failed the audit. {faults[0]}"
         if any(audit.outcome == "passed" for audit in audits):
             return None
-        if audits or not self.config.audit:
-            return f"{self.label} was not audited, since it was trained with audit=false."
-        if self.has_plugins:
-            return f"{self.label} was not audited in full. An earlier satlab checked fewer layers."
-        return None
+        if any(audit.outcome == "partial" for audit in audits):
+            return f"{self.label} was not audited in full, but only in some of its layers."
+        return f"{self.label} was not audited, since it was trained with audit=false."
 
     @property
     def tuning(self) -> Tuning | None:
@@ -82,7 +80,7 @@ class Arm:
 
     @property
     def flops(self) -> float:
-        return float(self.tokens * self.first.flops_per_token)
+        return float(self.tokens * self.first.counted_flops)
 
 
 def unique_labels(records: Sequence[BaseRecord]) -> dict[str, str]:
@@ -124,6 +122,10 @@ def load_arms(study: Path, sweeps: Sequence[Sweep] = ()) -> list[Arm]:
             )
     if faults:
         raise SatlabError(*faults)
+    records = [run.record for runs in by_hash.values() for run in runs.values()]
+    if any(record.causal_flops for record in records):  # One study counts FLOPs in one way.
+        for record in records:
+            record.causal_flops = True
     groups = [[runs[seed] for seed in sorted(runs)] for runs in by_hash.values()]
     labels = unique_labels([runs[0].record for runs in groups])
     arms, roles = [], [role for sweep in reversed(sweeps) for role in sweep.roles]

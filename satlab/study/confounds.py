@@ -49,6 +49,7 @@ def check_tests(keys: Collection[str]) -> None:
     }
     for name, field in RunConfig.model_fields.items():
         known |= {f"{name}.{part}" for part in getattr(field.annotation, "model_fields", ())}
+    known |= {key for key in keys if key.startswith("libraries.")}
     if unknown := [key for key in keys if ".".join(key.split(".")[:2]) not in known]:
         raise SatlabError(
             *(f"tests names {key}, which is not a key. {suggest(key, known)}" for key in unknown)
@@ -114,7 +115,7 @@ def _matching(arm: Arm, baseline: Arm, intended: Collection[str]) -> Iterator[Co
     is_resized = any(key.partition(".")[0] in ("size", "rung") for key in intended)
     if not is_matched(arm, baseline) and not by_depth and not is_resized:
         params = ours.params_non_embedding / theirs.params_non_embedding - 1
-        flops = ours.flops_per_token / theirs.flops_per_token - 1
+        flops = ours.counted_flops / theirs.counted_flops - 1
         yield Confound(
             "match", f"{params:+.1%} non-embedding parameters, {flops:+.1%} FLOPs per token"
         )
@@ -134,6 +135,10 @@ def _circumstances(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound
     codes = {code.source_sha256 for one in records for code in (one.code, *one.resumed_with)}
     if len(codes) > 1:
         yield Confound("code", f"{len(codes)} versions of satlab trained the runs")
+    for library in sorted({name for record in records for name in record.plugin_libraries}):
+        versions = {own for record in records for own in record.plugin_libraries.get(library, ())}
+        if len(versions) > 1:
+            yield Confound(f"libraries.{library}", " and ".join(sorted(versions)))
     if metric.is_of_speed:
         for one in execution_differences(arm, baseline):
             yield Confound(one.key, f"{one.ours} against {one.theirs}")

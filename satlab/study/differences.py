@@ -10,8 +10,8 @@ from satlab.study.arms import Arm
 # Two arms that are each within the default 1% of a reference can be this far apart.
 MATCHED_WITHIN = 0.0205
 MEASURES = (
-    "params_non_embedding", "flops_per_token", "params", "flops_per_token_causal", "params_used",
-    "params_used_non_embedding",
+    "params", "params_non_embedding", "params_active", "params_active_non_embedding",
+    "counted_flops",
 )  # fmt: skip
 KEYS = {"batch_tokens": "batch.tokens", "precision": "trainer.precision"}
 
@@ -100,7 +100,7 @@ def _model_settings(arm: Arm) -> dict[str, Any]:
         settings["mixer"] = " ".join(mixers)  # placements of one set differ in nothing but order
     plugins = {
         plugin["name"]: {
-            "source_sha256": plugin["source_sha256"][:10],
+            "source_sha256": (plugin["source_sha256"] or "")[:10],
             "class": plugin["class_name"],
             "sets_own_values": plugin["sets_own_values"] or None,
             **plugin["options"],

@@ -28,11 +28,6 @@ def _ways(arm: Arm) -> dict[str, set[str]]:
     ways: defaultdict[str, set[str]] = defaultdict(set)
     for run in (run for run in arm.runs if run.record.step):
         record, config = run.record, run.folder.read_config()
-        asked = {
-            "batch.micro": config.batch.micro or "auto",
-            "trainer.activation_checkpointing": config.trainer.activation_checkpointing,
-            "trainer.compile": config.trainer.compile,
-        }
         found: list[tuple[str, object]] = [
             ("libraries.torch", record.libraries.get("torch")),
             ("trainer.kernels", config.trainer.kernels),
@@ -41,7 +36,7 @@ def _ways(arm: Arm) -> dict[str, set[str]]:
             ("val_every", config.val_every or "auto"),
             *((f"kernels.{part}", name) for part, used in record.kernels.items() for name in used),
         ]
-        for way in record.executions or [asked]:  # The first release did not record them.
+        for way in record.executions:
             found += way.items()
         for machine in (record.hardware, *record.resumed_on):
             found += [(key, machine[name]) for name, key in HARDWARE.items() if name in machine]

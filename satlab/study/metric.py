@@ -115,7 +115,7 @@ class Metric:
         )
 
     def _per_token(self, run: Run) -> int:
-        return run.record.flops_per_token if self.axis == "flops" else 1
+        return run.record.counted_flops if self.axis == "flops" else 1
 
     def _finding(self, run: Run) -> dict[str, Any]:
         findings = saved_findings(run.folder, run.record.steps).values()

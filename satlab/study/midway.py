@@ -46,7 +46,7 @@ def read_both(metric: Metric, arm: Arm, baseline: Arm) -> Readings:
 
 
 def _points(metric: Metric, run: Run) -> Points:
-    per_token = run.record.flops_per_token if metric.axis == "flops" else 1
+    per_token = run.record.counted_flops if metric.axis == "flops" else 1
     records = run.folder.metrics.read(metric.name)
     return {r["tokens"] * per_token: r[metric.name] for r in records if r[metric.name] is not None}
 

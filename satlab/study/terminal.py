@@ -70,10 +70,10 @@ def _group(group: Group) -> str:
     rows = [[*_arm_cells(group.baseline, group), "", "", "", "baseline"]]
     rows += [[*_arm_cells(row.arm, group), *_verdict_cells(row.contrast)] for row in group.rows]
     arms = [group.baseline, *(row.arm for row in group.rows)]
-    if any(arm.first.params_used != arm.first.params for arm in arms):
+    if any(arm.first.params_active != arm.first.params for arm in arms):
         headers.insert(2, "active")
         for cells, arm in zip(rows, arms, strict=True):
-            cells.insert(2, f"{arm.first.params_used:,}")
+            cells.insert(2, f"{arm.first.params_active:,}")
     align = ("left", *["right"] * (len(headers) - 2), "left")
     table = tabulate(rows, headers, disable_numparse=True, colalign=align)
     baseline = f"{group.baseline.label}, which trained on {group.baseline.tokens:,} tokens"
@@ -90,7 +90,7 @@ def _arm_cells(arm: Arm, group: Group) -> list[str]:
         arm.label,
         f"{arm.first.params:,}",
         f"{arm.first.params_non_embedding:,}",
-        f"{arm.first.flops_per_token:,}",
+        f"{arm.first.counted_flops:,}",
         f"{len(values[0])}/{len(arm.statuses)}",
         *(f"{fmean(own.values()):.4f}" if own else "" for own in values),
     ]

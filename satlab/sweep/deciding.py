@@ -168,4 +168,4 @@ def _next_runs(
 
 
 def _flops(task: Task[RunPlan]) -> int:
-    return task.plan.tokens * task.plan.counts.flops_per_token
+    return task.plan.tokens * task.plan.flops_per_token

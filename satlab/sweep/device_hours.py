@@ -20,7 +20,7 @@ class Pace(NamedTuple):
 
 
 def assumed_pace(plan: RunPlan) -> Pace:
-    return Pace("H100", ASSUMED_MFU * H100_FLOPS / plan.counts.flops_per_token, False)
+    return Pace("H100", ASSUMED_MFU * H100_FLOPS / plan.counts.flops_per_token_causal, False)
 
 
 def measured_pace(study: Path, arm_hash: str) -> Pace | None:

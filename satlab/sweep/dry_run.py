@@ -17,6 +17,7 @@ from satlab.sweep.branches import inherited_steps
 from satlab.sweep.carrying import family_of
 from satlab.sweep.device_hours import Pace, assumed_pace, explain, measured_pace
 from satlab.sweep.jobs import Jobs, tuned_arms
+from satlab.sweep.stored_runs import data_of_study
 from satlab.sweep.tuning import References, Search, Tune, with_values
 from satlab.training.extension import check_extension
 
@@ -40,7 +41,7 @@ def dry_run(planned: Jobs[RunPlan], plans: list[RunPlan], composer: Composer) ->
     for (plan, state, all_left), shared in zip(jobs, inherited, strict=True):
         own_steps = plan.steps - shared
         steps_left, branch = min(all_left, own_steps), f", from step {shared:,}" if shared else ""
-        config, flops = plan.config, plan.counts.flops_per_token
+        config, flops = plan.config, plan.flops_per_token
         for sums, steps in ((total, own_steps), (left, steps_left)):
             sums[0] += steps * config.batch.tokens
             sums[1] += steps * config.batch.tokens * flops
@@ -117,9 +118,12 @@ def _with_tuning(
 
 def _task(plan: RunPlan) -> Task[RunPlan] | None:
     config = plan.config
-    if (key := config.model_dump_json(include={*config.DATA_KEYS, "cache_dir"})) not in _corpora:
+    key = config.model_dump_json(include={*config.DATA_KEYS, "cache_dir", "runs_dir", "study"})
+    if key not in _corpora:
         _corpora[key] = None
-        if (folder := corpus_folder(config)).exists():
+        if kept := data_of_study(config):
+            _corpora[key] = kept.folder, kept.fingerprint
+        elif (folder := corpus_folder(config)).exists():
             manifest = Manifest.read(folder)
             _corpora[key] = folder, manifest.fingerprint(config.data.weights, "train", "val")
     return Task(plan, *found) if (found := _corpora[key]) else None

@@ -4,20 +4,24 @@ import argparse
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from satlab.config.compose import Composer
 from satlab.config.overrides import take_text
 from satlab.data.cache import find_prepared
 from satlab.data.corpus import Corpus
+from satlab.data.migrate import TOLERATED_LEAK, leaked_share, released_corpus
 from satlab.errors import SatlabError
 from satlab.log import log
 from satlab.runs.folder import CONFIG_FILE, RECORD_FILE, RunFolder, open_run
-from satlab.runs.study import list_runs
+from satlab.runs.record import RunRecord
+from satlab.runs.study import runs_and_trials, study_path
 from satlab.runs.task import Task
 from satlab.spec.config import RunConfig
-from satlab.spec.plan import RunPlan, make_plan
+from satlab.spec.definition import NOT_DEFINING, other_settings
+from satlab.spec.plan import RunPlan
+from satlab.version import __version__
 
 
 def starting_point(
@@ -38,7 +42,13 @@ def starting_point(
 
 def check_same_run(task: Task, folder: RunFolder) -> None:
     if task.folder().path.resolve() != folder.path.resolve():
-        changed = task.differences(folder.read_record())
+        changed = task.differences(record := folder.read_record())
+        if changed == ["data"]:
+            raise SatlabError(
+                f"The tokens of {folder.path} ({record.data_fingerprint}) are not in the cache, "
+                "and preparing its data gives others. Point cache_dir at the cache that it used, "
+                f"or start a new run with --config {folder.path / CONFIG_FILE}"
+            )
         raise SatlabError(
             f"This would not be the run in {folder.path}: it differs in "
             f"{', '.join(changed) or 'its folder'}. To start from that run's settings, use "
@@ -60,42 +70,55 @@ def data_of_stored_run(
     return [corpus] * len(plans) if corpus else []
 
 
-def name_runs_on_other_data(tasks: Sequence[Task]) -> None:
-    """After an edit to a corpus, the same command is another run, which starts from step 0."""
-    for study in dict.fromkeys(task.study for task in tasks if task.study.is_dir()):
-        for folder in list_runs(study, may_be_empty=True):
-            try:
-                record = folder.read_any_record()
-            except SatlabError:  # Whatever needs that run says what is wrong with it.
-                continue
-            if record.is_done or any(task.arm_hash == record.arm_hash for task in tasks):
-                continue
-            same_seed = (task for task in tasks if task.seed == record.seed)
-            if any(one.differences(record) == ["data"] and not one.record() for one in same_seed):
-                log.warning(
-                    f"Warning: {folder.path} stopped at step {record.step:,}, with the same "
-                    "settings and other data. This is a new run. To resume that one instead: "
-                    f"{shlex.join(['satlab', 'train', f'run={folder.path}'])}"
-                )
+def data_of_study(config: RunConfig) -> Corpus | None:
+    """A study keeps the tokens that an earlier release gave it, unless much of their held-out
+    text is trained on. Its later runs could not be compared with its first ones otherwise."""
+    study = study_path(config.runs_dir, config.study)
+    if not study.is_dir() or not (corpus := released_corpus(config)):
+        return None
+    if not any(
+        record.data_fingerprint == corpus.fingerprint for _, record in runs_and_trials(study)
+    ):
+        return None
+    share = leaked_share(corpus, config)
+    if share:
+        outcome = "The study keeps them, and a new study gets clean ones."
+        if share > TOLERATED_LEAK:
+            outcome = "Their validation losses are too low, so this trains anew on clean tokens."
+        log.warning(
+            f"Warning: {share:.1%} of the held-out text is among the training tokens of the runs "
+            f"in {study}. {outcome}"
+        )
+    return corpus if share <= TOLERATED_LEAK else None
 
 
-def as_it_began(task: Task[RunPlan], composer: Composer) -> Task[RunPlan]:
-    """A plug-in's run from the first release goes on under the rules that it began with."""
-    config = task.plan.config
-    if not task.plan.model.plugins or config.plugin_rules == 1 or config.fresh or config.extend:
-        return task
-    if task.record() or not any(task.study.glob("*-seed*")):
-        return task
-    reference = composer.reference(config.match.reference)
-    try:
-        plan = make_plan(config.model_copy(update={"plugin_rules": 1}), reference)
-    except SatlabError:  # Then no such run can exist.
-        return task
-    if not (earlier := replace(task, plan=plan)).record():
-        return task
+def name_replaced_runs(tasks: Sequence[Task[RunPlan]]) -> None:
+    """The same settings give another run after an edit to a corpus or to a plug-in, or after a
+    correction in satlab. That run starts from step 0, which the user may not expect."""
+    for study in dict.fromkeys(task.study for task in tasks):
+        own = [task for task in tasks if task.study == study]
+        hashes = {task.arm_hash for task in own}
+        for folder, record in runs_and_trials(study):
+            if record.arm_hash in hashes or (record.is_done and record.code.version == __version__):
+                continue
+            new = [task for task in own if task.seed == record.seed and not task.record()]
+            with suppress(SatlabError):  # Whatever needs that run says what is wrong with it.
+                stored = _settings(folder.read_config()) if new else None
+                if task := next(
+                    (task for task in new if _settings(task.plan.config) == stored), None
+                ):
+                    _warn_of_new_run(folder, record, task.differences(record))
+
+
+def _settings(config: RunConfig) -> dict[str, Any]:
+    return other_settings(config, {*NOT_DEFINING, "match.causal_flops"})
+
+
+def _warn_of_new_run(folder: RunFolder, record: RunRecord, changed: list[str]) -> None:
+    state = record.status if record.is_done else f"stopped at step {record.step:,}"
+    resume = shlex.join(["satlab", "train", f"run={folder.path}"])
     log.warning(
-        f"Warning: {earlier.folder().path} began with plugin_rules=1, which overwrites a part's "
-        "own initial values and charges it for idle experts. It goes on that way. Use another "
-        "study for the corrected arm."
+        f"Warning: {folder.path} {state}, with the same settings and other "
+        f"{' and '.join(changed)}. This is a new run."
+        + ("" if record.is_done else f" To resume that one instead: {resume}")
     )
-    return earlier

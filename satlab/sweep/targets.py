@@ -19,17 +19,19 @@ def scale_at_size(arm: Arm | None, name: str, tokens: float | None) -> Scale:
         elif arm.config.arch.plugins or arm.config.objective.target:
             params, flops = _estimated_counts(composer, arm, size)
         else:
-            params, flops = counts_at_size(composer, arm.config, size)
+            params, flops = counts_at_size(composer, arm.config, size, arm.first.causal_flops)
     return Scale(flops * tokens, params, tokens)
 
 
-def counts_at_size(composer: Composer, config: RunConfig, size: Size) -> tuple[float, float]:
+def counts_at_size(
+    composer: Composer, config: RunConfig, size: Size, is_causal: bool = True
+) -> tuple[float, float]:
     """The parameters and the FLOPs per token. Context and vocabulary stay, as the loss needs."""
     unpinned: Match = config.match.model_copy(update={"pin": Pin()})
     resized = config.model_copy(update={"size": size, "match": unpinned})
     model = match(resized, composer.reference(config.match.reference), None).model
     counts = count(model, config.seq_len)
-    return counts.params, counts.flops_per_token
+    return counts.params, counts.flops(is_causal)
 
 
 def _estimated_counts(composer: Composer, arm: Arm, size: Size) -> tuple[float, float]:
@@ -37,7 +39,7 @@ def _estimated_counts(composer: Composer, arm: Arm, size: Size) -> tuple[float, 
     options = arm.config.match.model_copy(update={"reference": "vanilla"})
     plain = arm.config.model_copy(update={"arch": composer.reference("vanilla"), "match": options})
     small, large = (
-        counts_at_size(composer, plain, arm.config.size),
-        counts_at_size(composer, plain, size),
+        counts_at_size(composer, plain, arm.config.size, arm.first.causal_flops),
+        counts_at_size(composer, plain, size, arm.first.causal_flops),
     )
-    return arm.first.params * large[0] / small[0], arm.first.flops_per_token * large[1] / small[1]
+    return arm.first.params * large[0] / small[0], arm.first.counted_flops * large[1] / small[1]

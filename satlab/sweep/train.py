@@ -13,6 +13,8 @@ from satlab.launch import cluster
 from satlab.launch.job import run_task
 from satlab.launch.rank import CODES
 from satlab.log import log
+from satlab.runs.copies import save_copies
+from satlab.runs.restore import with_known_hashes
 from satlab.runs.task import Task
 from satlab.spec.plan import RunPlan
 from satlab.spec.text import dump_config
@@ -21,10 +23,10 @@ from satlab.sweep.dry_run import dry_run
 from satlab.sweep.jobs import plan_jobs
 from satlab.sweep.rounds import run_sweep
 from satlab.sweep.stored_runs import (
-    as_it_began,
     check_same_run,
     data_of_stored_run,
-    name_runs_on_other_data,
+    data_of_study,
+    name_replaced_runs,
     starting_point,
 )
 from satlab.training.extension import check_extension, extend_plan
@@ -43,6 +45,8 @@ def train(arguments: argparse.Namespace) -> Outcome:
             composer.received.is_run = arguments.config is None
         planned = plan_jobs(composer, overrides, arguments.multirun)
         plans = [extend_plan(j.plan) if j.plan.config.extend else j.plan for j in planned.jobs]
+        if not resumed:
+            plans = with_known_hashes(plans, may_write=not only_looks)
         if arguments.cfg:
             log.info(_as_yaml(composer, plans, arguments.cfg))
             return Outcome(0)
@@ -52,7 +56,7 @@ def train(arguments: argparse.Namespace) -> Outcome:
         if arguments.dry_run:
             log.info(dry_run(planned, plans, composer))
             if seeds := planned.seeds:
-                each = sum(plan.tokens * plan.counts.flops_per_token for plan in plans) / seeds.min
+                each = sum(plan.tokens * plan.flops_per_token for plan in plans) / seeds.min
                 most = min(each * seeds.max, seeds.flops or math.inf)
                 log.info(f"With every seed that it may add, its runs take {most:.3g} FLOPs.")
             return Outcome(0)
@@ -62,9 +66,9 @@ def train(arguments: argparse.Namespace) -> Outcome:
                 "by itself: it starts each job's processes, here or with hydra/launcher=slurm."
             )
         kept = data_of_stored_run(arguments, config_file, plans)
-        corpora = kept or prepare_all([plan.config for plan in plans])
+        corpora = kept or prepare_all([plan.config for plan in plans], find_kept=data_of_study)
         tasks = [
-            as_it_began(Task(plan, corpus.folder.absolute(), corpus.fingerprint), composer)
+            Task(plan, corpus.folder.absolute(), corpus.fingerprint)
             for plan, corpus in zip(plans, corpora, strict=True)
         ]
         for task in tasks:
@@ -72,7 +76,8 @@ def train(arguments: argparse.Namespace) -> Outcome:
                 check_extension(task)
             if resumed:
                 check_same_run(task, resumed)
-        name_runs_on_other_data(tasks)
+                save_copies(resumed.path, task.plan.all_plugins)
+        name_replaced_runs(tasks)
         if is_sweep:
             return Outcome(*run_sweep(composer, planned, tasks, repeating("train", arguments)))
         code = run_task(tasks[0])

@@ -162,4 +162,5 @@ def with_values(plan: AnyPlan, values: Values, references: References | None = N
     if "batch.tokens" in values and config.budget.steps:
         raise SatlabError("To tune batch.tokens, give budget.tokens and not budget.steps.")
     replanned: Any = make_plan(config, references(config.match.reference))
-    return replanned
+    hashes = {plugin.name: plugin.source_sha256 for plugin in plan.all_plugins}  # as in its study
+    return replanned.with_plugins(lambda own: replace(own, source_sha256=hashes[own.name]))

@@ -52,7 +52,7 @@ def new_record(
         data_fingerprint=task.fingerprint,
         precision=settings.precision,
         wandb_id=secrets.token_hex(6),
-        code=current_code(),
+        code=current_code(kind.model_fields["command"].default),
         libraries=library_versions(),
         hardware=_machine(world, settings),
         definition=task.plan.definition(task.fingerprint),
@@ -78,9 +78,9 @@ def create_folder(task: Task, record: BaseRecord, fill: Callable[[RunFolder], No
 
 def note_changes(record: BaseRecord, world: World, settings: Settings) -> None:
     """Record any code or hardware that differs from what the run has used so far."""
-    used = {code.source_sha256 for code in (record.code, *record.resumed_with)}
-    if current_code().source_sha256 not in used:
-        record.resumed_with = [*record.resumed_with, current_code()]
+    used = {earlier.source_sha256 for earlier in (record.code, *record.resumed_with)}
+    if (code := current_code(record.command)).source_sha256 not in used:
+        record.resumed_with = [*record.resumed_with, code]
     if (machine := _machine(world, settings)) not in (record.hardware, *record.resumed_on):
         record.resumed_on = [*record.resumed_on, machine]
     way = {

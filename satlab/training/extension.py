@@ -70,7 +70,7 @@ def inherit(task: Task[RunPlan], folder: RunFolder, record: RunRecord) -> None:
     record.extended_from = start.model_copy(update={"arm_hash": checkpoint.metadata["arm_hash"]})
     record.checkpoint_step = start.step
     record.code, record.resumed_with = parent.code, parent.resumed_with
-    record.kernels = parent.kernels
+    record.kernels, record.plugin_libraries = parent.kernels, parent.plugin_libraries
 
 
 def _parent(plan: RunPlan) -> tuple[RunRecord, Schedule]:

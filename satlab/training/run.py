@@ -79,8 +79,9 @@ def _note_label(task: Task, earlier: BaseRecord) -> None:
 
 
 def _since(record: BaseRecord) -> str:
-    same = record.code.source_sha256 == current_code().source_sha256
+    same = record.code.source_sha256 == current_code(record.command).source_sha256
     change = "has not changed" if same else "has changed"
     return (
-        f"satlab's code {change} since it started. Add fresh=true to set it aside and start again."
+        f"satlab's training code {change} since it started. "
+        "Add fresh=true to set it aside and start again."
     )

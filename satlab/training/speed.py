@@ -3,7 +3,7 @@
 import time
 
 from satlab.runs.metrics import Record
-from satlab.runs.record import RunRecord
+from satlab.spec.plan import RunPlan
 from satlab.training.active_run import ActiveRun
 from satlab.training.peak_flops import peak_flops
 
@@ -11,7 +11,7 @@ from satlab.training.peak_flops import peak_flops
 class SpeedMeter:
     def __init__(self, run: ActiveRun, seconds_so_far: float) -> None:
         self.seconds = seconds_so_far  # in steps, without validation and saving
-        self._flops = run.record.flops_per_token if isinstance(run.record, RunRecord) else None
+        self._flops = run.plan.flops_per_token if isinstance(run.plan, RunPlan) else None
         peak = peak_flops(run.world.device, run.settings.precision)
         self._peak_flops = peak and peak * run.world.size
 

@@ -8,11 +8,11 @@ from satlab.data.tokenizers.stored import save_tokenizer
 from satlab.errors import SatlabError
 from satlab.interop.special_tokens import read_special_tokens
 from satlab.interop.weights import check_pretrained
-from satlab.kernels.check import PLAIN
 from satlab.log import log
 from satlab.runs.claims import Claim
+from satlab.runs.copies import save_copies
 from satlab.runs.folder import RunFolder
-from satlab.runs.plugins import save_sources
+from satlab.runs.provenance import plugin_libraries
 from satlab.runs.record import AuditRecord, DataSource, RunRecord
 from satlab.runs.task import Task
 from satlab.runtime.checkpoints import saved_steps
@@ -97,7 +97,7 @@ def _open(
         record.audit = audit
 
     def fill(draft: RunFolder) -> None:
-        save_sources(draft, [*plan.model.plugins, *plan.plugins.values()])
+        save_copies(draft.path, plan.all_plugins)
         save_tokenizer(corpus.tokenizer, draft.path)
         if plan.config.extend:
             inherit(task, draft, record)
@@ -105,15 +105,17 @@ def _open(
     if not earlier:
         create_folder(task, record, fill)
     note_changes(record, world, settings)
-    _note_kernels(record, settings.kernels, has_begun=bool(saved_steps(task.folder().checkpoints)))
+    if not saved_steps(task.folder().checkpoints):  # Then nothing is left of an earlier attempt.
+        record.kernels, record.plugin_libraries = {}, {}
+    record.kernels = _joined(record.kernels, settings.kernels)
+    record.plugin_libraries = _joined(record.plugin_libraries, plugin_libraries(plan))
     return task.folder(), record
 
 
-def _note_kernels(record: RunRecord, kernels: dict[str, str], has_begun: bool) -> None:
-    """Add them to those of earlier steps. A begun run that has recorded none used plain torch."""
-    for mixer, kernel in kernels.items():
-        earlier = record.kernels.get(mixer, [PLAIN]) if has_begun else []
-        record.kernels = record.kernels | {mixer: list(dict.fromkeys([*earlier, kernel]))}
+def _joined(earlier: dict[str, list[str]], now: dict[str, str]) -> dict[str, list[str]]:
+    """Add what is used now to what has trained the earlier steps."""
+    added = {key: list(dict.fromkeys([*earlier.get(key, ()), used])) for key, used in now.items()}
+    return earlier | added
 
 
 def _new_record(task: Task[RunPlan], corpus: Corpus, world: World, settings: Settings) -> RunRecord:
@@ -128,6 +130,7 @@ def _new_record(task: Task[RunPlan], corpus: Corpus, world: World, settings: Set
         params_active=plan.counts.params_active,
         flops_per_token=plan.counts.flops_per_token,
         flops_per_token_causal=plan.counts.flops_per_token_causal,
+        causal_flops=plan.config.match.causal_flops,
         match={
             "reference": plan.config.match.reference,
             "measure": plan.matched.measure,

@@ -205,6 +205,7 @@ class WandbLog:
             "params_active",
             "params_non_embedding",
             "flops_per_token",
+            "flops_per_token_causal",
             "steps",
         }
         facts |= {"data_fingerprint", "data_sources", "stage"}

@@ -37,8 +37,8 @@ def test_describe_prints_one_json_object_and_writes_nothing(satlab):
 
 def test_describe_says_what_it_changed(satlab):
     out = satlab("describe", "arch=san_ffn", "size=24m", "match=flops").out
-    assert "layers 20 -> 10, d_ff 2048 -> 1856; FLOPs per token -0.50% against san" in out
-    assert "causal half" in out
+    assert "layers 20 -> 7, d_ff 2048 -> 2240; FLOPs per token +0.51% against san" in out
+    assert "with masked half" in out
     assert "GB" in out
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from satlab.runs.trust import lies_in
 from tests.helpers import SMALL
 
 PART = """
@@ -26,10 +25,7 @@ def flat(step, steps):
 
 def forget():
     """Each command starts afresh, as in a process of its own."""
-    from satlab.spec.plugins import load_target
-
-    load_target.cache_clear()
-    for name in [name for name in sys.modules if name.startswith("satlab_plugin_")]:
+    for name in [name for name in sys.modules if name.startswith(("satlab_plugin_", "installed"))]:
         del sys.modules[name]
     Path("ran").unlink(missing_ok=True)
 
@@ -46,7 +42,7 @@ def commands_on(folder):
         *([name, f"run={folder}"] for name in ("eval", "generate", "audit", "train")),
         ["export", f"run={folder}", "out=out"],
         ["train", f"extend={folder}", "budget.steps=9"],
-        *([name, *stored] for name in ("describe", "prepare", "audit", "train")),
+        *([name, *stored] for name in ("describe", "audit", "train")),
     ]
 
 
@@ -69,6 +65,7 @@ def test_code_in_the_study_needs_trust_and_the_users_own_is_named(satlab, receiv
         for command in commands_on(received):
             assert "add trust_plugins=true" in satlab(*command).err, command
         assert satlab("compare", "forecast.size=130m").code == 0
+        assert satlab("prepare", "--config", received / "config.yaml").code == 0
         assert not Path("ran").exists()
     for command in (["eval", f"run={received}"], ["train", f"run={received}"]):
         assert satlab(*command, "trust_plugins=true").code == 0
@@ -92,6 +89,16 @@ CHANGES = {
     "odd module": {"callbacks": {"a": {"target": "runs.default.my-code:Plain"}}},
     "library's function": {"callbacks": {"a": {"target": "torch:save", "obj": 1, "f": "ran"}}},
     "python's own": {"callbacks": {"a": {"target": "os:system", "command": "touch ran"}}},
+    "installed schedule": {"schedule": {"name": "custom", "target": "installed:flat"}},
+    "installed optimiser": {
+        "optim": {"name": "custom", "lr": 1, "weight_decay": 0, "target": "installed.inner:Plain"}
+    },
+    "installed class": {"callbacks": {"a": {"target": "installed:Plain"}}},
+    "installed file": {"schedule": {"name": "custom", "target": "installed/inner.py:flat"}},
+    "torch's function": {
+        "optim": {"name": "custom", "lr": 1, "weight_decay": 0, "target": "torch.optim.sgd:sgd"}
+    },
+    "satlab's function": {"schedule": {"name": "custom", "target": "satlab.runs.queue:slurm"}},
     "hydra": {"hydra": {"callbacks": {"a": {"_target_": "os.system", "_args_": ["touch ran"]}}}},
     "defaults": {"defaults": [{"override hydra/launcher": "slurm"}]},
 }
@@ -102,12 +109,17 @@ def test_every_kind_of_plug_in_has_the_same_rule(satlab, train, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     for name in ("code.py", "my-code.py"):
         (folder.parent / name).write_text(PART)
+    Path("installed").mkdir()
+    for name in ("__init__.py", "inner.py"):
+        Path("installed", name).write_text(PART)
     sound = (folder / "config.yaml").read_text()
     for kind, change in CHANGES.items():
         (folder / "config.yaml").write_text(sound)
         edit(folder, lambda config, change=change: config.update(change))
-        result = satlab("train", "-m", "--config", folder / "config.yaml", "seed=1,2")
-        assert ("trust_plugins=true" in result.err, Path("ran").exists()) == (True, False), kind
+        for command in (["-m", "--config", folder / "config.yaml", "seed=1,2"], [f"run={folder}"]):
+            result = satlab("train", *command)
+            assert "trust_plugins=true" in result.err, kind
+            assert not Path("ran").exists(), kind
 
 
 def test_a_config_beside_the_users_own_plug_in_needs_no_trust(satlab):
@@ -117,8 +129,18 @@ def test_a_config_beside_the_users_own_plug_in_needs_no_trust(satlab):
     assert satlab("describe", "--config", "config.yaml").code == 0
 
 
-def test_a_link_in_the_study_counts_as_part_of_it(tmp_path):
-    (tmp_path / "study").mkdir()
-    (tmp_path / "study" / "link").symlink_to(tmp_path)
-    assert lies_in(f"{tmp_path}/study/link/own.py", [tmp_path / "study"])
-    assert not lies_in(f"{tmp_path}/own.py", [tmp_path / "study"])
+def test_on_another_machine_only_what_is_allowed_or_named_runs(satlab, train, monkeypatch):
+    Path("own.py").write_text(PART)
+    torchs = train("optim=custom", "optim.target=torch.optim:RAdam")
+    own = train("schedule=custom", "schedule.target=own.py:flat")
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("elsewhere").absolute()))
+    forget()
+    assert satlab("train", f"run={torchs}").code == 0
+    assert "No command of yours has named" in satlab("train", f"run={own}").err
+    stored = ["--config", own / "config.yaml"]
+    needless = [["eval", f"run={own}"], ["describe", *stored], ["prepare", *stored]]
+    for command in needless:
+        assert satlab(*command).code == 0
+    assert not Path("ran").exists()
+    assert satlab("train", f"run={own}", "schedule.target=own.py:flat").code == 0
+    assert satlab("train", f"run={own}").code == 0

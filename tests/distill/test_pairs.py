@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from satlab.distill.pairs import bitext as bitext_module
 from satlab.distill.pairs.batches import Sentences
 from satlab.distill.pairs.bitext import load_bitext, prepare_pairs
 from satlab.distill.pairs.words import UNKNOWN, Vocabulary
@@ -151,3 +152,17 @@ def test_given_splits_share_no_sentence(read, tmp_path):
     splits = [bitext.val.pairs, bitext.test.pairs, bitext.train.pairs]
     assert splits == [pairs[:4], pairs[4:9], pairs[9:]]
     assert "Training: 31 pairs; 9 with a held-out sentence left out." in bitext.summary()
+
+
+@pytest.mark.parametrize(("copied", "is_kept"), [(0, True), (1, False)])
+def test_a_study_keeps_its_stored_pairs_unless_they_leak(tmp_path, monkeypatch, copied, is_kept):
+    options = Pairs(name="generated", max_length=12)
+    with monkeypatch.context() as released:
+        released.setattr(bitext_module, "PAIRS_FORMAT", 1)
+        path = prepare_pairs(options, str(tmp_path))
+    stored = json.loads(path.read_text())
+    stored["train"]["pairs"] += stored["test"]["pairs"] * copied
+    path.write_text(json.dumps(stored))
+    in_study = [load_bitext(path).fingerprint]
+    assert (prepare_pairs(options, str(tmp_path), in_study) == path) == is_kept
+    assert prepare_pairs(options, str(tmp_path)) != path

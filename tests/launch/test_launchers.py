@@ -92,7 +92,7 @@ def test_a_dry_run_adds_up_what_is_left_and_writes_nothing(satlab, after_step):
     satlab("train", *OWN_DATA)
     after_step(2, press_ctrl_c)
     satlab("train", *OWN_DATA, "seed=1")
-    flops = plan_of(*OWN_DATA).counts.flops_per_token
+    flops = plan_of(*OWN_DATA).counts.flops_per_token_causal
     assert satlab(*dry).out.endswith(
         f"3 jobs: 2,304 tokens, {2304 * flops:.3g} FLOPs. "
         f"Left to do: 1,280 tokens, {1280 * flops:.3g} FLOPs.\n"
@@ -102,7 +102,7 @@ def test_a_dry_run_adds_up_what_is_left_and_writes_nothing(satlab, after_step):
 def test_a_dry_run_estimates_device_hours_and_says_on_what(satlab):
     out = satlab("train", "-m", "size=1.3b", "seed=0,1", "trainer.devices=8", "--dry-run").out
     plan = plan_of("size=1.3b")
-    hours = 2 * plan.tokens * plan.counts.flops_per_token / (0.4 * 989e12) / 3600
+    hours = 2 * plan.tokens * plan.counts.flops_per_token_causal / (0.4 * 989e12) / 3600
     assert f"{hours:,.0f} device hours on the H100, assuming 40% of its 989" in out
 
     satlab("train", *OWN_DATA)

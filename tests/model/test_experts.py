@@ -142,6 +142,6 @@ def test_matching_keeps_the_depth_and_holds_what_was_asked(size, held):
     measure = {
         "match.count=total": lambda counts: counts.params_non_embedding,
         "match.count=active": lambda counts: counts.params_active - counts.embedding,
-        "match=flops": lambda counts: counts.flops_per_token,
+        "match=flops": lambda counts: counts.flops_per_token_causal,
     }[held]
     assert measure(ours.counts) == pytest.approx(measure(vanilla.counts), rel=0.01)

@@ -11,6 +11,8 @@ from satlab.spec.counts import count
 from satlab.spec.matching import match
 from tests.helpers import ARCHS, jobs_of, plan_of, slow_but
 
+PAPERS_CONTROL = "arch=san_ffn size=24m match=flops match.causal_flops=false"
+
 
 def shape_of(*overrides):
     model = plan_of(*overrides).model
@@ -23,10 +25,8 @@ def test_an_arm_within_tolerance_keeps_its_shape():
 
 def test_layers_turn_first_and_then_the_feed_forward():
     assert shape_of("arch=san size=130m") == (44, 768, 0)
-    assert shape_of("arch=san_ffn size=24m match=flops") == (10, 512, 1856)
-    assert shape_of(
-        "arch=san_ffn size=24m match=flops match.vary=[layers] match.tolerance=0.05"
-    ) == (10, 512, 2048)
+    assert shape_of(PAPERS_CONTROL) == (10, 512, 1856)
+    assert shape_of(PAPERS_CONTROL, "match.vary=[layers] match.tolerance=0.05") == (10, 512, 2048)
 
 
 def test_the_thin_deep_control_is_matched_by_width():
@@ -36,7 +36,7 @@ def test_the_thin_deep_control_is_matched_by_width():
 
 
 def test_a_pinned_arm_reports_its_mismatch():
-    plan = plan_of("arch=san_ffn size=24m match=flops match.pin={layers:9,d_ff:2048}")
+    plan = plan_of(PAPERS_CONTROL, "match.pin={layers:9,d_ff:2048}")
     assert plan.matched.mismatch == pytest.approx(375_914_496 / 396_361_728 - 1)
     assert "-5.16%" in plan.match_report()
     assert "outside the tolerance" in plan.match_report()
@@ -49,10 +49,23 @@ def test_arch_overrides_never_reach_the_reference():
 
 def test_the_counting_options_change_who_matches():
     arm = "arch=san size=130m match=flops match.tolerance=0.05"
-    assert shape_of(arm)[0] == 20
-    assert shape_of(arm, "match.causal_flops=true")[0] == 25
+    assert shape_of(arm)[0] == 25
+    assert shape_of(arm, "match.causal_flops=false")[0] == 20
     total = plan_of("arch=san_ffn size=24m match.pin.layers=20 match.count_embedding=true")
     assert total.counts.params == pytest.approx(24_130_580, rel=0.01)
+
+
+def test_arms_at_matched_flops_do_the_same_work():
+    def work(model, context=4096):
+        """Counted by hand. Token t attends to t + 1 keys, which is half the context on average."""
+        width, layers = model.d_model, len(model.layers)
+        matrices = layers * (4 * width**2 + 3 * width * model.d_ff) + model.vocab_size * width
+        return 6 * matrices + layers * 12 * width * context / 2
+
+    san, vanilla = (plan_of("size=130m match=flops", arch) for arch in ("arch=san", ""))
+    assert work(san.model) == san.flops_per_token == pytest.approx(work(vanilla.model), rel=0.01)
+    budget = plan_of("size=130m budget.flops=1e19")
+    assert budget.steps == 1e19 // (work(budget.model) * budget.config.batch.tokens)
 
 
 def test_a_refusal_names_overrides_that_work():
@@ -94,6 +107,7 @@ def problems(draw):
     }
     options = {
         "name": draw(st.sampled_from(["params", "flops"])),
+        "causal_flops": draw(st.booleans()),
         "vary": tuple(draw(st.permutations(["layers", "ffn", "width"]))[: draw(st.integers(0, 3))]),
         "tolerance": draw(st.sampled_from([0.0005, 0.01, 0.05])),
         "pin": Pin(layers=draw(st.sampled_from([None, None, None, 6]))),
@@ -119,7 +133,8 @@ def test_the_solver_meets_its_tolerance_or_refuses_clearly(problem):
         assert offered
         assert all(abs(mismatch) >= options.tolerance - 1e-5 for mismatch in offered)
         return
-    field = "params_non_embedding" if options.name == "params" else "flops_per_token"
+    flops = "flops_per_token_causal" if options.causal_flops else "flops_per_token"
+    field = "params_non_embedding" if options.name == "params" else flops
     arm, target = (
         getattr(count(m, config.seq_len), field) for m in (matched.model, matched.reference)
     )

@@ -72,7 +72,7 @@ def test_a_shuffle_follows_its_own_seed_alone():
 @pytest.mark.slow
 def test_a_stack_is_matched_at_the_sizes_depth(size, match, arch):
     plan, vanilla = (plan_of(f"size={size} match={match}", one) for one in (arch, ""))
-    measure = "params_non_embedding" if match == "params" else "flops_per_token"
+    measure = "params_non_embedding" if match == "params" else "flops_per_token_causal"
     assert getattr(plan.counts, measure) == pytest.approx(
         getattr(vanilla.counts, measure), rel=0.01
     )

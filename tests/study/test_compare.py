@@ -75,7 +75,7 @@ def test_in_a_grid_each_arm_meets_the_baseline_of_its_cell_and_scaling_is_fitted
         for name, worth in (("vanilla", 1), ("good", 3)):
             arm_hash = f"{size}{worth}"
             losses = [2 + seed / 50 + (worth * flops / 1e6) ** -0.2 for seed in range(2)]
-            store(f"{name},size={size}", losses, arm_hash, flops_per_token=flops)
+            store(f"{name},size={size}", losses, arm_hash, flops_per_token_causal=flops)
             roles.append(
                 Role(name=name, cell={"size": str(size)}, arm_hash=arm_hash, seeds=[0, 1, 2])
             )

@@ -163,7 +163,11 @@ def test_a_studys_ladder_is_forecast_at_a_named_size(satlab, compare, store, mon
         ("vanilla", "b"), (in_compute, twice_the_compute), NOISE, strict=True
     ):
         for at, n in enumerate(SIZES):
-            counts = {"params": int(n), "flops_per_token": int(6 * n), "steps": int(20 * n / 128)}
+            counts = {
+                "params": int(n),
+                "flops_per_token_causal": int(6 * n),
+                "steps": int(20 * n / 128),
+            }
             store(f"{name},{at}", list(truth(n, 20 * n) + noise[at]), f"{len(name)}{at}", **counts)
     roles = [
         {"name": name, "cell": {"size": str(at)}, "arm_hash": f"{len(name)}{at}", "seeds": [0]}
@@ -184,7 +188,7 @@ def test_a_studys_ladder_is_forecast_at_a_named_size(satlab, compare, store, mon
     described = json.loads(satlab("describe", *keys).out)
     target = report["forecasts"][0]
     assert target["params"] == described["params"]
-    assert target["flops"] == described["flops_per_token"] * target["tokens"]
+    assert target["flops"] == described["flops_per_token_causal"] * target["tokens"]
     assert report["trends"][0]["trend"] == "shrinks"
     assert Path("runs/s/report/outlook.svg").exists()
 

@@ -97,7 +97,7 @@ def test_a_real_sweep_gives_its_figures_claims_and_command(satlab):
     out = satlab("compare", "study=two").out
     san, vanilla = (np.mean([record_of(run)["val_loss"] for run in runs[arm]]) for arm in runs)
     record, line = record_of(runs["vanilla"][0]), out.splitlines()[4]
-    assert line.split()[:4:3] == ["vanilla", f"{record['flops_per_token']:,}"]
+    assert line.split()[:4:3] == ["vanilla", f"{record['flops_per_token_causal']:,}"]
     assert all(
         cell in line
         for cell in (f"{record['params']:,}", f"{vanilla:.4f}", f"{vanilla - san:+.4f}")

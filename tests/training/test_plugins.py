@@ -1,7 +1,5 @@
-import importlib
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -148,7 +146,7 @@ def test_a_plug_in_is_hashed_by_its_code_and_options_and_is_stored(train, satlab
         first = arm(*custom(group, name, "a.py", **base))
         assert first == arm(*custom(group, name, "b.py", **base)) != arm()
         assert first != arm(*custom(group, name, "a.py", **options))
-        Path("c.py").write_text(Path("a.py").read_text() + "# edited\n")
+        Path("c.py").write_text(Path("a.py").read_text() + "EDITED = True\n")
         assert first != arm(*custom(group, name, "c.py", **base))
     assert arm(*custom("optim", "RAdam", "torch.optim")) != arm(
         *custom("optim", "NAdam", "torch.optim")
@@ -159,26 +157,6 @@ def test_a_plug_in_is_hashed_by_its_code_and_options_and_is_stored(train, satlab
     assert (folder / "plugins/schedule.target.py").read_text() == Path("a.py").read_text()
     Path("a.py").unlink()
     assert satlab("eval", f"run={folder}").code == 0
-
-
-def test_an_optimiser_from_a_package_is_hashed_by_the_file_that_defines_it(monkeypatch, tmp_path):
-    (package := tmp_path / "lab_optimisers").mkdir()
-    (package / "__init__.py").write_text("from lab_optimisers.inner import Plain\n")
-    shutil.copy(ROOT / "tests/training_plugins.py", package / "inner.py")
-    monkeypatch.syspath_prepend(tmp_path)
-    plugin = plan_of(*custom("optim", "Plain", "lab_optimisers")).plugins["optim"]
-    assert plugin.source == "lab_optimisers.inner"
-
-
-def test_a_module_that_was_edited_after_its_import_is_refused(satlab, monkeypatch):
-    monkeypatch.syspath_prepend(Path.cwd())
-    options = custom("schedule", "factor", "edited_schedule")
-    Path("edited_schedule.py").write_text("def factor(step, steps):\n    return 1.0\n")
-    assert satlab("describe", *options).code == 0
-    Path("edited_schedule.py").write_text("def factor(step, steps):\n    return 0.001\n")
-    assert "was edited after Python imported it" in satlab("describe", *options).err
-    importlib.reload(sys.modules["edited_schedule"])
-    assert satlab("describe", *options).code == 0
 
 
 def test_random_targets_resume_exactly_and_a_callback_reads_the_losses(train, satlab, after_step):

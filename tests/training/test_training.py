@@ -88,7 +88,7 @@ def test_the_run_folder(train):
     record, last = record_of(folder), metrics_of(folder)[-1]
     assert folder.as_posix() == f"runs/s/satformer-seed3-{record['arm_hash']}"
     expected = {
-        "format": 1,
+        "format": 2,
         "status": "finished",
         "arm": "satformer",
         "seed": 3,
@@ -103,7 +103,7 @@ def test_the_run_folder(train):
         last["val_loss"],
         last["val_bits_per_byte"],
     )
-    assert last["flops"] == 768 * record["flops_per_token"]
+    assert last["flops"] == 768 * record["flops_per_token_causal"]
     assert 0 < last["gates/values_shut/layer01"] < 1
 
 
@@ -123,7 +123,7 @@ def test_mfu_and_end_to_end_speed(train, monkeypatch):
     monkeypatch.setattr(TrainingModule, "evaluate", validate_for_100_seconds)
     monkeypatch.setattr(TrainingModule, "on_after_backward", take_2_seconds)
     folder = train("val_every=3")
-    last, flops = metrics_of(folder)[-1], record_of(folder)["flops_per_token"]
+    last, flops = metrics_of(folder)[-1], record_of(folder)["flops_per_token_causal"]
     speeds = {"": 128 / 2, "end_to_end_": 6 * 128 / (6 * 2 + 100)}
     for kind, speed in speeds.items():
         assert last[f"{kind}tokens_per_second"] == pytest.approx(speed)

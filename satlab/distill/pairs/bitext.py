@@ -1,11 +1,14 @@
 """Prepared sentence pairs: split, filtered by length, and kept in the cache as one JSON file."""
 
+from collections.abc import Container
 from functools import cached_property, lru_cache
 from pathlib import Path
+from statistics import fmean
 
 from pydantic import BaseModel, ValidationError
 
 from satlab.data.cache import data_cache
+from satlab.data.migrate import TOLERATED_LEAK
 from satlab.distill.pairs.sources import Pair, Reading, read_pairs
 from satlab.distill.pairs.words import Vocabulary, slots_needed
 from satlab.distill.spec.config import Pairs
@@ -70,14 +73,25 @@ class Bitext(BaseModel):
         ]
 
 
-def prepare_pairs(options: Pairs, cache_dir: str | None) -> Path:
-    """What is local is read every time. What is on the Hub is found by its config."""
+def prepare_pairs(options: Pairs, cache_dir: str | None, in_study: Container[str] = ()) -> Path:
+    """What is local is read every time. What is on the Hub is found by its config.
+
+    `in_study` has the fingerprints of a study's runs, which keep pairs of format 1 if they can.
+    """
     is_remote = options.name == "iwslt2017" or (
         options.name == "hf" and not Path(str(options.path)).is_dir()
     )
     reading = None if is_remote else read_pairs(options)
-    key = digest([PAIRS_FORMAT, options.model_dump(exclude_defaults=True), reading])[:16]
-    path = data_cache(cache_dir).absolute() / f"pairs-{key}.json"
+    known = options.model_dump(exclude_defaults=True), reading
+    released, path = (
+        data_cache(cache_dir).absolute() / f"pairs-{digest([version, *known])[:16]}.json"
+        for version in (1, PAIRS_FORMAT)
+    )
+    if released.exists() and (bitext := load_bitext(released)).fingerprint in in_study:
+        seen = {source for source, _ in bitext.train.pairs}
+        shares = (fmean(pair[0] in seen for pair in own.pairs) for own in (bitext.val, bitext.test))
+        if max(shares) <= TOLERATED_LEAK:
+            return released
     if not path.exists():
         bitext = _build(reading or read_pairs(options), options)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -122,7 +122,7 @@ def draw_losses(axes: Axes, group: Group, histories: Histories, axis: str) -> No
     """The mean and the range of the finished seeds, and each other seed on its own."""
     for number, arm in enumerate(group.arms):
         drawn = [one for one in histories[arm] if len(one.loss)]
-        per_token = arm.first.flops_per_token if axis == "FLOPs" else 1
+        per_token = arm.first.counted_flops if axis == "FLOPs" else 1
         along = [one.seconds if axis == "seconds" else one.tokens * per_token for one in drawn]
         whole = [n for n, one in enumerate(drawn) if one.run.record.status == "finished"]
         for n in set(range(len(drawn))) - set(whole):

@@ -54,6 +54,8 @@ def _training(arms: list[Arm]) -> Iterator[str]:
     yield f"We trained {counted(len(arms), 'arm')} with satlab {' and '.join(versions)}."
     worst = max(abs(arm.first.match["mismatch"]) for arm in arms)
     yield f"They were matched to {_by_arm(arms, matching)}, to within {worst:.1%}."
+    hidden = "leave out" if arms[0].first.causal_flops else "include"
+    yield f"Counts of FLOPs {hidden} the part of attention that the causal mask hides."
     yield (
         f"A run took {_by_arm(arms, lambda arm: f'{arm.tokens:,}')} tokens of "
         f"{_by_arm(arms, origins)}, with a context of "

@@ -137,9 +137,9 @@ def matching_table(comparison: Comparison) -> Table:
         d_ff = max(layer.get("d_ff", 0) for layer in model["layers"])
         counts = (
             record.params,
-            record.params_used,
+            record.params_active,
             record.params_non_embedding,
-            record.flops_per_token,
+            record.counted_flops,
         )
         match = (record.match[key] for key in ("measure", "reference", "mismatch"))
         rows.append([arm.label, len(model["layers"]), model["d_model"], d_ff, *counts, *match])
@@ -196,7 +196,7 @@ def cost_table(comparison: Comparison, histories: Mapping[Arm, list[History]]) -
             arm.trials.number_of_trials * arm.trials.steps / arm.first.steps if arm.trials else 0
         )
         names = ", ".join(sorted({run.record.hardware["name"] for run in arm.runs}))
-        flops = float(tokens * arm.first.flops_per_token)
+        flops = float(tokens * arm.first.counted_flops)
         rows.append([arm.label, len(arm.runs), tokens, flops, hours, trials * arm.flops, names])
     rows.append(["all", *(sum(row[n] for row in rows) for n in range(1, 6)), ""])
     columns = columns_from(

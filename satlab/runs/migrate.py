@@ -1,0 +1,123 @@
+"""Lift what earlier releases stored to today's format. No other module tests a run for its age.
+
+Format 1 was written by two releases, and the first of them recorded less. Both kept only the
+file that defines a plug-in, and took the hash of its plain text.
+"""
+
+import hashlib
+import os
+import socket
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from satlab.errors import SatlabError
+from satlab.log import ON_STDERR, log
+from satlab.runs.copies import list_copies, own_file
+from satlab.runs.trust import file_of, remember
+from satlab.spec.config import RunConfig
+from satlab.spec.matching import FLOPS_MEASURES
+from satlab.spec.model import PluginCode, PluginSpec
+from satlab.spec.modules import is_library
+from satlab.spec.plugin_code import file_digest, read_code, read_file
+
+COPYING_SECONDS = 0.5  # Files that were copied together differ in age by less than this.
+
+
+def lift_config(stored: Any) -> Any:
+    """Drop the keys that chose a release's rules, and add those that an override may name."""
+    if not isinstance(stored, dict) or "arch" not in stored:
+        return stored
+    stored.pop("plugin_rules", None)
+    data, trainer = stored.get("data"), stored.get("trainer")
+    sources = data.get("sources") if isinstance(data, dict) else None
+    for section in (data, *(sources.values() if isinstance(sources, dict) else ())):
+        if isinstance(section, dict):
+            section.pop("rules", None)
+    if isinstance(trainer, dict):
+        trainer.setdefault("kernels", "auto")
+    return stored
+
+
+def lift_record(stored: dict[str, Any], read_config: Callable[[], RunConfig]) -> dict[str, Any]:
+    """Fill in what format 1 left unsaid. Its hash and its results stay as they are."""
+    if stored["format"] > 1:
+        return stored
+    lifted = stored | {"format": 2, "command": "distill" if "stage" in stored else "train"}
+    if lifted["command"] != "train":
+        return lifted
+    # It counted masked work by default, and not because anyone chose the papers' convention.
+    lifted["causal_flops"] = True
+    lifted["params_active"] = stored.get("params_active") or stored.get("params")
+    if isinstance(match := stored.get("match"), dict) and "FLOPs" in str(match.get("measure")):
+        lifted["match"] = match | {"measure": FLOPS_MEASURES["causal" in match["measure"]]}
+    if "executions" in stored:
+        return lifted
+    config = read_config()
+    asked = {
+        "batch.micro": config.batch.micro or "auto",
+        "trainer.activation_checkpointing": config.trainer.activation_checkpointing,
+        "trainer.compile": config.trainer.compile,
+    }
+    # The first release audited only some of a model's layers.
+    audit = "skipped" if not config.audit else "partial" if config.arch.plugins else "passed"
+    kernels = {mixer: ["torch"] for mixer in config.arch.kept_mixers}
+    return {"executions": [asked], "audit": {"outcome": audit}, "kernels": kernels} | lifted
+
+
+def has_trained(run: Path, plugin: PluginSpec) -> bool:
+    """Only their age can tell whether the modules that the plug-in imports are as they were."""
+    assert plugin.code
+    if not (copy := own_file(run, plugin.name)).is_file():
+        return False
+    files, trained = plugin.code.modules, file_digest(read_file(copy).text)
+    # A package may only pass the class on. Then the copy is of one of its modules.
+    candidates = [plugin.code.entry] if plugin.source.endswith(".py") else list(files)
+    same = [module for module in candidates if file_digest(files[module].text) == trained]
+    began = copy.stat().st_mtime + COPYING_SECONDS
+    others = (Path(file.path) for module, file in files.items() if module not in same)
+    return bool(same) and all(path.stat().st_mtime < began for path in others if path.exists())
+
+
+def choose_hash(code: PluginCode, recorded: Collection[str]) -> str:
+    """An edit to a comment used to make a new arm, so a study may know the code by several."""
+    plain = {hashlib.sha256(file.text.encode()).hexdigest() for file in code.modules.values()}
+    return min(plain.intersection(recorded) or recorded)
+
+
+def code_of_copy(run: Path, name: str, source: str) -> PluginCode:
+    """The run's one file, with the modules that it imports as they are now."""
+    copy, code = own_file(run, name), None
+    with suppress(SatlabError):  # The original, unlike a copy, can import from its own package.
+        current = read_code(name, source)
+        if file_digest(read_file(copy).text) in map(file_digest, _texts(current)):
+            code = current
+    code = code or read_code(name, str(copy))
+    if imports := sorted(code.modules.keys() - {code.entry}):
+        log.warning(
+            f"Warning: {run} has no copy of {', '.join(imports)}, so it gets today's code.",
+            extra=ON_STDERR,
+        )
+    return code
+
+
+def _texts(code: PluginCode) -> list[str]:
+    return [file.text for file in code.modules.values()]
+
+
+def was_named(run: Path, name: str, target: str) -> bool:
+    """No release noted what a user had named, but a run's lock says who trained it, and where."""
+    source, file = target.rpartition(":")[0], file_of(target)
+    if name in list_copies(run) or not file or file.is_relative_to(run.resolve().parent):
+        return False
+    key = "-".join(run.resolve().name.rsplit("-", 2)[1:])
+    owner = run.resolve().parent / ".locks" / f"{key}.owner"
+    with suppress(OSError, ValueError, SatlabError):
+        is_here = f" on {socket.gethostname()}\n" in owner.read_text()
+        is_own = source.endswith(".py") or not is_library(source)
+        is_same = file_digest(read_file(file).text) == file_digest(own_file(run, name).read_text())
+        if is_here and is_own and is_same and owner.stat().st_uid == os.getuid():
+            remember(target)
+            return True
+    return False

@@ -1,0 +1,144 @@
+"""A plug-in's identity: its own code, and that of the local modules it imports at any depth."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from importlib.abc import MetaPathFinder
+from pathlib import Path
+from traceback import walk_stack
+from typing import Any
+
+import psutil
+
+from satlab.errors import SatlabError
+from satlab.files import digest
+from satlab.spec.model import PluginCode, PluginSpec, SourceFile
+from satlab.spec.modules import FRAMEWORK, find_module, is_library, is_pythons_own
+from satlab.spec.plugins import IMPORTER, blamed_on, import_code
+from satlab.spec.syntax import imported_names, syntax_digest
+
+CLOCK_MARGIN_SECONDS = 2  # The system gives a process's start only roughly.
+# A command reads each source once, so that all its jobs get the same code.
+READ_BY_COMMAND: dict[str, PluginCode] = {}
+# By the digest of a plug-in's plain imports, the modules that it imports by a computed name.
+_COMPUTED: dict[str | None, set[str]] = {}
+
+file_digest = lru_cache(maxsize=4096)(syntax_digest)
+
+
+def locate(name: str, target: str, options: dict[str, Any]) -> PluginSpec:
+    """The plug-in at `target`, with its code as this command first read it."""
+    source, _, class_name = target.rpartition(":")
+    if source not in READ_BY_COMMAND:
+        READ_BY_COMMAND[source] = read_code(name, source)
+        if _GUARD not in sys.meta_path:
+            sys.meta_path.insert(0, _GUARD)
+    code = READ_BY_COMMAND[source]
+    return PluginSpec(
+        name=name,
+        class_name=class_name,
+        source=source,
+        source_sha256=code.digest,
+        options=options,
+        code=code,
+    )
+
+
+def read_code(name: str, source: str) -> PluginCode:
+    """Read a .py file or a module. It is also run, since it may change Python's path."""
+    importlib.invalidate_caches()
+    code = _follow_imports(source, ())
+    if not code.modules:
+        return code
+    computed = _COMPUTED.setdefault(code.digest, set())
+    known = {*sys.modules, *code.modules}
+    with blamed_on(PluginSpec(name=name, class_name=""), "could not be imported"), _GUARD.lifted():
+        import_code(_follow_imports(source, computed))
+    computed.update(new for new in sys.modules.keys() - known if not is_library(new))
+    return _follow_imports(source, computed)
+
+
+def code_digest(entry: str, modules: Mapping[str, SourceFile]) -> str:
+    """The plug-in's own file counts without its name, and an empty __init__.py not at all."""
+    imports = {name: file_digest(file.text) for name, file in modules.items() if name != entry}
+    imports = {name: found for name, found in imports.items() if found != file_digest("")}
+    return digest([file_digest(modules[entry].text), imports])
+
+
+def read_file(path: Path) -> SourceFile:
+    try:
+        text = importlib.util.decode_source(path.read_bytes())
+        is_recent = path.stat().st_ctime > psutil.Process().create_time() - CLOCK_MARGIN_SECONDS
+    except (OSError, SyntaxError, ValueError) as error:
+        raise SatlabError(f"The plug-in source {path} cannot be read: {error}.") from None
+    return SourceFile(str(path), text, is_recent)
+
+
+def _follow_imports(source: str, further: Iterable[str]) -> PluginCode:
+    modules: dict[str, SourceFile] = {}
+    libraries: set[str] = set()
+    if source.endswith(".py"):
+        file, beside = read_file(Path(source).absolute()), Path(source).absolute().parent
+        entry = f"satlab_plugin_{digest(file.text)[:16]}"
+        modules[entry], waiting = file, {*further, *imported_names(file.text, "")}
+    else:
+        entry, beside, waiting = source, None, {*further, source}
+    seen = set()
+    while waiting:
+        seen.add(name := waiting.pop())
+        top = name.partition(".")[0]
+        if top in ("", "__main__", *FRAMEWORK) or is_pythons_own(top):
+            continue
+        if is_library(top) or not (found := dict(find_module(name, beside))):
+            libraries.add(top)
+            continue
+        for module, spec in found.items():
+            if module in modules or not spec.origin:
+                continue
+            if not spec.origin.endswith(".py"):
+                libraries.add(module)
+                continue
+            modules[module] = file = read_file(Path(spec.origin).absolute())
+            package = module if file.is_package else module.rpartition(".")[0]
+            waiting |= set(imported_names(file.text, package)) - seen
+    if entry in modules:
+        return PluginCode(entry, code_digest(entry, modules), modules, tuple(sorted(libraries)))
+    if not is_pythons_own(entry) and entry not in dict(find_module(entry)):
+        raise SatlabError(f"The plug-in source {source} cannot be read: no such module is found.")
+    is_framework = entry.partition(".")[0] in FRAMEWORK
+    return PluginCode(entry, None if is_framework else digest(entry), {}, tuple(libraries))
+
+
+class _Guard(MetaPathFinder):
+    """Refuses a local module that a plug-in asks for only later, since no hash would cover it."""
+
+    is_lifted = False
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        before, self.is_lifted = self.is_lifted, True
+        try:
+            yield
+        finally:
+            self.is_lifted = before
+
+    def find_spec(self, name: str, _path: Any = None, _target: Any = None) -> None:
+        if self.is_lifted or name in IMPORTER.files:
+            return
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
+        caller = next((own for own in callers if "importlib" not in own), "")
+        if not any(caller in code.modules for code in READ_BY_COMMAND.values()):
+            return
+        with self.lifted():
+            spec = None if is_library(name) else dict(find_module(name)).get(name)
+        if spec and str(spec.origin).endswith(".py"):
+            raise SatlabError(
+                f"{IMPORTER.files[caller].path} imports {name} by a computed name, so an edit to "
+                f"it would go unnoticed. Add `import {name}` to that file."
+            )
+
+
+_GUARD = _Guard()
