@@ -94,7 +94,7 @@ class Forgetful(Plain):
 
 class Unseeded(Plain):
     def update(self, grad, state, group):
-        return grad * random.random()
+        return grad * random.Random().random()
 
 
 class Queueing(Plain):

@@ -1,7 +1,7 @@
 """The model under evaluation, with its tokenizer, its text and the folder for the results."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ from satlab.files import digest, safe_name
 from satlab.interop.special_tokens import read_special_tokens
 from satlab.interop.weights import import_model
 from satlab.model import Transformer
+from satlab.model.draws import global_seed
 from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.folder import RunFolder
 from satlab.runs.record import RunRecord, SpecialTokens
@@ -152,6 +153,7 @@ class LoadedModel:
             torch.no_grad(),
             hardware.autocast(self.device, self.precision),
             sdpa_kernel(WITHOUT_CUDNN),
+            global_seed(0, self.device) if self.model.spec.plugins else nullcontext(),
         ):
             yield
 

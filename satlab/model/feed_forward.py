@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from satlab.model.costing import unused_shares
-from satlab.model.init import global_seed
+from satlab.model.draws import global_seed
 from satlab.model.layers import Linear, output_std
 from satlab.model.part import Part
 from satlab.spec.model import ModelSpec, PluginSpec

@@ -1,14 +1,15 @@
 """Initial values that depend on the seed and on a parameter's name, shape and rule alone."""
 
-import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from satlab.model.draws import global_seed as global_seed
+from satlab.model.draws import named_seed
 
 
 @dataclass(frozen=True)
@@ -105,15 +106,3 @@ def initial_values(rule: Rule, shape: torch.Size, seed: int, name: str) -> Tenso
     if isinstance(rule, Normal | Uniform):
         return rule.draw(shape, torch.Generator().manual_seed(named_seed(seed, name)))
     return torch.tensor(rule, dtype=torch.float64, device="cpu")
-
-
-def named_seed(seed: int, name: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8])
-
-
-@contextmanager
-def global_seed(seed: int) -> Iterator[None]:
-    """Seed the CPU's global generator, which a plug-in's torch modules draw from, for a while."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from satlab.model.block import Block
 from satlab.model.context import Context, make_context
 from satlab.model.costing import measure_cost
+from satlab.model.draws import global_seed, under_seeds
 from satlab.model.growth import Growth
 from satlab.model.init import Initialised
 from satlab.model.loss import summed_loss
@@ -74,9 +75,13 @@ class Objective(Initialised):
             context = make_context(spec, hidden, 0, None)
             return objective(ModelOutputs(tokens, tokens, hidden, head, head, context), tokens)
 
-        with torch.device("meta"):
+        with torch.device("meta"), global_seed(0):
             objective = cls(spec, **options)
-            cost = measure_cost(loss, objective, list(objective.parameters()), spec, seq_len)
+            costs = [
+                measure_cost(seeded, objective, list(objective.parameters()), spec, seq_len)
+                for seeded in under_seeds(loss)
+            ]
+        cost = max(costs, key=lambda cost: cost.flops)  # since a draw may skip some of the work
         if cls.replaces_next_token:  # the model's own count has that loss's pass through the head
             return replace(cost, work=cost.work - 6 * spec.vocab_size * spec.d_model)
         return cost

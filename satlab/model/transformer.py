@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from satlab.errors import SatlabError
 from satlab.model.block import Block
 from satlab.model.context import Cache, make_context
+from satlab.model.draws import global_seed
 from satlab.model.growth import growth_of, scale_initial_values
-from satlab.model.init import Initialised, Normal, global_seed, initialise
+from satlab.model.init import Initialised, Normal, initialise
 from satlab.model.kernels import NO_KERNELS, Kernels
 from satlab.model.layers import RMSNorm
 from satlab.model.part import build_plugin, gather_reports

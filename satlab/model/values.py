@@ -10,6 +10,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
+from satlab.model.draws import global_seed
 from satlab.model.init import Initialised
 from satlab.model.layers import Gate, Linear, ScalarGate
 from satlab.model.part import Part
@@ -43,7 +44,7 @@ class SharedAccess(Initialised):
     @classmethod
     def count(cls, spec: ModelSpec) -> Cost:
         """Count the parameters. The FLOPs of `offer` are measured with each layer that reads."""
-        with torch.device("meta"):
+        with torch.device("meta"), global_seed(0):
             shared = cls(spec)
         matrices = sum(one.numel() for one in matrix_parameters(shared))
         total = sum(one.numel() for one in shared.parameters())

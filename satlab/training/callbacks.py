@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves
 
 from satlab.errors import SatlabError
+from satlab.model.draws import global_seed, named_seed
 from satlab.runtime.checkpoints import Checkpoint, Content
 from satlab.spec.model import PluginSpec
 from satlab.spec.plan import BasePlan
@@ -32,12 +33,12 @@ HOOKS = [name for name in vars(Callback) if name.startswith("on_") and name != "
 class Guarded(Callback):
     """Passes each hook on to a user's callback, and stops the run if that changes the training."""
 
-    def __init__(self, plugin: PluginSpec) -> None:
-        self.plugin = plugin
+    def __init__(self, plugin: PluginSpec, seed: int) -> None:
+        self.plugin, self.seed = plugin, named_seed(seed, f"callbacks/{plugin.name}")
         make = load_target(plugin)
         # A stored config could name any class of any library, with any arguments.
         is_other_class = isinstance(make, type) and not issubclass(make, Callback)
-        with blamed_on(plugin, "could not be built"):
+        with blamed_on(plugin, "could not be built"), global_seed(self.seed):
             self.inner: Any = None if is_other_class else make(**plugin.options)
         if not isinstance(self.inner, Callback) or isinstance(self.inner, SavesCheckpoints):
             raise SatlabError(
@@ -61,7 +62,12 @@ class Guarded(Callback):
     def _guarded(self, hook: str) -> Callable[..., None]:
         def call(trainer: Trainer, module: LightningModule, *others: Any, **named: Any) -> None:
             before, modes = _fingerprint(module), {one: one.training for one in module.modules()}
-            with blamed_on(self.plugin, "failed"), torch.compiler.set_stance("force_eager"):
+            seed = named_seed(self.seed, f"{trainer.global_step}/{hook}")
+            with (
+                blamed_on(self.plugin, "failed"),
+                torch.compiler.set_stance("force_eager"),
+                global_seed(seed, trainer.strategy.root_device),  # apart from training's draws
+            ):
                 getattr(self.inner, hook)(trainer, module, *others, **named)
             for one, was_training in modes.items():
                 one.training = was_training
@@ -103,7 +109,8 @@ def _fingerprint(module: LightningModule) -> str:
 
 
 def build_callbacks(plan: BasePlan, checkpoint: Checkpoint | None = None) -> list[Callback]:
-    built = [Guarded(one) for key, one in plan.plugins.items() if key.startswith("callbacks.")]
+    plugins = [plugin for key, plugin in plan.plugins.items() if key.startswith("callbacks.")]
+    built = [Guarded(plugin, plan.config.seed) for plugin in plugins]
     stored = checkpoint.metadata.get("callbacks", {}) if checkpoint else {}
     for callback in built:
         if state := stored.get(callback.state_key):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from satlab.evaluation.audit.small_copy import failures_explained
 from satlab.model import ModelSpec, Transformer
-from satlab.model.init import global_seed
+from satlab.model.draws import global_seed
 from satlab.spec.config import Optim, RunConfig
 from satlab.spec.model import BaseShape
 from satlab.spec.own_values import with_own_values

@@ -9,6 +9,7 @@ from torch.nn.attention import sdpa_kernel
 
 from satlab.errors import SatlabError, summarise
 from satlab.log import log
+from satlab.model.draws import global_seed
 from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.claims import LostClaim
 from satlab.runs.folder import REMEDY
@@ -28,7 +29,8 @@ WITHOUT_COMPILING = (
 def fit(run: ActiveRun, module_type: type[TrainingModule]) -> None:
     """Afterwards, `run.record` and run.json say how far it came."""
     world = run.world
-    with stop.deferred():
+    # Training seeds the generators at every step, and the caller gets its own states back.
+    with stop.deferred(), global_seed(run.plan.config.seed, world.device):
         module = _restore(run, module_type)
         if world.watchdog:
             world.watchdog.on_fault = lambda fault: _mark_failed(run, fault)

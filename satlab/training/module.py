@@ -6,6 +6,7 @@ them take the same decisions.
 
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
@@ -14,7 +15,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
-from satlab.model.init import named_seed
+from satlab.model.draws import global_seed, named_seed, seed_generators
 from satlab.model.loss import summed_loss
 from satlab.model.reports import Reports
 from satlab.model.step_reports import StepReports
@@ -176,7 +177,11 @@ class TrainingModule(LightningModule):
     def seed_plugins(self, moment: str) -> None:
         """A plug-in may draw random numbers, and a resumed run must draw the same."""
         if self.run.settings.has_plugins:
-            torch.manual_seed(named_seed(self.config.seed, moment))
+            seed_generators(named_seed(self.config.seed, moment))
+
+    def own_draws(self, moment: str) -> AbstractContextManager[None]:
+        """Within it all ranks draw alike, and no later draw depends on what they have drawn."""
+        return global_seed(named_seed(self.config.seed, moment), self.run.world.device)
 
     def log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
         """Add a callback's metric to this step's record."""
@@ -203,7 +208,10 @@ class TrainingModule(LightningModule):
     def rate_factor(self) -> float:
         """The share of the peak learning rate at this step."""
         schedule = schedule_function(self.config.schedule, self.plan.plugins.get("schedule"))
-        return schedule(self.step, self.plan.steps)
+        if "schedule" not in self.plan.plugins:
+            return schedule(self.step, self.plan.steps)
+        with self.own_draws(f"{self.step}/rate"):
+            return schedule(self.step, self.plan.steps)
 
     def evaluate(self, validate: bool) -> Record:
         """The figures that are logged beside the step's own, with `val_loss` if it validates."""
@@ -231,7 +239,8 @@ class TrainingModule(LightningModule):
         return {name.removeprefix("model."): one for name, one in self.named_parameters()}
 
     def configure_optimizers(self) -> Optimizer:
-        self.optimizer = self.build_optimizer()
+        with self.own_draws("optimizer"):
+            self.optimizer = self.build_optimizer()
         if self.checkpoint:
             load_optimizer(self.optimizer, self.named_weights(), self.checkpoint.shards)
             self.checkpoint = None  # which unmaps its files

@@ -13,8 +13,9 @@ from satlab.evaluation.audit.one_result import FixedDraws
 from satlab.model import UNSCORED, ModelOutputs, ModelSpec, Transformer
 from satlab.model import Objective as Objective
 from satlab.model.context import make_context
+from satlab.model.draws import global_seed, host_state
 from satlab.model.growth import growth_of, scale_initial_values
-from satlab.model.init import global_seed, initialise
+from satlab.model.init import initialise
 from satlab.model.kernels import NO_KERNELS
 from satlab.model.part import build_plugin
 from satlab.runtime.checkpoints import Checkpoint
@@ -107,7 +108,12 @@ def _targets(objective: Objective, tokens: Tensor, next_tokens: Tensor) -> Tenso
 def check_shared_steps(plan: RunPlan, parent_steps: int, shared: int) -> None:
     """An extension takes over its parent's first steps, so their weights must not change."""
     plugin = plan.plugins["objective"]
-    weight = _new_objective(plugin, plan.model, 0).loss_weight
+    objective = _new_objective(plugin, plan.model, 0)
+
+    def weight(step: int, steps: int) -> float:
+        with global_seed(step):
+            return objective.loss_weight(step, steps)
+
     with blamed_on(plugin, "failed"):
         steps = range(1, shared + 1)
         differing = [at for at in steps if weight(at, parent_steps) != weight(at, plan.steps)]
@@ -137,16 +143,23 @@ def check_objective(plan: RunPlan) -> None:
     tokens, next_tokens = ids[:, :-1], ids[:, 1:].clone()
     next_tokens[-1] = UNSCORED
 
-    def loss(rows: slice) -> Tensor:
+    def loss(rows: slice) -> float:
         context = make_context(spec, hidden[rows], 0, None)
         outputs = ModelOutputs(tokens[rows], next_tokens[rows], hidden[rows], head, head, context)
-        return objective(outputs, _targets(objective, tokens[rows], next_tokens[rows]))
+        with global_seed(0), FixedDraws():
+            total = objective(outputs, _targets(objective, tokens[rows], next_tokens[rows])).item()
+            states.append(host_state())
+        return float(total)
 
-    with blamed_on(plugin, "failed on a small batch"), global_seed(0), FixedDraws():
-        together, first, second, filler = (
-            loss(rows).item() for rows in (slice(None), slice(1), slice(1, 2), slice(2, 3))
+    states: list[object] = []
+    with blamed_on(plugin, "failed on a small batch"):
+        together, first, second, filler = map(
+            loss, (slice(None), slice(1), slice(1, 2), slice(2, 3))
         )
-    if filler != 0 or not abs(together - first - second) <= 1e-4 * (abs(first) + abs(second)):
+    # Python's and NumPy's draws cannot be fixed, so sums differ if each row takes its own.
+    draws_for_each_row = states[0] != states[1]
+    adds_up = abs(together - first - second) <= 1e-4 * (abs(first) + abs(second))
+    if filler != 0 or not (adds_up or draws_for_each_row):
         raise SatlabError(
             f"{plugin.class_name} must give the sum of its losses over the targets that are not "
             f"UNSCORED. It gives {together:.6g} for three rows together, and {first:.6g}, "

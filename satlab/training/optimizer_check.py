@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from satlab.errors import SatlabError
 from satlab.model import LayerSpec, ModelSpec, Transformer
+from satlab.model.draws import global_seed, seed_generators
 from satlab.runtime.checkpoints import Content
 from satlab.runtime.world import World
 from satlab.spec.config import Optim
@@ -39,7 +40,10 @@ def check_optimizer(optim: Optim, plugin: PluginSpec, layout: Layout, world: Wor
     def plain() -> Transformer:
         return Transformer(TOY).to(world.device)
 
-    train = partial(_train, optim=optim, plugin=plugin, shards=layout.shards, world=world)
+    def train(stages: list[Builder | None], optim: Optim = optim) -> Tensor:
+        with global_seed(0, world.device):
+            return _train(stages, optim, plugin, layout.shards, world)
+
     with blamed_on(plugin, "failed on a toy model"):
         unbroken = train([plain, None, None])
         resumed = train([plain, plain, plain])
@@ -53,7 +57,7 @@ def check_optimizer(optim: Optim, plugin: PluginSpec, layout: Layout, world: Wor
         raise SatlabError(
             f"{name} takes other steps after a checkpoint, so its runs could not be resumed. Keep "
             "all that it remembers in `self.state` or in its groups, and draw random numbers "
-            "from torch's own generator."
+            "from the global generators of torch, Python or NumPy."
         )
     if layout.strategy != "fsdp":
         return
@@ -78,6 +82,7 @@ def _train(
     for stage, build in enumerate(stages):
         if build:
             earlier, earlier_optimizer, model = model, optimizer, build()
+            seed_generators(0)
             optimizer = build_optimizer(model, optim, "32-true", plugin=plugin)
             if earlier and earlier_optimizer:
                 files = _saved(earlier, earlier_optimizer, shards, world)
@@ -86,7 +91,7 @@ def _train(
                 load_optimizer(optimizer, dict(model.named_parameters()), files)
         assert model and optimizer
         for step in range(stage * STEPS_IN_STAGE, (stage + 1) * STEPS_IN_STAGE):
-            torch.manual_seed(step)
+            seed_generators(step)
             for parameter in model.parameters():
                 # Rows differ in scale, so that a statistic of some rows is not that of all.
                 scales = torch.logspace(-3, -1, len(parameter))

@@ -12,6 +12,7 @@ from satlab.evaluation.audit.one_result import check_micro_batches, check_recomp
 from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copy
 from satlab.files import digest, write_text
 from satlab.log import log
+from satlab.model.draws import global_seed
 from satlab.runs.provenance import current_code
 from satlab.runs.record import AuditRecord
 from satlab.spec.model import ModelSpec
@@ -74,7 +75,7 @@ def _audit(plan: RunPlan) -> AuditRecord:
         if plan.config.mask_documents:
             checks["documents"] = _check_masks
     for name, check in checks.items():
-        with failures_explained(small):
+        with failures_explained(small), global_seed(0):
             try:
                 check(small)
             except Breach as breach:

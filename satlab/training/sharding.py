@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from satlab.errors import SatlabError
 from satlab.model import ModelSpec, Transformer
 from satlab.model.block import Block
-from satlab.model.init import global_seed
+from satlab.model.draws import global_seed
 from satlab.spec.layout import Layout
 
 

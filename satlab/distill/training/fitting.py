@@ -74,7 +74,8 @@ class StudentFit(StageModule):
     def accumulate_gradients(self, batch: Any) -> dict[str, Tensor]:
         """The loss is the mean over the step's positions. The unexplained variance is reported."""
         errors: defaultdict[str, _Errors] = defaultdict(_Errors)
-        for one in batch:
+        for number, one in enumerate(batch):
+            self.seed_plugins(f"{self.step}/{number}")
             with self.autocast():
                 squared = self._squared_errors(one.batch, errors)
             self.manual_backward(squared * (1 / one.positions_in_step / self.shape.out_width))

@@ -40,6 +40,7 @@ def train_stage(task: DistillTask, world: World, claim: Claim | None) -> Distill
         memory_remedy=FIT_REMEDY if plan.stage == "fit" else TRANSLATOR_REMEDY,
         has_passes=plan.stage == "fit",
         host_share=task.host_share,
+        has_plugins=bool(config.run),  # as its teacher may
     )
     record = record or _create(task, world, settings)
     note_changes(record, world, settings)

@@ -17,7 +17,7 @@ from satlab.distill.pairs.words import PAD
 from satlab.distill.spec.plan import DistillPlan
 from satlab.distill.training.module import Batches, StageModule
 from satlab.distill.training.task import training_sentences
-from satlab.model.init import named_seed
+from satlab.model.draws import named_seed
 from satlab.model.loss import LossSums
 from satlab.runs.metrics import Record
 from satlab.runtime.checkpoints import Checkpoint

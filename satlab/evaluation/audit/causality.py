@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from satlab.evaluation.hooks import on_outputs
 from satlab.model import Residual, Transformer
+from satlab.model.draws import global_seed, under_seeds
 from satlab.model.init import init_rule
 from satlab.model.part import Part
 
@@ -106,12 +107,10 @@ class _Float64Throughout(TorchFunctionMode):
 
 @contextmanager
 def _training_once(model: Transformer) -> Iterator[None]:
-    """Run in training mode with the same dropout each time, and restore running statistics."""
+    """Run in training mode and restore running statistics."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with torch.random.fork_rng([model.embedding.device] if model.embedding.is_cuda else []):
-        torch.manual_seed(0)
-        model.train()
-        yield
+    model.train()
+    yield
     for name, buffer in model.eval().named_buffers():
         buffer.copy_(buffers.get(name, buffer))
 
@@ -218,11 +217,12 @@ class _Auditor:
         return bool(calls)
 
     def instability(self, original: dict[Site, Tensor]) -> Iterator[str]:
-        for site, again in self.activations(Cut(self.length, False)).items():
-            if not again.isfinite().all():
-                yield f"{self.title(site)} gives values that are not finite."
-            elif (again - original[site]).abs().max() > TOLERANCE:
-                yield f"{self.title(site)} gives different outputs for one input, in eval mode."
+        for run in under_seeds(self.run_model, self.model.embedding.device):
+            for site, again in run(Cut(self.length, False)).items():
+                if not again.isfinite().all():
+                    yield f"{self.title(site)} gives values that are not finite."
+                elif (again - original[site]).abs().max() > TOLERANCE:
+                    yield f"{self.title(site)} gives different outputs for one input, in eval mode."
 
     def trace(self, fault: Callable[[Tensor], Tensor], site: Site) -> bool:
         with self.modules[site].register_forward_hook(lambda _, __, y: (fault(y[0]), y[1])):
@@ -246,6 +246,11 @@ class _Auditor:
         }
 
     def activations(self, cut: Cut) -> dict[Site, Tensor]:
+        """Every pass makes the same random draws, so that only the tokens differ."""
+        with global_seed(0, self.model.embedding.device):
+            return self.run_model(cut)
+
+    def run_model(self, cut: Cut) -> dict[Site, Tensor]:
         device, positions = self.model.embedding.device, torch.arange(self.length)
         tokens = torch.where(positions < cut.at, self.tokens, self.other_tokens)
         # Where later documents begin follows from later tokens, so that is replaced too.

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from satlab.evaluation.audit.causality import randomise_zeros, spans_of
 from satlab.model import UNSCORED, ModelSpec, Transformer
-from satlab.model.init import global_seed
+from satlab.model.draws import global_seed, host_state, seed_host
 from satlab.model.recomputing import recompute_blocks
 from satlab.model.reports import Reports
 from satlab.model.step_reports import StepReports
@@ -66,7 +66,8 @@ def check_micro_batches(spec: ModelSpec) -> str:
     whole = step()
     # Several ranks multiply the loss by their number, since their gradients are then averaged.
     changes = {"The number of devices": step(loss_factor=2)}
-    if not _largest_gap(step(seed=1), whole, dtype):  # Otherwise some draw could not be fixed.
+    # Otherwise some draw could not be fixed.
+    if not _largest_gap(step(seed=1), whole, dtype) and not _draws_for_each_row(spec):
         changes = {"The micro-batch (batch.micro)": step(micro=1)} | changes
     for cause, results in changes.items():
         if gap := _largest_gap(results, whole, dtype):
@@ -77,6 +78,20 @@ def check_micro_batches(spec: ModelSpec) -> str:
     if len(changes) == 1:
         return "the same step as on two devices; its random draws hide the micro-batch's effect"
     return f"the same step in micro-batches of 1 and {ROWS}, and as on two devices"
+
+
+def _draws_for_each_row(spec: ModelSpec) -> bool:
+    """Whether more rows take more numbers from Python or NumPy, whose draws cannot be fixed."""
+    model, states = Transformer(spec).train(), []
+    for rows in (1, ROWS):
+        with global_seed(0), torch.no_grad():
+            model(torch.zeros(rows, _length(model), dtype=torch.long))
+            states.append(host_state())
+    return states[0] != states[1]
+
+
+def _length(model: Transformer) -> int:
+    return min(MAX_LENGTH, 2 * spans_of(model)[-1] + 5)
 
 
 def training_gradients(spec: ModelSpec) -> Results:
@@ -104,7 +119,7 @@ def _step(
     randomise_zeros(model)
     if recompute:
         recompute_blocks(model)
-    length = min(MAX_LENGTH, 2 * spans_of(model)[-1] + 5)
+    length = _length(model)
     with global_seed(seed), FixedDraws() if fixed_draws else nullcontext():
         ids = torch.randint(spec.vocab_size, (ROWS, length + 1), generator=torch.Generator())
         targets = ids[:, 1:].clone()
@@ -112,6 +127,7 @@ def _step(
         scored = int((targets != UNSCORED).sum())
         step = StepReports(scored)
         for tokens, own in zip(ids[:, :-1].split(micro), targets.split(micro), strict=True):
+            seed_host(0)  # so that every micro-batch draws the same
             logits = F.linear(
                 model.hidden_states(tokens, reports=(reports := Reports())), model.head
             )

@@ -7,6 +7,7 @@ from satlab.evaluation.audit import contract
 from satlab.evaluation.audit.causality import TOLERANCE, Audit, audit
 from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copies
 from satlab.model import ModelSpec, Transformer
+from satlab.model.draws import global_seed
 from satlab.runs.evaluations import Verdict
 from satlab.runtime.hardware import pick_device
 from satlab.spec.config import RunConfig
@@ -38,7 +39,8 @@ def report_contract(plan: RunPlan) -> bool:
     for small in _introduced(plan):
         for name, check in contract.checks(backend):
             try:
-                covered = check(small)
+                with global_seed(0):
+                    covered = check(small)
                 outcome = (
                     f"passed   {covered}" if covered else "skipped  no plug-in has this method"
                 )

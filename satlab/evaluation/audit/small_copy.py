@@ -10,6 +10,7 @@ import torch
 from satlab.errors import SatlabError
 from satlab.evaluation.audit.causality import PLUGIN_LENGTH, Audit, audit
 from satlab.model import ModelSpec, Transformer
+from satlab.model.draws import global_seed
 from satlab.spec.config import Arch
 from satlab.spec.narrowing import copies
 from satlab.spec.own_values import with_own_values
@@ -24,7 +25,8 @@ def small_copy(model: ModelSpec) -> ModelSpec:
     narrow, *wide = (_for_checks(copy) for copy in copies(model))
     if not wide:
         return narrow
-    with suppress(Exception), torch.no_grad():  # The real width shows whose fault an error is.
+    # The real width shows whose fault an error is.
+    with suppress(Exception), torch.no_grad(), global_seed(0):
         if Transformer(narrow).eval()(torch.zeros(2, 16, dtype=torch.long)).isfinite().all():
             return narrow
     return wide[0]

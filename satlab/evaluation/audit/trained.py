@@ -3,6 +3,7 @@
 import torch
 
 from satlab.model import Transformer
+from satlab.model.draws import global_seed
 
 MAX_LENGTH = 512
 CUT_SHARES = (0.23, 0.37, 0.53, 0.71, 0.89)
@@ -16,14 +17,17 @@ def find_late_leak(model: Transformer, seq_len: int) -> str | None:
     Rounding can flip a token's choice of experts, so most cuts must show the leak.
     """
     length, vocab, generator = min(seq_len, MAX_LENGTH), model.spec.vocab_size, torch.Generator()
-    moves = []
+    device, moves = model.embedding.device, []
+
+    def hidden_states(tokens: torch.Tensor) -> torch.Tensor:
+        with global_seed(0, device):
+            return model.hidden_states(tokens.to(device))
+
     for share in CUT_SHARES:
         tokens, others = torch.randint(vocab, (2, 1, length), generator=generator)
         cut = max(1, round(share * length))
         others[:, :cut] = tokens[:, :cut]
-        whole, replaced = (
-            model.hidden_states(ids.to(model.embedding.device))[:, :cut] for ids in (tokens, others)
-        )
+        whole, replaced = (hidden_states(ids)[:, :cut] for ids in (tokens, others))
         moves.append(float((whole - replaced).abs().max() / whole.square().mean().sqrt()))
     if (typical := sorted(moves)[len(moves) // 2]) > TOLERANCE:
         return (
