@@ -56,6 +56,7 @@ class AuditRecord(BaseModel):
     layers: int | None = None  # of the copy
     d_model: int | None = None
     fault: str | None = None
+    cache_fault: str | None = None  # If it has one, the model is decoded without its cache.
 
 
 class BaseRecord(BaseModel):
