@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from itertools import islice
+from itertools import chain, islice
 
 from pydantic import Field, PositiveInt
 
@@ -61,8 +61,10 @@ def run(arguments: argparse.Namespace) -> int:
     draws = torch.Generator().manual_seed(options.seed)
     sampler = Sampler(options.temperature, options.top_k, options.top_p, draws)
     stream = TextStream(loaded.tokenizer, prompt)
+    tokens = islice(continue_text(loaded, prompt, sampler), options.max_tokens)
+    first = list(islice(tokens, 1))  # so that any note on decoding comes before the text
     print(options.prompt, end="", flush=True)
-    for token in islice(continue_text(loaded, prompt, sampler), options.max_tokens):
+    for token in chain(first, tokens):
         print(stream.add(token), end="", flush=True)
     print(stream.flush())
     return 0

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-import torch
-
 from satlab.data.cache import find_prepared
 from satlab.data.corpus import Corpus
 from satlab.data.prepare import prepare
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.stored import TOKENIZER_FILE, load_tokenizer
 from satlab.errors import SatlabError
+from satlab.evaluation.restoring import restore_model
 from satlab.model import ModelSpec, Transformer
 from satlab.runs.folder import REMEDY, RunFolder, open_run
 from satlab.runs.plugins import with_code
@@ -42,11 +41,7 @@ def load_newest(
     spec = ModelSpec.from_dict(checkpoint.metadata["spec"])
     if spec.plugins:
         spec = with_code(spec, folder, folder.read_config(), trust_plugins)
-    # A plug-in may hold tensors that no checkpoint does, so it is built for real.
-    with torch.device("cpu" if spec.plugins else "meta"):
-        model = Transformer(spec, record.seed)
-    model.load_state_dict(checkpoint.weights(), assign=True)
-    return model.eval(), checkpoint.step
+    return restore_model(spec, record, checkpoint), checkpoint.step
 
 
 def tokenizer_of(folder: RunFolder, config: RunConfig, record: RunRecord) -> Tokenizer:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from satlab.data.batches import Batch, validation_batches
 from satlab.data.corpus import Corpus, OpenSource
 from satlab.model import Transformer
+from satlab.model.draws import global_seed, under_seeds
+from satlab.model.holdings import unchanged
 from satlab.model.loss import token_losses
 from satlab.runs.record import Stretches
 from satlab.runtime.world import World
@@ -90,6 +93,10 @@ def validation_loss(
 ) -> ValidationLoss:
     """The ranks take the batches in turn, and each gets the result. `watch` sees this rank's."""
     sources, rank_info = {}, world.rank_info
+    # If a pass draws or remembers, each row is scored apart, whatever its batch or rank.
+    is_apart = bool(model.spec.plugins) and any(world.sum(_varies(model, seq_len)))
+    if is_apart:
+        sequences = 1
     for source in corpus.sources:
         nats, tokens, text_bytes = 0.0, 0, 0
         by_stretch = _StretchSums(source)
@@ -98,8 +105,13 @@ def validation_loss(
         while turn := list(islice(batches, rank_info.size)):
             # A rank that is left without a batch still makes a pass, for the others' shards.
             batch = turn[rank_info.rank % len(turn)]
-            losses = batch_losses(model, batch).double()
             sizes = [one.targets.size for one in turn]
+            own_start = start + sum(sizes[: rank_info.rank])
+            with ExitStack() as stack:
+                if is_apart:
+                    stack.enter_context(global_seed(own_start, model.embedding.device))
+                    stack.enter_context(unchanged(model))
+                losses = batch_losses(model, batch).double()
             if rank_info.rank < len(turn):
                 if watch:
                     watch(source, batch, losses)
@@ -107,7 +119,7 @@ def validation_loss(
                 is_scored = batch.targets != UNSCORED
                 tokens += int(is_scored.sum())
                 text_bytes += int(corpus.tokenizer.byte_lengths[batch.targets[is_scored]].sum())
-                by_stretch.add(start + sum(sizes[: rank_info.rank]), is_scored, losses)
+                by_stretch.add(own_start, is_scored, losses)
             start += sum(sizes)
         nats, tokens_of_all, bytes_of_all = world.sum(nats, tokens, text_bytes)
         sources[source.name] = SourceLoss(
@@ -118,6 +130,18 @@ def validation_loss(
             by_stretch.over_ranks(world),
         )
     return ValidationLoss(sources)
+
+
+def _varies(model: Transformer, seq_len: int) -> bool:
+    """Whether passes over the same tokens draw random numbers, or give different results."""
+    device = model.embedding.device
+    tokens = (torch.arange(seq_len, device=device) % model.spec.vocab_size)[None]
+    with unchanged(model):
+        passes = under_seeds(model.hidden_states, device)
+        first = next(passes)
+        before, after = first(tokens), first(tokens)
+    has_drawn = next(passes, None) is not None
+    return has_drawn or not torch.allclose(before, after, equal_nan=True)
 
 
 class _StretchSums:

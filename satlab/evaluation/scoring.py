@@ -62,9 +62,14 @@ def _cut(loaded: LoadedModel, pair: Pair, score: Score) -> Iterator[_Piece]:
 
 def _score_pass(loaded: LoadedModel, pieces: Sequence[_Piece]) -> None:
     rows = {shared: row for row, shared in enumerate(dict.fromkeys(one.shared for one in pieces))}
-    decoder = Decoder(loaded, list(rows))
-    decoder.select([rows[piece.shared] for piece in pieces])
-    hidden = decoder.feed(pad_sequence([torch.tensor(one.inputs) for one in pieces], True))
+    inputs = pad_sequence([torch.tensor(piece.inputs) for piece in pieces], True)
+    if any(rows):
+        decoder = Decoder(loaded, list(rows))
+        decoder.select([rows[piece.shared] for piece in pieces])
+        hidden = decoder.feed(inputs)
+    else:  # Nothing is shared, so no cache is needed.
+        with loaded.running():
+            hidden = loaded.model.hidden_states(inputs.to(loaded.device))
     spans = (slice(len(one.inputs) - len(one.targets), len(one.inputs)) for one in pieces)
     states = torch.cat([row[span] for row, span in zip(hidden, spans, strict=True)])
     targets = torch.tensor([n for piece in pieces for n in piece.targets], device=loaded.device)

@@ -1,11 +1,15 @@
 """Write a model and its tokenizer as a Hugging Face folder."""
 
+import base64
+import io
 import json
 import tempfile
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
@@ -18,6 +22,8 @@ from satlab.interop.source import WHOLE
 from satlab.interop.tokenizer import for_transformers
 from satlab.interop.weights import their_name
 from satlab.model import LayerSpec, ModelSpec, Transformer
+from satlab.model.holdings import joined
+from satlab.model.state import changes, is_loadable, snapshot
 from satlab.outputs import check_outputs
 from satlab.runs.record import SpecialTokens
 
@@ -62,7 +68,11 @@ def export(
             weights = {their_name(key): weight for key, weight in _folded(model).items()}
         else:
             config = _own_config(spec, common)
-            tensors = model.state_dict() | dict(model.named_buffers())
+            weights = model.state_dict()
+            extra = {key: weights.pop(key) for key in list(weights) if key.endswith("_extra_state")}
+            if spec.plugins:
+                config.state = _packed_state(model, extra)
+            tensors = weights | dict(model.named_buffers())
             weights = {f"model.{key}": tensor for key, tensor in tensors.items()}
             write_sources(spec, draft)
         save_file(weights, draft / WHOLE, metadata={"format": "pt"})
@@ -82,6 +92,20 @@ def is_vanilla(spec: ModelSpec) -> bool:
     layers = (LayerSpec(d_ff=spec.d_ff),) * len(spec.layers)
     plain = ModelSpec(layers=layers, **{key: getattr(spec, key) for key in FREE_FIELDS})
     return replace(spec, gate=plain.gate) == plain
+
+
+def _packed_state(model: Transformer, extra: dict[str, Any]) -> str:
+    """What the plug-ins hold beside the weights file, and would lack if they were built anew."""
+    new = Transformer(model.spec)
+    before, shapes = snapshot(new), {name: buffer.shape for name, buffer in new.named_buffers()}
+    in_file = {name for name, buffer in model.named_buffers() if buffer.shape == shapes.get(name)}
+    state = {
+        key: stored
+        for key, stored in changes(before, snapshot(model)).items()
+        if is_loadable(key, stored, before) and joined(*key) not in in_file
+    }
+    torch.save((state, extra), file := io.BytesIO())
+    return base64.b64encode(zlib.compress(file.getvalue())).decode()
 
 
 def _folded(model: Transformer) -> dict[str, Tensor]:

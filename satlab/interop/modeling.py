@@ -1,5 +1,8 @@
 """satlab's transformer behind Transformers' interface. An export holds a copy of this file."""
 
+import base64
+import io
+import zlib
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,12 +13,19 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from satlab.model import ModelSpec, Transformer
+from satlab.model.state import load_state
 
 
 class SatlabConfig(PreTrainedConfig):
-    """`spec` is the stored form of a `ModelSpec`, and the only key that the model reads."""
+    """`spec` is the stored form of a `ModelSpec`. `state` has what plug-ins hold beside weights."""
 
     model_type = "satlab"
+
+
+def _drop_extra_state(_module: nn.Module, weights: dict[str, Any], *_: Any) -> None:
+    """The config holds it, since a weights file has room only for tensors."""
+    for key in [key for key in weights if key.endswith("_extra_state")]:
+        del weights[key]
 
 
 class SatlabForCausalLM(PreTrainedModel, GenerationMixin):
@@ -29,6 +39,13 @@ class SatlabForCausalLM(PreTrainedModel, GenerationMixin):
         # Transformers builds on the meta device, and a plug-in may hold tensors that no file does.
         with torch.device("cpu") if plugins else nullcontext():
             self.model = Transformer(replace(spec, plugins=tuple(plugins)))
+            if packed := getattr(config, "state", None):
+                file = io.BytesIO(zlib.decompress(base64.b64decode(packed)))
+                state, extra = torch.load(file, map_location="cpu", weights_only=True)
+                self.model.loose_tensors = load_state(self.model, state)
+                for key, stored in extra.items():
+                    self.model.get_submodule(key.rpartition(".")[0]).set_extra_state(stored)
+        self.register_state_dict_post_hook(_drop_extra_state)
         for module in self.model.modules():
             module._non_persistent_buffers_set.clear()  # which Transformers would leave empty
         self.post_init()

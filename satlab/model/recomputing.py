@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 
@@ -11,7 +12,7 @@ from satlab.model.transformer import Transformer
 
 def recompute_blocks(model: Transformer) -> None:
     """Have each block keep only its inputs, and run again in the backward pass."""
-    options = {"context_fn": _same_draws} if model.spec.plugins else {}
+    options: dict[str, Any] = {"context_fn": _same_draws} if model.spec.plugins else {}
     for block in model.blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
 

@@ -1,8 +1,8 @@
 """The one transformer. An architecture is a `ModelSpec`, not a subclass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from satlab.errors import SatlabError
 from satlab.model.block import Block
-from satlab.model.context import Cache, make_context
+from satlab.model.context import Cache, extend, make_context
 from satlab.model.draws import global_seed
 from satlab.model.growth import growth_of, scale_initial_values
 from satlab.model.init import Initialised, Normal, initialise
@@ -32,6 +32,10 @@ class Transformer(Initialised):
         super().__init__()
         self.spec = spec
         self.kernels: dict[str, Kernels] = {}  # by mixer; training fills in those it has checked
+        # Loading a run fills these in, if it has plug-ins.
+        self.loose_tensors: list[Tensor] = []  # They are no buffers, and yet move with the model.
+        self.cache_check: Callable[[Transformer], str | None] | None = None
+        self.known_cache_fault: str | None = None
         shape, init = (spec.vocab_size, spec.d_model), Normal(spec.init_std)
         self.embedding = self.declare("embedding", *shape, init=init)
         self.own_head = None if spec.tied_head else self.declare("own_head", *shape, init=init)
@@ -96,6 +100,18 @@ class Transformer(Initialised):
         head = self.embedding if self.own_head is None else self.own_head
         return head / self.spec.width_multiple if self.spec.width_multiple != 1 else head
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for tensor in self.loose_tensors:
+            tensor.data = fn(tensor.data)
+        return cast(Self, super()._apply(fn, recurse))
+
+    def _cache_fault(self) -> str | None:
+        """The check takes many passes, so it waits until something is decoded."""
+        if check := self.cache_check:
+            self.cache_check = None  # The check decodes too.
+            self.known_cache_fault = check(self)
+        return self.known_cache_fault
+
     def forward(
         self, tokens: Tensor, *, documents: Tensor | None = None, cache: Cache | None = None
     ) -> Tensor:
@@ -115,6 +131,10 @@ class Transformer(Initialised):
         reports: Reports | None = None,
     ) -> Tensor:
         """The input of the output head, [batch, time, d_model]."""
+        if cache and self._cache_fault():  # The cache then keeps only the tokens.
+            so_far = extend(cache.layers[0], "tokens", tokens)
+            cache.length = so_far.shape[1]
+            return self.hidden_states(so_far, documents=documents)[:, -tokens.shape[1] :]
         x = F.embedding(tokens, self.embedding)
         if self.spec.scale_embedding:
             x = x * self.spec.embedding_scale

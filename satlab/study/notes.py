@@ -112,6 +112,9 @@ def _may_rest_on_its_text(row: Row) -> bool:
 def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
     if arm.audit_gap:
         yield arm.audit_gap
+    audits = [run.record.audit for run in arm.runs if run.record.audit]
+    if faults := [audit.cache_fault for audit in audits if audit.cache_fault]:
+        yield f"{arm.label} has a faulty cache, and is decoded without it. {faults[0]}"
     if arm.tuning and arm.tuning.carried_from:
         rule = arm.config.param.name
         how = "with no rule to scale them" if rule == "standard" else f"under param={rule}"

@@ -1,4 +1,4 @@
-"""Build a run's transformer on its devices, with the weights that it starts or resumes from."""
+"""Build a run's transformer on its devices, with the weights that a new run starts from."""
 
 from satlab.model import Transformer
 from satlab.runtime.checkpoints import Checkpoint
@@ -7,7 +7,7 @@ from satlab.training.active_run import ActiveRun
 from satlab.training.compiling import prepare_blocks
 from satlab.training.kernel_choice import use_kernels
 from satlab.training.sharding import sharded_transformer
-from satlab.training.weights import load_imported_weights, load_weights
+from satlab.training.weights import load_imported_weights
 
 
 def build_model(run: ActiveRun[RunPlan], checkpoint: Checkpoint | None) -> Transformer:
@@ -18,7 +18,7 @@ def build_model(run: ActiveRun[RunPlan], checkpoint: Checkpoint | None) -> Trans
         model = Transformer(spec, config.seed).to(run.world.device)
     use_kernels(model, settings.kernels, run.world)
     if checkpoint:
-        load_weights(model, checkpoint)
+        model.train()  # as the first step's measurements left every module
     elif config.pretrained:
         load_imported_weights(model, config)
     prepare_blocks(model, settings.layout.recompute, settings.compile)

@@ -5,8 +5,8 @@ them take the same decisions.
 """
 
 import math
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from satlab.model.draws import global_seed, named_seed, seed_generators
 from satlab.model.loss import summed_loss
@@ -31,13 +32,20 @@ from satlab.training.building import build_model
 from satlab.training.divergence import DivergenceWatch
 from satlab.training.micro_batches import StepBatch, StepBatches
 from satlab.training.optimizer_state import load_optimizer, optimizer_state
-from satlab.training.optimizers import build_optimizer, clip_gradients, set_rate
+from satlab.training.optimizers import (
+    at_evaluation_weights,
+    build_optimizer,
+    clip_gradients,
+    has_evaluation_weights,
+    set_rate,
+)
+from satlab.training.plugin_state import PluginState
 from satlab.training.saving import Saver
 from satlab.training.sharding import averaging_gradients
 from satlab.training.speed import SpeedMeter
 from satlab.training.step_log import StepLog
-from satlab.training.validation import Validation
-from satlab.training.weights import own_weights
+from satlab.training.validation import Validation, measures_gates
+from satlab.training.weights import load_tensor, own_share, own_weights
 
 
 class TrainingModule(LightningModule):
@@ -55,6 +63,8 @@ class TrainingModule(LightningModule):
         self.step_log, self.saver = StepLog(run), Saver(run)
         self.objective: objectives.Objective | None = None
         self.part_reports = StepReports(0)
+        self.states: dict[str, PluginState] = {}  # of the model and the objective
+        self.first_step = self.step + 1
 
     # The step
 
@@ -131,8 +141,11 @@ class TrainingModule(LightningModule):
         )
         validate = not diverged and (is_last or step % run.settings.val_every == 0)
         is_logged = validate or bool(diverged) or step == 1 or step % self.config.log_every == 0
-        if is_logged:
-            with callbacks.around_validation(self, enabled=validate):
+        if step <= self.first_step + 1:  # What cannot be saved is best refused at once.
+            for state in self.states.values():
+                state.learnt()
+        if validate or (is_logged and measures_gates(step)):
+            with self.for_evaluation(), callbacks.around_validation(self, enabled=validate):
                 record |= self.evaluate(validate)
                 callbacks.share_metrics(self, record)
         self.step_log.add(record, is_logged)
@@ -166,13 +179,27 @@ class TrainingModule(LightningModule):
             "arm_hash": record.arm_hash,
             "seed": record.seed,
             "progress": progress,
-            "model": own_weights(self.model, is_leader),
             "optimizer": {},
-            **self.checkpoint_metadata(),
         }
+        if has_evaluation_weights(self.optimizer):
+            with self.own_draws(f"{self.step}/evaluation"), at_evaluation_weights(self.optimizer):
+                content |= tree_map_only(Tensor, torch.clone, self.checkpoint_content())
+            content["training_weights"] = own_share(self.named_weights(), is_leader)
+        else:
+            content |= self.checkpoint_content()
         if self.step < self.plan.steps or self.run.settings.keeps_final_optimizer:
             content |= optimizer_state(self.optimizer, self.named_weights(), is_leader)
         self.saver.begin(content, in_background)
+
+    @contextmanager
+    def for_evaluation(self) -> Iterator[None]:
+        """Within it the model is the one that `eval` would load. It leaves no trace in training."""
+        with ExitStack() as stack:
+            stack.enter_context(self.own_draws(f"{self.step}/evaluation"))
+            stack.enter_context(at_evaluation_weights(self.optimizer))
+            for state in self.states.values():
+                stack.enter_context(state.as_saved())
+            yield
 
     def seed_plugins(self, moment: str) -> None:
         """A plug-in may draw random numbers, and a resumed run must draw the same."""
@@ -191,7 +218,13 @@ class TrainingModule(LightningModule):
 
     def configure_model(self) -> None:
         self.model = build_model(self.run, self.checkpoint)
-        self.objective = objectives.build_objective(self.run, self.model, self.checkpoint)
+        self.objective = objectives.build_objective(self.run, self.model)
+        self.states = {"model": PluginState(self.model, "model", self.run.world)}
+        if self.objective:
+            self.states["objective"] = PluginState(self.objective, "objective", self.run.world)
+        if self.checkpoint:
+            for state in self.states.values():
+                state.load(self.checkpoint)
         self.validation = Validation(self.run)
 
     def build_optimizer(self) -> Optimizer:
@@ -217,10 +250,16 @@ class TrainingModule(LightningModule):
         """The figures that are logged beside the step's own, with `val_loss` if it validates."""
         return self.validation.measure(self.model, self.step, validate)
 
-    def checkpoint_metadata(self) -> Content:
+    def checkpoint_content(self) -> Content:
+        """What a checkpoint holds beside the progress and the optimiser."""
+        is_leader = self.run.world.is_leader
         content = {"spec": self.model.spec.to_dict(), **callbacks.states(self)}
+        content["model"] = own_weights(self.model, is_leader)
         if self.objective:
-            content["objective"] = own_weights(self.objective, self.run.world.is_leader)
+            content["objective"] = own_weights(self.objective, is_leader)
+        learnt = {part: state.by_rank() for part, state in self.states.items()}
+        if is_leader and any(state for by_rank in learnt.values() for state in by_rank):
+            content["state"] = learnt
         return content
 
     @property
@@ -243,6 +282,9 @@ class TrainingModule(LightningModule):
             self.optimizer = self.build_optimizer()
         if self.checkpoint:
             load_optimizer(self.optimizer, self.named_weights(), self.checkpoint.shards)
+            if "training_weights" in self.checkpoint.metadata:
+                for name, parameter in self.named_weights().items():
+                    load_tensor(parameter, self.checkpoint, "training_weights", name)
             self.checkpoint = None  # which unmaps its files
         return self.optimizer
 
@@ -255,3 +297,4 @@ class TrainingModule(LightningModule):
         for optimizer in self.trainer.optimizers:
             optimizer.state.clear()
         self.add_module("model", None)
+        self.states = {}

@@ -18,21 +18,17 @@ from satlab.model.growth import growth_of, scale_initial_values
 from satlab.model.init import initialise
 from satlab.model.kernels import NO_KERNELS
 from satlab.model.part import build_plugin
-from satlab.runtime.checkpoints import Checkpoint
 from satlab.runtime.world import World
 from satlab.spec.model import PluginSpec
 from satlab.spec.plan import RunPlan
 from satlab.spec.plugins import blamed_on, load_target
 from satlab.training.active_run import ActiveRun
 from satlab.training.micro_batches import MicroBatch, StepBatch
-from satlab.training.weights import load_weights
 
 CHECKED_ROWS, CHECKED_TOKENS = 3, 256
 
 
-def build_objective(
-    run: ActiveRun[RunPlan], model: Transformer, checkpoint: Checkpoint | None
-) -> Objective | None:
+def build_objective(run: ActiveRun[RunPlan], model: Transformer) -> Objective | None:
     """The run's custom objective, if it has one, spread over the devices as the model is."""
     if not (plugin := run.plan.plugins.get("objective")):
         return None
@@ -40,8 +36,6 @@ def build_objective(
     if isinstance(model.embedding, DTensor) and list(objective.parameters()):
         with blamed_on(plugin, "could not be sharded"):
             fully_shard(objective, mesh=model.embedding.device_mesh)
-    if checkpoint:
-        load_weights(objective, checkpoint, "objective")
     return objective
 
 

@@ -23,7 +23,7 @@ from satlab.spec.layout import Layout
 from satlab.spec.model import PluginSpec
 from satlab.spec.plugins import blamed_on, explain_failure
 from satlab.training.optimizer_state import load_optimizer, optimizer_state
-from satlab.training.optimizers import build_optimizer, set_rate
+from satlab.training.optimizers import at_evaluation_weights, build_optimizer, set_rate
 from satlab.training.sharding import sharded_transformer, whole
 
 TOY = ModelSpec(vocab_size=40, d_model=16, heads=2, kv_heads=1, layers=(LayerSpec(d_ff=24),))
@@ -57,7 +57,8 @@ def check_optimizer(optim: Optim, plugin: PluginSpec, layout: Layout, world: Wor
         raise SatlabError(
             f"{name} takes other steps after a checkpoint, so its runs could not be resumed. Keep "
             "all that it remembers in `self.state` or in its groups, and draw random numbers "
-            "from the global generators of torch, Python or NumPy."
+            "from the global generators of torch, Python or NumPy. Any `train()` must leave its "
+            "state as `eval()` found it."
         )
     if layout.strategy != "fsdp":
         return
@@ -77,7 +78,7 @@ def check_optimizer(optim: Optim, plugin: PluginSpec, layout: Layout, world: Wor
 def _train(
     stages: list[Builder | None], optim: Optim, plugin: PluginSpec, shards: int, world: World
 ) -> Tensor:
-    """The final weights. A stage with a builder resumes in a new model, from a checkpoint."""
+    """The weights to evaluate. A stage with a builder resumes in a new model, from a checkpoint."""
     model = optimizer = None
     for stage, build in enumerate(stages):
         if build:
@@ -85,6 +86,8 @@ def _train(
             seed_generators(0)
             optimizer = build_optimizer(model, optim, "32-true", plugin=plugin)
             if earlier and earlier_optimizer:
+                with at_evaluation_weights(earlier_optimizer):  # as a validation or a save does
+                    pass
                 files = _saved(earlier, earlier_optimizer, shards, world)
                 for old, new in zip(earlier.parameters(), model.parameters(), strict=True):
                     new.detach().copy_(_like(whole(old.detach()), new))
@@ -100,7 +103,8 @@ def _train(
             set_rate(optimizer, 1.0)
             optimizer.step()
     assert model
-    return _flat(model)
+    with at_evaluation_weights(optimizer):
+        return _flat(model)
 
 
 def _saved(model: Transformer, optimizer: Optimizer, shards: int, world: World) -> list[Content]:

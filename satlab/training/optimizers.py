@@ -1,7 +1,8 @@
 """Build the optimiser, set its learning rate, and clip its gradients."""
 
-from collections.abc import Iterable
-from typing import Any, assert_never
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, assert_never, cast
 
 import torch
 from torch import Tensor
@@ -97,6 +98,8 @@ def _custom_optimizer(groups: Groups, optim: Optim, plugin: PluginSpec) -> Optim
             raise TypeError(f"{plugin.class_name} must give a torch.optim.Optimizer")
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]
+        if has_evaluation_weights(optimizer):
+            cast(Any, optimizer).train()  # Some start in eval mode.
     if given - {id(one) for group in optimizer.param_groups for one in group["params"]}:
         raise SatlabError(f"{plugin.class_name} leaves some parameters out. Give it every group.")
     return optimizer
@@ -105,6 +108,28 @@ def _custom_optimizer(groups: Groups, optim: Optim, plugin: PluginSpec) -> Optim
 def is_built_in(optimizer: Optimizer) -> bool:
     """Whether all that it remembers is in its parameters' states."""
     return type(optimizer) in (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, MuonWithAdamW)
+
+
+def has_evaluation_weights(optimizer: Optimizer) -> bool:
+    """A schedule-free optimiser trains at one point, and its `eval()` moves to another."""
+    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+
+
+@contextmanager
+def at_evaluation_weights(optimizer: Any) -> Iterator[None]:
+    """`train()` may return only to within rounding, so the weights come back from a copy."""
+    if not has_evaluation_weights(optimizer):
+        yield
+        return
+    weights = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    with torch.no_grad():
+        copies = [parameter.clone() for parameter in weights]
+        optimizer.eval()
+    yield
+    with torch.no_grad():
+        optimizer.train()
+        for parameter, values in zip(weights, copies, strict=True):
+            parameter.copy_(values)
 
 
 def set_rate(optimizer: Optimizer, factor: float) -> None:

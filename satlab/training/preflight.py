@@ -7,7 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from satlab.errors import SatlabError
-from satlab.evaluation.audit.contract import Breach, check_cache, check_counts, check_documents
+from satlab.evaluation.audit.cache import without_cache
+from satlab.evaluation.audit.contract import (
+    Breach,
+    check_counts,
+    check_documents,
+    find_small_cache_fault,
+)
 from satlab.evaluation.audit.one_result import check_micro_batches, check_recomputation
 from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copy
 from satlab.files import digest, write_text
@@ -17,7 +23,6 @@ from satlab.runs.provenance import current_code
 from satlab.runs.record import AuditRecord
 from satlab.spec.model import ModelSpec
 from satlab.spec.plan import RunPlan
-from satlab.spec.plugins import explain_failure
 
 AUDITED = ".audited"
 
@@ -59,6 +64,10 @@ def audit_once(plan: RunPlan, study: Path, has_begun: bool) -> AuditRecord:
         f"Audit: a small copy with all {record.layers} layers passes these checks: "
         f"{', '.join(record.checks)} ({time.monotonic() - began:.1f} s)."
     )
+    if record.cache_fault:
+        log.warning(
+            f"Warning: `generate` cannot rely on its cache. {without_cache(record.cache_fault)}"
+        )
     passed.parent.mkdir(exist_ok=True)
     write_text(passed, record.model_dump_json())
     return record
@@ -83,17 +92,8 @@ def _audit(plan: RunPlan) -> AuditRecord:
                 break
         record.checks.append(name)
     if small.plugins and not record.fault:
-        _warn_about_decoding(small)
+        record.cache_fault = find_small_cache_fault(small)
     return record
-
-
-def _warn_about_decoding(small: ModelSpec) -> None:
-    """Training does not use the cache, so this is no reason to refuse."""
-    try:
-        check_cache(small, with_documents=False)
-    except Exception as error:
-        reason = error if isinstance(error, Breach) else explain_failure(error)
-        log.warning(f"Warning: `generate` and tasks that generate would go wrong. {reason}")
 
 
 def _check_causality(small: ModelSpec, seq_len: int) -> None:

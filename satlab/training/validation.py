@@ -7,6 +7,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import sdpa_kernel
 
 from satlab.data.batches import validation_batches
+from satlab.evaluation.audit.cache import find_cache_fault, without_cache
 from satlab.evaluation.audit.trained import find_late_leak
 from satlab.evaluation.gates.statistics import gate_statistics
 from satlab.evaluation.loss import validation_loss
@@ -25,15 +26,17 @@ GATES_EVERY = 25
 GATE_TOKENS = 512
 
 
+def measures_gates(step: int) -> bool:
+    """The gates are measured more often than the loss, since that takes only a moment."""
+    return step == 1 or step % GATES_EVERY == 0
+
+
 class Validation:
     def __init__(self, run: ActiveRun[RunPlan]) -> None:
         self._run, steps = run, run.plan.steps
         self._gate_watch = GateWatch(steps, warmup_steps(run.plan.config.schedule, steps))
 
     def measure(self, model: Transformer, step: int, validate: bool) -> Record:
-        """The gates are measured more often than the loss, since that takes only a moment."""
-        if not validate and step != 1 and step % GATES_EVERY:
-            return {}
         run, config, found = self._run, self._run.plan.config, {}
         corpus, seq_len, micro = run.data, config.seq_len, run.settings.layout.micro
         mask_at = corpus.tokenizer.separator if config.mask_documents else None
@@ -55,18 +58,24 @@ class Validation:
             found |= gate_statistics(model, next(batches))
         if step == run.plan.steps and model.spec.plugins and config.audit:
             self._audit(model)
-        if isinstance(model, FSDPModule):
-            model.reshard()  # which a backward pass does otherwise
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # which a backward pass does otherwise
         model.train()
         self._gate_watch.check({"step": step} | found)
         return found
 
     def _audit(self, model: Transformer) -> None:
         run = self._run
-        with torch.compiler.set_stance("force_eager"), sdpa_kernel(WITHOUT_CUDNN):
-            fault = find_late_leak(model, run.plan.config.seq_len)
         assert isinstance(run.record, RunRecord)
         earlier = run.record.audit or AuditRecord(outcome="skipped")
+        with torch.compiler.set_stance("force_eager"), sdpa_kernel(WITHOUT_CUDNN):
+            fault = find_late_leak(model, run.plan.config.seq_len)
+            if not earlier.cache_fault and (
+                found := find_cache_fault(model, run.plan.config.seq_len)
+            ):
+                log.warning(f"Warning: the trained model's cache is faulty. {without_cache(found)}")
+                earlier = earlier.model_copy(update={"cache_fault": found})
         if fault:
             log.warning(f"WARNING: this run fails the audit, and the report flags it. {fault}")
             run.record.audit = earlier.model_copy(update={"outcome": "failed", "fault": fault})

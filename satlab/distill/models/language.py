@@ -14,6 +14,7 @@ from satlab.distill.spec.students import Students
 from satlab.evaluation.loss import batch_hidden_states
 from satlab.model import Transformer
 from satlab.model.context import Context, LayerCache
+from satlab.model.holdings import unchanged
 from satlab.model.mixers.base import Mixer
 
 
@@ -84,7 +85,7 @@ def language_targets(
             answer, heads, x.new_ones(x.shape[:2], dtype=torch.bool)
         )
 
-    with ExitStack() as hooks:
+    with unchanged(teacher), ExitStack() as hooks:
         for layer in shape.layers:
             for name, keep in (("mixer", keep_inputs), ("mixer.out", keep_target)):
                 module = teacher.get_submodule(f"blocks.{layer}.{name}")

@@ -16,6 +16,7 @@ from satlab.distill.spec.plan import Source
 from satlab.distill.spec.students import Students, students_of
 from satlab.errors import SatlabError
 from satlab.evaluation.loaded_model import LoadedModel
+from satlab.evaluation.restoring import stored_state_dict
 from satlab.runs.folder import REMEDY, RunFolder, locate_run, open_run
 from satlab.runtime.checkpoints import load_latest
 
@@ -30,7 +31,7 @@ def final_weights(folder: RunFolder, expected: str | None = None) -> Weights:
     if checkpoint is None or checkpoint.step != record.steps:
         raise SatlabError(f"The final checkpoint of {folder.path} is missing or damaged. {REMEDY}")
     checkpoint.check_owner(folder, record)
-    weights = checkpoint.weights()
+    weights = stored_state_dict(checkpoint)
     _check(folder, weights, expected)
     return weights
 
@@ -44,7 +45,8 @@ def _hash(weights: Weights) -> str:
     total = hashlib.sha256()
     for name, tensor in sorted(weights.items()):
         total.update(name.encode())
-        total.update(tensor.cpu().contiguous().numpy().data)
+        if isinstance(tensor, Tensor):  # A part's extra state need not be one.
+            total.update(tensor.cpu().contiguous().numpy().data)
     return total.hexdigest()[:16]
 
 

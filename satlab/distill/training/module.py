@@ -14,7 +14,7 @@ from satlab.runtime import hardware
 from satlab.runtime.checkpoints import Checkpoint, Content
 from satlab.training.active_run import ActiveRun
 from satlab.training.module import TrainingModule
-from satlab.training.weights import load_weights
+from satlab.training.weights import load_weights, own_weights
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class StageModule(TrainingModule):
     def tokens(self) -> int:
         return self.seen
 
-    def checkpoint_metadata(self) -> Content:
-        return {"tokens": self.seen}
+    def checkpoint_content(self) -> Content:
+        return {"model": own_weights(self.model, self.run.world.is_leader), "tokens": self.seen}
 
     def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
         return batch  # it holds arrays, which each module moves itself

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from satlab.evaluation.hooks import on_outputs
 from satlab.model import Residual, Transformer
 from satlab.model.draws import global_seed, under_seeds
+from satlab.model.holdings import unchanged
 from satlab.model.init import init_rule
 from satlab.model.part import Part
 
@@ -107,10 +108,11 @@ class _Float64Throughout(TorchFunctionMode):
 
 @contextmanager
 def _training_once(model: Transformer) -> Iterator[None]:
-    """Run in training mode and restore running statistics."""
+    """Run in training mode and undo what that does to the parts' state."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    model.train()
-    yield
+    with unchanged(model):
+        model.train()
+        yield
     for name, buffer in model.eval().named_buffers():
         buffer.copy_(buffers.get(name, buffer))
 

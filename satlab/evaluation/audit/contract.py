@@ -16,8 +16,10 @@ from satlab.evaluation.audit.one_result import (
     training_gradients,
 )
 from satlab.model import Cache, Mixer, ModelSpec, Transformer
+from satlab.model.draws import global_seed
 from satlab.model.roles import matrix_parameters
 from satlab.spec.counts import count
+from satlab.spec.plugins import explain_failure
 
 # Loose enough for a plug-in that takes one step in float32, as many do for a softmax.
 TOLERANCE = 1e-5
@@ -81,6 +83,18 @@ def check_cache(spec: ModelSpec, with_documents: bool = True) -> str:
             pieces.append(model(piece, documents=seen, cache=cache))
         _expect(torch.cat(pieces, dim=1), model(tokens, documents=documents), "Cached, the tokens")
     return "single tokens and longer pieces"
+
+
+def find_small_cache_fault(spec: ModelSpec) -> str | None:
+    """Training does not use the cache, so a fault in it is no reason to refuse a part."""
+    try:
+        with global_seed(0):
+            check_cache(spec, with_documents=False)
+    except Breach as breach:
+        return str(breach)
+    except Exception as error:
+        return f"Decoding with the cache fails: {explain_failure(error)}"
+    return None
 
 
 def check_gradients(spec: ModelSpec) -> str:

@@ -1,9 +1,11 @@
 """Run an audit and print its findings. Each function returns whether the model passed."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from satlab.errors import SatlabError
 from satlab.evaluation.audit import contract
+from satlab.evaluation.audit.cache import find_cache_fault, without_cache
 from satlab.evaluation.audit.causality import TOLERANCE, Audit, audit
 from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, small_copies
 from satlab.model import ModelSpec, Transformer
@@ -25,11 +27,20 @@ def report_model(title: str, model: Transformer, config: RunConfig) -> bool:
     if absent := [mixer for mixer in config.arch.parts["mixer"] if mixer not in spec.mixers]:
         print(f"Note: no layer has {', '.join(absent)} at this depth. quick=true audits those too.")
     with failures_explained(spec):
-        return _print(audit(model.to(pick_device()), config.seq_len if spec.plugins else 0))
+        model.to(pick_device())
+        if spec.plugins:
+            check = model.cache_check or partial(find_cache_fault, seq_len=config.seq_len)
+            model.cache_check = None  # or the check would start itself
+            _print_cache(check(model))
+        return _print(audit(model, config.seq_len if spec.plugins else 0))
 
 
 def report_quick(plan: RunPlan) -> bool:
-    passed = [_print(quick_audit(small, plan.config.seq_len)) for small in _introduced(plan)]
+    passed = []
+    for small in _introduced(plan):
+        passed.append(_print(quick_audit(small, plan.config.seq_len)))
+        if small.plugins:
+            _print_cache(contract.find_small_cache_fault(small))
     return all(passed)
 
 
@@ -65,6 +76,11 @@ def _introduced(plan: RunPlan) -> Iterator[ModelSpec]:
 def _print(result: Audit) -> bool:
     print(verdict_of(result))
     return result.is_clean
+
+
+def _print_cache(fault: str | None) -> None:
+    if fault:
+        print(f"Warning: the cache is faulty. {without_cache(fault)}")
 
 
 def verdict_of(result: Audit) -> Verdict:

@@ -17,6 +17,7 @@ from satlab.evaluation.depth.spectra import effective_rank, singular_values, sta
 from satlab.evaluation.finding import Finding, table
 from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.loss import batch_hidden_states
+from satlab.evaluation.restoring import restore_model
 from satlab.log import log
 from satlab.model import Transformer
 from satlab.model.residuals import ReZero
@@ -62,14 +63,13 @@ def measure_depth(loaded: LoadedModel, tokens: int) -> Finding:
 
 def _models(loaded: LoadedModel) -> Iterator[tuple[int, Transformer]]:
     if record := loaded.record:
-        model = Transformer(loaded.model.spec, record.seed).to(loaded.device).eval()
+        spec = loaded.model.spec
         if not loaded.config.pretrained:  # the seed alone gives the weights of step 0
-            yield 0, model
+            yield 0, Transformer(spec, record.seed).to(loaded.device).eval()
         for step in (n for n in saved_steps(loaded.folder.checkpoints) if n < loaded.step):
             if checkpoint := load_step(loaded.folder.checkpoints, step):
                 checkpoint.check_owner(loaded.folder, record)
-                model.load_state_dict(checkpoint.weights())
-                yield step, model
+                yield step, restore_model(spec, record, checkpoint).to(loaded.device)
             else:
                 log.warning(f"Skipping the checkpoint of step {step}, which is damaged.")
     yield loaded.step, loaded.model
