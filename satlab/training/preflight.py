@@ -19,7 +19,7 @@ from satlab.evaluation.audit.small_copy import failures_explained, quick_audit, 
 from satlab.files import digest, write_text
 from satlab.log import log
 from satlab.model.draws import global_seed
-from satlab.runs.provenance import current_code
+from satlab.runs.provenance import package_digest
 from satlab.runs.record import AuditRecord
 from satlab.spec.model import ModelSpec
 from satlab.spec.plan import RunPlan
@@ -46,7 +46,7 @@ def audit_once(plan: RunPlan, study: Path, has_begun: bool) -> AuditRecord:
     """
     config = plan.config
     audited = [plan.model.to_dict(), config.seq_len, config.mask_documents]
-    passed = study / AUDITED / f"{digest(audited)[:16]}-{current_code().source_sha256[:16]}"
+    passed = study / AUDITED / f"{digest(audited)[:16]}-{package_digest()[:16]}"
     with suppress(OSError, ValueError):
         return AuditRecord.model_validate_json(passed.read_bytes())
     if not config.audit:
