@@ -143,7 +143,7 @@ def _take_corpus(arguments: Sequence[str]) -> tuple[UnseenText | None, Sequence[
     pattern = take_text(arguments, "corpus")[0]
     if not pattern:
         return None, arguments
-    reading: dict[str, Any] = {"name": "files", "path": pattern, "rules": 2}
+    reading: dict[str, Any] = {"name": "files", "path": pattern}
     for key in READING_KEYS:
         value, arguments = take_text(arguments, f"data.{key}")
         if value is not None:

@@ -66,7 +66,9 @@ def test_splits_are_those_of_a_count_by_token_and_sum_to_the_loss(satlab, train,
 
 
 def test_gate_figures_are_those_of_edited_weights_and_reach_wandb(satlab, train):
-    folder, text = train("arch=satformer", "logger=wandb", "optim.lr=0.02"), "<b>&é</b>"
+    # Wide initial weights, so that the loss depends on the gates after so few steps.
+    folder = train("arch=satformer", "logger=wandb", "optim.lr=0.02", "arch.init_std=0.2")
+    text = "<b>&é</b>"
     result = satlab("eval", f"run={folder}", "measure=gates,loss", "tokens=320", f"text={text}")
     assert result.code == 0, result
     gates, model = saved(folder, "gates"), load_model(folder)
