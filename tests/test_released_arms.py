@@ -1,6 +1,6 @@
 """Every architecture keeps the hash, the parameter names and the first losses of its release.
 
-released_arms.json was recorded at b1bc6a4. Add new arms to it, and never change an entry.
+released_arms.json was recorded at b1bc6a4 and 6ec2c6a. Add new arms to it, and never change an entry.
 """
 
 import json
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from satlab.model import Transformer
-from tests.helpers import metrics_of, plan_of, record_of
+from tests.helpers import ROOT, metrics_of, plan_of, record_of
 
 RELEASED = json.loads(Path(__file__).with_name("released_arms.json").read_text())
 # Bytes as tokens, so that no version of Python or of a tokenizer's trainer changes the data.
@@ -47,3 +47,8 @@ def test_a_small_run_keeps_its_hash_names_and_losses(satlab, arm):
     assert parameter_names(plan_of(RECIPE, arm)) == released["parameters"]
     losses = [record["train_loss"] for record in metrics_of(folder)]
     assert [*losses, record_of(folder)["val_loss"]] == pytest.approx(released["losses"], abs=2e-5)
+
+
+def test_every_architecture_is_pinned():
+    pinned = {arm.split()[0] for arm in RELEASED["runs"]}
+    assert {f"arch={path.stem}" for path in ROOT.glob("conf/arch/*.yaml")} <= pinned
