@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, dynamic_module_utils
 
 from satlab.evaluation import load_model
 from satlab.runs import provenance
+from satlab.spec.plugin_code import read_code
 from satlab.spec.plugins import load_target
 from satlab.spec.syntax import syntax_digest
 from tests.helpers import ROOT, SHAPE, SMALL, assert_same_run, plan_of, press_ctrl_c, record_of
@@ -131,6 +132,13 @@ def test_an_import_that_no_hash_could_cover_is_refused(satlab):
     write("own.py", f"import importlib\ndef flat(step, steps, module):\n    {body}\n")
     options = ["schedule=custom", "schedule.target=own.py:flat", "schedule.module=late"]
     assert "Add `import late`" in satlab("describe", *options).err
+
+
+def test_what_a_process_has_imported_before_does_not_change_the_hash():
+    """There, the plug-in is the first to import torch, which brings modules of no library."""
+    job = "from satlab.spec.plugin_code import read_code; print(read_code('', 'kinds.py').digest)"
+    fresh = subprocess.run([sys.executable, "-c", job], stdout=subprocess.PIPE, text=True)
+    assert fresh.stdout.strip() == read_code("", "kinds.py").digest
 
 
 def test_a_job_in_another_process_runs_the_code_that_was_hashed():

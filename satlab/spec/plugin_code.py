@@ -34,8 +34,6 @@ def locate(name: str, target: str, options: dict[str, Any]) -> PluginSpec:
     source, _, class_name = target.rpartition(":")
     if source not in READ_BY_COMMAND:
         READ_BY_COMMAND[source] = read_code(name, source)
-        if _GUARD not in sys.meta_path:
-            sys.meta_path.insert(0, _GUARD)
     code = READ_BY_COMMAND[source]
     return PluginSpec(
         name=name,
@@ -54,10 +52,11 @@ def read_code(name: str, source: str) -> PluginCode:
     if not code.modules:
         return code
     computed = _COMPUTED.setdefault(code.digest, set())
-    known = {*sys.modules, *code.modules}
-    with blamed_on(PluginSpec(name=name, class_name=""), "could not be imported"), _GUARD.lifted():
+    with (
+        blamed_on(PluginSpec(name=name, class_name=""), "could not be imported"),
+        _WATCH.collecting(computed),
+    ):
         import_code(_follow_imports(source, computed))
-    computed.update(new for new in sys.modules.keys() - known if not is_library(new))
     return _follow_imports(source, computed)
 
 
@@ -112,33 +111,40 @@ def _follow_imports(source: str, further: Iterable[str]) -> PluginCode:
     return PluginCode(entry, None if is_framework else digest(entry), {}, tuple(libraries))
 
 
-class _Guard(MetaPathFinder):
-    """Refuses a local module that a plug-in asks for only later, since no hash would cover it."""
+class _ImportWatch(MetaPathFinder):
+    """Sees a plug-in import a local module that its text does not name.
 
-    is_lifted = False
+    While the plug-in is being read, that module joins its code. Later, no hash would cover it.
+    """
+
+    found: set[str] | None = None
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
-        before, self.is_lifted = self.is_lifted, True
+    def collecting(self, found: set[str]) -> Iterator[None]:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        before, self.found = self.found, found
         try:
             yield
         finally:
-            self.is_lifted = before
+            self.found = before
 
     def find_spec(self, name: str, _path: Any = None, _target: Any = None) -> None:
-        if self.is_lifted or name in IMPORTER.files:
+        stack = walk_stack(sys._getframe(1))
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+        caller = next((module for module in callers if "importlib" not in module), "")
+        if name in IMPORTER.files or not (caller in IMPORTER.files or caller in (self.found or ())):
             return
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
-        caller = next((own for own in callers if "importlib" not in own), "")
-        if not any(caller in code.modules for code in READ_BY_COMMAND.values()):
+        spec = None if is_library(name) else dict(find_module(name)).get(name)
+        if not spec or not str(spec.origin).endswith(".py"):
             return
-        with self.lifted():
-            spec = None if is_library(name) else dict(find_module(name)).get(name)
-        if spec and str(spec.origin).endswith(".py"):
+        if self.found is not None:
+            self.found.add(name)
+        elif any(caller in code.modules for code in READ_BY_COMMAND.values()):
             raise SatlabError(
                 f"{IMPORTER.files[caller].path} imports {name} by a computed name, so an edit to "
                 f"it would go unnoticed. Add `import {name}` to that file."
             )
 
 
-_GUARD = _Guard()
+_WATCH = _ImportWatch()
