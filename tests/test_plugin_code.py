@@ -3,11 +3,13 @@
 import importlib
 import json
 import pickle
+import random
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch.testing import assert_close
@@ -139,6 +141,21 @@ def test_what_a_process_has_imported_before_does_not_change_the_hash():
     job = "from satlab.spec.plugin_code import read_code; print(read_code('', 'kinds.py').digest)"
     fresh = subprocess.run([sys.executable, "-c", job], stdout=subprocess.PIPE, text=True)
     assert fresh.stdout.strip() == read_code("", "kinds.py").digest
+
+
+def test_what_a_module_draws_as_it_is_imported_is_the_same_every_time():
+    text = (
+        "import random, numpy, torch\n"
+        "DRAWN = random.random() + numpy.random.rand() + torch.rand(1).item()\n"
+        "def flat(step, steps):\n    return DRAWN\n"
+    )
+    found, before = [], torch.get_rng_state()
+    for comment in ("# One.", "# Another, so that it is imported anew."):
+        write("drawing.py", f"{text}{comment}")
+        found.append(schedule_of("drawing.py:flat"))
+        assert torch.equal(torch.get_rng_state(), before)
+        random.random(), numpy.random.rand()
+    assert found[0] == found[1]
 
 
 def test_a_job_in_another_process_runs_the_code_that_was_hashed():

@@ -11,7 +11,8 @@ from satlab.spec.plugin_code import read_file
 
 ENTRY = "modeling_satlab"
 OWN_IMPORT = re.compile(r"^(\s*from )(satlab\.[\w.]+)(?= import )", re.MULTILINE)
-# A flat folder cannot hold a plug-in's own modules under their names, so they travel as text.
+# A plug-in travels as text, so that it is imported as in training: seeded, and with its own modules
+# under their names, for which a flat folder has no room.
 BUNDLE = '''"""The plug-in {name}, with the modules that it imports."""
 
 import sys
@@ -67,7 +68,7 @@ def _plugin_source(plugin: PluginSpec) -> str:
                 f"The plug-in {plugin.name} cannot be exported, because of `{found[0].strip()}`. "
                 "Name each module in full, as in `from satlab.model import ...`."
             )
-    return texts[0] if len(texts) == 1 else _bundle(plugin, plugin.code)
+    return _bundle(plugin, plugin.code) if plugin.code.modules else texts[0]
 
 
 def _bundle(plugin: PluginSpec, code: PluginCode) -> str:

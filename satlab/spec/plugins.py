@@ -2,10 +2,11 @@
 
 import importlib.util
 import linecache
+import random
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -61,7 +62,25 @@ class _Importer(MetaPathFinder, Loader):
         file = self.files[module.__name__]
         # Tracebacks and Triton read a function's source from here.
         linecache.cache[file.path] = (len(file.text), None, file.text.splitlines(True), file.path)
-        exec(compile(file.text, file.path, "exec", dont_inherit=True), vars(module))
+        with _seeded(file.text):
+            exec(compile(file.text, file.path, "exec", dont_inherit=True), vars(module))
+
+
+@contextmanager
+def _seeded(text: str) -> Iterator[None]:
+    """What a module draws as it is imported, such as a fixed projection, is the same everywhere."""
+    if any(library in text for library in ("numpy", "torch", "satlab")):
+        importlib.import_module("torch")  # Its generator must exist now, and it brings NumPy's.
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        random.seed(0)
+        if numpy := sys.modules.get("numpy"):
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+            numpy.random.seed(1)
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(2)
+        yield
 
 
 IMPORTER = _Importer()
