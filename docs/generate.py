@@ -25,7 +25,7 @@ from satlab.files import bundled
 from satlab.launch.parallel import ParallelLauncher
 from satlab.launch.slurm import SlurmLauncher
 from satlab.spec.config import BaseConfig, RunConfig, Source
-from satlab.sweep.seeds import Seeds
+from satlab.sweep.file import Seeds
 
 DOCS = Path(__file__).parent
 WORDS = {bool: "true or false", int: "integer", float: "number", str: "text"}

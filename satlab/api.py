@@ -18,8 +18,8 @@ from satlab.launch import cluster
 from satlab.log import log
 from satlab.runs.evaluations import saved_findings
 from satlab.runs.folder import RunFolder
+from satlab.runs.job import Job
 from satlab.runs.study import list_runs, study_path
-from satlab.runs.task import Task
 from satlab.spec.checks import field_faults
 from satlab.study.arms import unique_labels
 from satlab.study.compare import CompareOptions, compare_study
@@ -53,11 +53,11 @@ def train(overrides: Sequence[str] | str = ()) -> pd.DataFrame:
     except ValueError as error:
         raise SatlabError(f"The overrides cannot be split into words: {error}.") from None
     arguments, faults = parser.parse_intermixed_args(words), _Faults()
-    tasks: list[Task] = []
+    jobs: list[Job] = []
 
     def work() -> int:
         outcome = train_runs(arguments)
-        tasks.extend(outcome.tasks)
+        jobs.extend(outcome.jobs)
         return outcome.exit_status
 
     log.addFilter(faults)
@@ -65,13 +65,13 @@ def train(overrides: Sequence[str] | str = ()) -> pd.DataFrame:
         exit_status = cluster.interruptible(work)
     finally:
         log.removeFilter(faults)
-    records = [task.record() for task in tasks]
+    records = [job.record() for job in jobs]
     if exit_status and faults.records:
         message = "\n".join(record.getMessage() for record in faults.records)
         raise SatlabError(message) from getattr(faults.records[0], "error", None)
     if exit_status and not any(record and record.status == "diverged" for record in records):
         raise SatlabError("Not every run was trained. The log of `satlab` says why.")
-    return _results([task.folder() for task, one in zip(tasks, records, strict=True) if one])
+    return _results([job.folder() for job, one in zip(jobs, records, strict=True) if one])
 
 
 class _Parser(argparse.ArgumentParser):

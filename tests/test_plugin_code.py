@@ -272,7 +272,7 @@ def test_code_that_does_something_else_has_another_hash():
     [
         ("study/report/methods.py", "We trained", "We ran", False),
         ("training/progress.py", "validation loss", "held-out loss", False),
-        ("training/fit.py", "A callback stopped", "A callback ended", False),
+        ("launch/run.py", "A callback stopped", "A callback ended", False),
         ("training/saving.py", "Note: training waits", "Training waits", False),
         ("model/transformer.py", '"""', '"""Reworded. ', False),
         ("training/module.py", "self.step += 1", "self.step += 2", True),

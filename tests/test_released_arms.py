@@ -1,6 +1,6 @@
 """Every architecture keeps the hash, the parameter names and the first losses of its release.
 
-released_arms.json was recorded at b1bc6a4 and 6ec2c6a. Add new arms to it, and never change an entry.
+released_arms.json was recorded at b1bc6a4 and 6ec2c6a. Add new arms, and never change an entry.
 """
 
 import json

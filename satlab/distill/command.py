@@ -8,7 +8,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from satlab.config.compose import Composer, composer_for
-from satlab.config.launchers import own_launcher
+from satlab.config.launchers import launcher_of
 from satlab.distill.planning import DISTILL, plan_arm
 from satlab.distill.spec.config import DistillConfig
 from satlab.distill.spec.plan import DistillPlan
@@ -19,11 +19,11 @@ from satlab.launch import cluster
 from satlab.launch.slurm import SlurmLauncher
 from satlab.runs.evaluations import Verdict
 from satlab.runs.folder import RunFolder
-from satlab.runs.study import list_runs, study_command, study_path
+from satlab.runs.study import list_runs, study_command, study_path, where_to_look
 from satlab.spec.memory import GB
 from satlab.sweep import arguments as flags
 from satlab.sweep.jobs import expand
-from satlab.sweep.rounds import UNDER_WAY, where_to_look
+from satlab.sweep.rounds import UNDER_WAY
 
 HELP = """\
 keys (defaults first; docs/configuration.md has them all):
@@ -66,8 +66,7 @@ def _run(arguments: argparse.Namespace) -> int:
         plan = partial(plan_arm, composer)
         planned = expand(composer, plan, arguments.overrides, arguments.multirun)
         plans = [job.plan for job in planned.jobs]
-        keys = {one.key for job in planned.jobs for one in job.overrides}
-        for note in (*planned.notes, *_idle_keys(keys, plans)):
+        for note in (*planned.notes, *_idle_keys(planned.given_keys, plans)):
             print(f"Note: {note}")
         if arguments.dry_run:
             print(_listing(plans))
@@ -84,7 +83,7 @@ def _run(arguments: argparse.Namespace) -> int:
         finished = stages.run(flags.repeating("distill", arguments))
     print()
     score_all(finished, stages.source)
-    for study in dict.fromkeys(task.study for task in stages.launched.values()):
+    for study in dict.fromkeys(job.study for job in stages.launched.values()):
         if list_runs(study, may_be_empty=True):  # its first job may still be in a queue
             print(f"\n{compare(study)}")
     print(f"Runs: {', '.join(f'{n} {status}' for status, n in stages.outcomes.items())}.")
@@ -138,7 +137,7 @@ def _check_studies(plans: list[DistillPlan]) -> None:
 
 def _check_sizes(composer: Composer, plans: list[DistillPlan]) -> None:
     """This comes before any teacher is trained. A job checks again on its own device."""
-    if isinstance(own_launcher(composer), SlurmLauncher):
+    if isinstance(launcher_of(composer), SlurmLauncher):
         return
     from satlab.runtime import hardware
 

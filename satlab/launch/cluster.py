@@ -49,7 +49,7 @@ def _is_in_interactive_shell() -> bool:
         return False
     try:
         task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
-        return task.pid != os.getpid() and all(one.startswith("-") for one in task.cmdline()[1:])
+        return task.pid != os.getpid() and all(word.startswith("-") for word in task.cmdline()[1:])
     except (KeyError, psutil.Error):  # The shell may have gone, as from under tmux.
         return True
 

@@ -2,72 +2,62 @@
 
 import os
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from satlab.data.parallel import usable_cores
 from satlab.errors import SatlabError
-from satlab.launch.job import count_gpus
-from satlab.launch.rank import status_of, train_as_rank
-from satlab.launch.report import report_end, split_done
-from satlab.launch.snapshot import freeze
+from satlab.launch.launcher import Launcher, Statuses, freeze, report_end
+from satlab.launch.ranks import count_gpus, status_of, train_as_rank
 from satlab.launch.workers import POLL_SECONDS, Workers, python_path
 from satlab.log import log
+from satlab.runs.job import Job
 from satlab.runs.queue import launch_folder
-from satlab.runs.task import Task
 from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.signals import stop
 from satlab.spec.config import Count, Section
 
 
-class ParallelLauncher(Section):
+class ParallelLauncher(Section, Launcher):
     jobs_per_device: Count
     max_jobs: Count | None
 
-    def launch(self, tasks: list[Task]) -> Counter[str]:
-        outcomes, waiting = split_done(tasks)
-        if waiting:
-            outcomes.update(self._run(waiting))
-        if stop.signal:
-            raise KeyboardInterrupt
-        return outcomes
-
-    def jobs_at_once(self, tasks: Sequence[Task]) -> int:
-        """How many jobs like these it has room for."""
-        room = (count_gpus() or usable_cores()) * self.jobs_per_device // max(map(_ranks, tasks))
+    def jobs_at_once(self, jobs: Sequence[Job]) -> int:
+        room = (count_gpus() or usable_cores()) * self.jobs_per_device // max(map(_ranks, jobs))
         return min(room, self.max_jobs or room)
 
-    def _run(self, waiting: list[Task]) -> Iterator[str]:
-        machine = self._machine(waiting)
+    def launch(self, jobs: Sequence[Job]) -> Statuses:
+        waiting, machine = list(jobs), self._machine(jobs)
         code = freeze(waiting[0].study)
         running: list[_Running] = []
         try:
             with stop.deferred():
                 while running or (waiting and not stop.signal):
-                    for task in list(waiting):
+                    for job in list(waiting):
                         has_room = len(running) != self.max_jobs and not stop.signal
-                        if has_room and (devices := machine.take(_ranks(task))):
-                            waiting.remove(task)
-                            running.append(_start(task, machine, devices, code))
-                    for job in list(running):
-                        if (exit_status := job.workers.poll()) is not None:
-                            running.remove(job)
-                            job.workers.close()
-                            machine.give_back(job.devices)
-                            report_end(job.task, status := status_of(exit_status), job.log)
-                            yield status
+                        if has_room and (devices := machine.take(_ranks(job))):
+                            waiting.remove(job)
+                            running.append(_start(job, machine, devices, code))
+                    for started in list(running):
+                        if (exit_status := started.workers.poll()) is not None:
+                            running.remove(started)
+                            started.workers.close()
+                            machine.give_back(started.devices)
+                            report_end(started.job, status := status_of(exit_status), started.log)
+                            yield started.job, status
                     time.sleep(POLL_SECONDS)
         finally:
-            for job in running:
-                job.workers.close()
+            for started in running:
+                started.workers.close()
+        if stop.signal:
+            raise KeyboardInterrupt
 
-    def _machine(self, tasks: list[Task]) -> "Machine":
-        if any((task.plan.config.trainer.num_nodes or 1) > 1 for task in tasks):
+    def _machine(self, jobs: Sequence[Job]) -> "Machine":
+        if any((job.plan.config.trainer.num_nodes or 1) > 1 for job in jobs):
             raise SatlabError("hydra/launcher=parallel uses one node. Use hydra/launcher=slurm.")
-        ranks = sorted(map(_ranks, tasks), reverse=True)
+        ranks = sorted(map(_ranks, jobs), reverse=True)
         gpus, cores = count_gpus(), usable_cores()
         if 0 < gpus < ranks[0]:
             raise SatlabError(f"trainer.devices={ranks[0]}, and this machine shows {gpus} GPUs.")
@@ -105,18 +95,18 @@ class Machine:
 
 @dataclass
 class _Running:
-    task: Task
+    job: Job
     workers: Workers
     devices: list[str]
     log: Path
 
 
-def _ranks(task: Task) -> int:
-    return task.plan.config.trainer.devices or 1
+def _ranks(job: Job) -> int:
+    return job.plan.config.trainer.devices or 1
 
 
-def _start(task: Task, machine: Machine, devices: list[str], code: Path) -> _Running:
-    ranks, log_file = len(devices), launch_folder(task.study, "logs") / f"{task.key}.log"
+def _start(job: Job, machine: Machine, devices: list[str], code: Path) -> _Running:
+    ranks, log_file = len(devices), launch_folder(job.study, "logs") / f"{job.name}.log"
     environment = {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(machine.threads)),
         **python_path(code),
@@ -125,7 +115,7 @@ def _start(task: Task, machine: Machine, devices: list[str], code: Path) -> _Run
     if machine.has_gpus:
         environment["CUDA_VISIBLE_DEVICES"], share = ",".join(devices), 1 / machine.capacity
     where = f"GPU {', '.join(devices)}" if machine.has_gpus else "the CPU"
-    log.info(f"{task.title}: started on {where}. Its output goes to {log_file}")
-    work = partial(train_as_rank, replace(task, memory_share=share, host_share=host_share))
+    log.info(f"{job.title}: started on {where}. Its output goes to {log_file}")
+    work = partial(train_as_rank, replace(job, memory_share=share, host_share=host_share))
     workers = Workers(work, RankInfo(size=ranks, local_size=ranks), environment, log_file)
-    return _Running(task, workers, devices, log_file)
+    return _Running(job, workers, devices, log_file)

@@ -5,8 +5,8 @@ import re
 import shlex
 import sys
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,25 +17,22 @@ from pydantic import Field, StrictBool
 
 from satlab.errors import SatlabError
 from satlab.launch import cluster
-from satlab.launch.job import run_task
+from satlab.launch.launcher import Launcher, Statuses, freeze, report_end
 from satlab.launch.partitions import Partitions
-from satlab.launch.rank import CODES, log_fault
-from satlab.launch.report import report_end, split_done
-from satlab.launch.snapshot import freeze
+from satlab.launch.ranks import CODES, log_fault, run_job
 from satlab.log import ON_STDERR, log, to_terminal
 from satlab.runs.claims import holder
 from satlab.runs.folder import RECORD_FILE
+from satlab.runs.job import Job
 from satlab.runs.queue import Submission, job_name, job_states, launch_folder, submissions
-from satlab.runs.task import Task
 from satlab.spec.config import Count, Section, Text, Whole
-from satlab.training.run import set_aside_all
 
 POLL_SECONDS = (2, 60)  # at first, and at most
 CPUS_PER_GPU = 4
-Held = list[tuple[Task, Submission]]
+Held = list[tuple[Job, Submission]]
 
 
-class SlurmLauncher(Section):
+class SlurmLauncher(Section, Launcher):
     wait: StrictBool
     partition: Text | None
     account: Text | None
@@ -50,24 +47,38 @@ class SlurmLauncher(Section):
     setup: list[str]
     additional_parameters: dict[str, Any]
 
-    def launch(self, tasks: list[Task]) -> Counter[str]:
+    def check(self, jobs: Sequence[Job]) -> None:
         if 60 * self.timeout_min < 2 * self.signal_delay_s:
             raise SatlabError(
                 f"hydra.launcher.timeout_min={self.timeout_min} leaves little time before the "
                 f"warning at hydra.launcher.signal_delay_s={self.signal_delay_s}. Raise the one "
                 "or lower the other."
             )
-        self._check_script_text({str(task.study.absolute()) for task in tasks})
-        outcomes, missing = split_done(tasks)
+        self._check_script_text({str(job.study.absolute()) for job in jobs})
+        for own in _by_study([job for job in jobs if job.plan.config.fresh]):
+            for job, (owner, _) in zip(own, _owners(own), strict=True):
+                if owner:
+                    raise SatlabError(
+                        f"{job.title} is under way ({owner}). Stop it before fresh=true."
+                    )
+
+    def launch(self, jobs: Sequence[Job]) -> Statuses:
         held: Held = []
-        for study in dict.fromkeys(task.study for task in missing):
-            own = [task for task in missing if task.study == study]
+        for own in _by_study(jobs):
             # Two commands at once would each find the jobs missing.
-            with FileLock(launch_folder(study, "jobs") / "submit.lock"):
-                queued, new = _split_queued(own, outcomes)
-                held += queued + (self._submit(new) if new else [])
-        outcomes.update(_wait(held) if self.wait else ["queued"] * len(held))
-        return outcomes
+            with FileLock(launch_folder(own[0].study, "jobs") / "submit.lock"):
+                new = []
+                for job, (owner, submission) in zip(own, _owners(own), strict=True):
+                    if not owner:
+                        new.append(job)
+                        continue
+                    log.info(f"{job.title}: already queued or running ({owner}).")
+                    if submission:
+                        held.append((job, submission))
+                    else:
+                        yield job, "running"
+                held += self._submit(new) if new else []
+        yield from _wait(held) if self.wait else ((job, "queued") for job, _ in held)
 
     def _check_script_text(self, studies: set[str]) -> None:
         """No quoting keeps these out of a batch script's lines, or out of Slurm's patterns."""
@@ -97,19 +108,19 @@ class SlurmLauncher(Section):
         count = str(self.gpus_per_node).rpartition(":")[2]
         return int(count) if count.isdigit() else 0
 
-    def _submit(self, tasks: list[Task]) -> Held:
+    def _submit(self, jobs: list[Job]) -> Held:
         import submitit
 
         has_gpus = self._wants_gpus()
-        study, held = tasks[0].study, []
+        study, held = jobs[0].study, []
         code = freeze(study)
-        alike: defaultdict[tuple[int, int], list[Task]] = defaultdict(list)
-        for task in set_aside_all(tasks):
-            trainer = task.plan.config.trainer
+        alike: defaultdict[tuple[int, int], list[Job]] = defaultdict(list)
+        for job in jobs:
+            trainer = job.plan.config.trainer
             # Fixed now, since a job may see GPUs that are not its own.
             trainer = trainer.model_copy(update={"devices": trainer.devices or self._gpus() or 1})
             alike[trainer.devices or 1, trainer.num_nodes or 1].append(
-                task.with_config(trainer=trainer)
+                job.with_config(trainer=trainer)
             )
         logs = launch_folder(study, "slurm").absolute()
         for (devices, nodes), array in alike.items():
@@ -117,22 +128,22 @@ class SlurmLauncher(Section):
             executor.update_parameters(**self.resources(study, devices, nodes, has_gpus, code))
             try:
                 with _outside_allocation():
-                    jobs = executor.map_array(run_queued, array)
+                    queued = executor.map_array(run_queued, array)
             except submitit.core.utils.FailedJobError as error:
                 raise SatlabError(f"Slurm refused the jobs: {str(error).strip()}") from None
-            for task, job in zip(array, jobs, strict=True):
+            for job, entry in zip(array, queued, strict=True):
                 submission = Submission(
-                    job=job.job_id,
+                    job=entry.job_id,
                     job_name=job_name(study),
-                    log=f".launch/slurm/{job.paths.stdout.name}",
-                    arm=task.plan.config.label,
-                    arm_hash=task.arm_hash,
-                    seed=task.seed,
-                    steps=task.plan.steps,
+                    log=f".launch/slurm/{entry.paths.stdout.name}",
+                    arm=job.plan.config.label,
+                    arm_hash=job.arm_hash,
+                    seed=job.seed,
+                    steps=job.plan.steps,
                 )
                 submission.save(study)
-                held.append((task, submission))
-                log.info(f"{task.title}: submitted as job {job.job_id}.")
+                held.append((job, submission))
+                log.info(f"{job.title}: submitted as job {entry.job_id}.")
         log.info(f"The jobs' output goes to {study / '.launch/slurm'}")
         return held
 
@@ -162,11 +173,11 @@ class SlurmLauncher(Section):
         }
 
 
-def run_queued(task: Task) -> None:
+def run_queued(job: Job) -> None:
     """What a job runs. satlab's handlers replace submitit's, which exit without saving."""
     with to_terminal():
         try:
-            code = cluster.interruptible(partial(run_task, task))
+            code = cluster.interruptible(partial(run_job, job))
         except KeyboardInterrupt:
             code = CODES["interrupted"]
         except (SatlabError, OSError) as error:
@@ -176,27 +187,23 @@ def run_queued(task: Task) -> None:
         sys.exit(code)
 
 
-def _split_queued(tasks: list[Task], outcomes: Counter[str]) -> tuple[Held, list[Task]]:
-    """The tasks that Slurm holds already, and those to submit."""
-    earlier = submissions(tasks[0].study)
-    states, held, new = job_states(list(earlier.values())), [], []
-    for task in tasks:
-        submission = earlier.get((task.seed, task.arm_hash))
-        is_queued = submission is not None and submission.job in states
-        owner = holder(task.folder().home, task.seed, task.arm_hash)
-        if submission and is_queued:
-            owner = f"job {submission.job}"
-        if owner and task.plan.config.fresh:
-            raise SatlabError(f"{task.title} is under way ({owner}). Stop it before fresh=true.")
-        if not owner:
-            new.append(task)
-            continue
-        log.info(f"{task.title}: already queued or running ({owner}).")
-        if submission and is_queued:
-            held.append((task, submission))
+def _by_study(jobs: Sequence[Job]) -> list[list[Job]]:
+    studies = dict.fromkeys(job.study for job in jobs)
+    return [[job for job in jobs if job.study == study] for study in studies]
+
+
+def _owners(jobs: list[Job]) -> list[tuple[str | None, Submission | None]]:
+    """For each of a study's jobs, who has its run if anyone does, and any entry in the queue."""
+    earlier = submissions(jobs[0].study)
+    states = job_states(list(earlier.values()))
+    owners: list[tuple[str | None, Submission | None]] = []
+    for job in jobs:
+        submission = earlier.get((job.seed, job.arm_hash))
+        if submission and submission.job in states:
+            owners.append((f"job {submission.job}", submission))
         else:
-            outcomes["running"] += 1
-    return held, new
+            owners.append((holder(job.folder().home, job.seed, job.arm_hash), None))
+    return owners
 
 
 def _outside_allocation() -> ExitStack:
@@ -211,7 +218,7 @@ def _outside_allocation() -> ExitStack:
     return stack
 
 
-def _wait(held: Held) -> Iterator[str]:
+def _wait(held: Held) -> Statuses:
     if held:
         log.info("Waiting. Ctrl-C leaves the jobs in the queue.")
     began, told = time.monotonic(), {"None"}
@@ -223,22 +230,22 @@ def _wait(held: Held) -> Iterator[str]:
         except SatlabError as error:
             log.warning(f"Warning: {error} Trying again.", extra=ON_STDERR)
             continue
-        for job in states.values():
-            if job.reason not in told:  # such as a limit, under which it would wait for ever
-                told.add(job.reason)
-                log.info(f"Slurm holds {job}.")
-        for task, submission in held:
+        for state in states.values():
+            if state.reason not in told:  # such as a limit, under which it would wait for ever
+                told.add(state.reason)
+                log.info(f"Slurm holds {state}.")
+        for job, submission in held:
             if submission.job not in states:
-                status = _outcome(task, submission)
-                report_end(task, status, task.study / submission.log)
-                yield status
-        held = [(task, submission) for task, submission in held if submission.job in states]
+                status = _outcome(job, submission)
+                report_end(job, status, job.study / submission.log)
+                yield job, status
+        held = [(job, submission) for job, submission in held if submission.job in states]
 
 
-def _outcome(task: Task, submission: Submission) -> str:
-    if not (record := task.record()) or record.status == "running":
+def _outcome(job: Job, submission: Submission) -> str:
+    if not (record := job.record()) or record.status == "running":
         return "failed"
     # A job that failed as it began has left the record as an earlier one wrote it.
-    written, submitted = task.folder().path / RECORD_FILE, submission.path(task.study)
+    written, submitted = job.folder().path / RECORD_FILE, submission.path(job.study)
     is_own = written.stat().st_mtime_ns >= submitted.stat().st_mtime_ns
     return record.status if record.is_done or is_own else "failed"

@@ -17,8 +17,8 @@ from pathlib import Path
 from threading import Thread
 
 from satlab.data.parallel import usable_cores
-from satlab.errors import BAD_INPUT, FAILED
-from satlab.log import is_printing, log
+from satlab.errors import BAD_INPUT, FAILED, INTERRUPTED
+from satlab.log import is_printing, log, to_terminal
 from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.signals import stop
 
@@ -55,7 +55,7 @@ class Workers:
         self._relays: list[Thread] = []
         for index in range(first.local_size):
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "satlab.launch.worker"],
+                [sys.executable, "-P", "-m", "satlab.launch.workers"],
                 env={**defaults, **os.environ, **python_path(), **(environment or {})},
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -137,3 +137,25 @@ def _relay(pipe: io.RawIOBase, level: int) -> None:
             if level == logging.WARNING and line.startswith(b"satlab train: "):
                 level = logging.ERROR
             log.log(level, line.decode(errors="replace").rstrip())
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)  # returns once the parent is gone, however it ended
+    os._exit(1)
+
+
+def main() -> int:
+    """A worker calls what it reads on standard input."""
+    with stop.listening(), to_terminal():
+        # Ctrl-C reaches the parent too, which passes it on, and which counts a second one.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            work = pickle.load(sys.stdin.buffer)
+            Thread(target=_end_with_parent, daemon=True).start()
+            return int(work())
+        except KeyboardInterrupt:
+            return INTERRUPTED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

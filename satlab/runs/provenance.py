@@ -33,16 +33,17 @@ LIBRARIES = (
 # is not listed, since the definition holds what that comes to.
 TRAINING_CODE = (
     "model", "kernels", "training", "data/batches", "data/corpus", "data/facts", "data/prefetch",
-    "data/shards", "data/shuffle", "evaluation/loss", "interop/weights", "runtime/checkpoints",
+    "data/shards", "data/shuffle", "evaluation/loss", "interop/weights", "launch/extension",
+    "launch/run", "runtime/checkpoints",
     "runtime/hardware", "runtime/world", "spec/model", "spec/roles", "spec/schedules",
 )  # fmt: skip
 DISTILLING_CODE = ("distill/models", "distill/training", "distill/pairs/batches")
 # These lie among it, and only check, count or report.
 ONLY_WATCHING = (
     "model/census", "model/costing", "kernels/check", "kernels/experts",
-    "training/active_run", "training/callbacks", "training/coordinates", "training/run",
+    "training/active_run", "training/callbacks", "training/coordinates",
     "training/coordinates_report", "training/gate_watch", "training/groups", "training/speed",
-    "training/kernel_choice", "training/optimizer_check", "training/peak_flops", "training/start",
+    "training/kernel_choice", "training/optimizer_check", "training/peak_flops",
     "training/preflight", "training/progress", "training/step_log", "training/wandb_log",
     "training/wandb_sync",
 )  # fmt: skip

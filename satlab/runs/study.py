@@ -1,6 +1,7 @@
 """A study's folder, and its runs."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from satlab.errors import SatlabError, suggest
 from satlab.runs.folder import RECORD_FILE, RUN_NAME, RunFolder
 from satlab.runs.record import RunRecord
+from satlab.spec.config import BaseConfig
 
 
 def study_path(runs_dir: str, study: str) -> Path:
@@ -47,3 +49,11 @@ def study_command(study: Path) -> str:
         return list_runs(study)[0].read_any_record().command
     except SatlabError:
         return "train"  # whoever reads the study next says what is wrong with it
+
+
+def where_to_look(config: BaseConfig) -> str:
+    """The keys by which `status` and `compare` find its study."""
+    keys = [f"study={config.study}"]
+    if config.runs_dir != "runs":
+        keys.append(f"runs_dir={config.runs_dir}")
+    return shlex.join(keys)

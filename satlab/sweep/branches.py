@@ -3,21 +3,18 @@
 A branch is the same run as one trained from the start, so it has the same hash.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from satlab.config.compose import Composer
 from satlab.errors import SatlabError, counted
 from satlab.files import digest
 from satlab.log import log
-from satlab.runs.task import Task
+from satlab.runs.job import Job
 from satlab.spec.plan import RunPlan
 from satlab.spec.schedules import decay_start, warmup_steps
-from satlab.sweep.launching import launch
-
-Launch = Callable[[Composer, Sequence[Task]], Counter[str]]
+from satlab.sweep.rounds import Rounds
 
 
 def trunk_of(plan: RunPlan) -> tuple[str, float]:
@@ -41,7 +38,7 @@ def _recipe(plan: RunPlan) -> str:
 
 def on_trunks(plans: Sequence[RunPlan]) -> list[RunPlan]:
     """Give a trunk's runs the shortest one's steps of warm-up, and the longest one's data."""
-    if other := next((one for one in plans if one.config.schedule.name != "wsd"), None):
+    if other := next((plan for plan in plans if plan.config.schedule.name != "wsd"), None):
         raise SatlabError(
             f"branch: true needs schedule=wsd, and {other.config.label} has "
             f"schedule={other.config.schedule.name}, whose every step depends on the budget."
@@ -76,28 +73,27 @@ def parents_of(plans: Sequence[RunPlan]) -> list[int | None]:
 
 def inherited_steps(plans: Sequence[RunPlan]) -> list[int]:
     parents = (None if number is None else plans[number] for number in parents_of(plans))
-    return [decay_start(one.config.schedule, one.steps) if one else 0 for one in parents]
+    return [decay_start(plan.config.schedule, plan.steps) if plan else 0 for plan in parents]
 
 
-def launch_branches(composer: Composer, tasks: Sequence[Task]) -> Counter[str]:
-    """Launch in waves, since a run needs its parent's checkpoint. Returns how they ended."""
-    parents = parents_of([task.plan for task in tasks if isinstance(task.plan, RunPlan)])
-    outcomes: Counter[str] = Counter()
-    wave = {number: task for number, task in enumerate(tasks) if parents[number] is None}
-    while wave:
-        outcomes += launch(composer, list(wave.values()))
-        ended, wave = wave.keys(), {}
+def branch_rounds(jobs: Sequence[Job]) -> Rounds:
+    """A run comes in the round after its parent's, since it needs that run's checkpoint."""
+    parents = parents_of([job.plan for job in jobs if isinstance(job.plan, RunPlan)])
+    ready = {number: job for number, job in enumerate(jobs) if parents[number] is None}
+    waiting = len(jobs)
+    while ready:
+        yield list(ready.values())
+        waiting -= len(ready)
+        launched, ready = ready.keys(), {}
         for number, parent in enumerate(parents):
-            if parent is None or parent not in ended:
+            if parent is None or parent not in launched:
                 continue
-            record, folder = tasks[parent].record(), tasks[parent].folder().path
-            if record and record.status == "finished":
-                wave[number] = tasks[number].with_config(extend=str(folder.absolute()))
-            elif record and record.is_done:  # It diverged, perhaps only in its decay.
-                wave[number] = tasks[number]
-    if waiting := len(tasks) - outcomes.total():
+            status, folder = jobs[parent].status(), jobs[parent].folder().path
+            if status == "finished":
+                ready[number] = jobs[number].with_config(extend=str(folder.absolute()))
+            elif status == "diverged":  # perhaps only in its decay
+                ready[number] = jobs[number]
+    if waiting:
         log.info(
             f"\n{counted(waiting, 'longer run')} must wait. The same command goes on from here."
         )
-        outcomes["waiting"] = waiting
-    return outcomes

@@ -3,21 +3,19 @@
 All its state is in the study's folder, so the same command goes on from wherever it stopped.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from satlab.config.compose import Composer
-from satlab.config.launchers import own_launcher
 from satlab.errors import SatlabError, counted
-from satlab.launch.parallel import ParallelLauncher
+from satlab.launch.launcher import Launcher
 from satlab.log import log
+from satlab.runs.job import Job
 from satlab.runs.sweeps import SeedPlan, Sweep, read_sweeps, save_sweep
-from satlab.runs.task import Task
 from satlab.spec.plan import RunPlan
-from satlab.sweep.branches import Launch
-from satlab.sweep.seeds import Seeds
+from satlab.sweep.file import Seeds
+from satlab.sweep.rounds import Rounds
 
 if TYPE_CHECKING:
     from satlab.study.arms import Arm
@@ -41,26 +39,21 @@ def check_plan(sweeps: Mapping[Path, Sweep]) -> None:
         )
 
 
-def run_until_decided(
-    composer: Composer,
-    seeds: Seeds,
-    sweeps: Mapping[Path, Sweep],
-    first: Sequence[Task[RunPlan]],
-    launch: Launch,
-) -> tuple[Counter[str], list[Task[RunPlan]]]:
-    """`first` has the first seeds. Returns how the runs ended, and all of them."""
+def seed_rounds(
+    first: Sequence[Job[RunPlan]], seeds: Seeds, sweeps: Mapping[Path, Sweep], launcher: Launcher
+) -> Rounds:
+    """`first` has each arm's first seeds."""
     ((study, sweep),) = sweeps.items()
     sweep.plan = plan = _plan(sweep, seeds)
-    arms = {task.arm_hash: task for task in first}
-    runs: dict[Run, Task[RunPlan]] = {}
-    new = [(task.arm_hash, task.seed) for task in first]
+    arms = {job.arm_hash: job for job in first}
+    runs: dict[Run, Job[RunPlan]] = {}
+    new = [(job.arm_hash, job.seed) for job in first]
     if plan.flops and (least := sum(map(_flops, first))) > plan.flops:
         raise SatlabError(
             f"The first {plan.min} seeds take {least:.3g} FLOPs, which is more than "
             f"seeds.flops={plan.flops:g}. Raise that, or lower the budget of a run."
         )
     new += [run for run in _asked_earlier(study, plan) if run[0] in arms and run not in new]
-    outcomes: Counter[str] = Counter()
     while True:
         for arm_hash, seed in new:
             runs[arm_hash, seed] = arms[arm_hash].with_config(seed=seed)
@@ -69,16 +62,15 @@ def run_until_decided(
         save_sweep(study, sweep)
         if not new:
             break
-        outcomes += launch(composer, [runs[run] for run in sorted(new, key=lambda run: run[1])])
-        if set(outcomes) - ENDED:
+        yield (jobs := [runs[run] for run in sorted(new, key=lambda run: run[1])])
+        if any(job.status() not in ENDED for job in jobs):
             log.info(
                 "\nSome runs of this round have not ended. The same command goes on from here."
             )
             break
         open_pairs = _look(study, sweep)
-        per_round = seeds.per_round or _seeds_that_fit(composer, open_pairs, arms)
+        per_round = seeds.per_round or _seeds_that_fit(launcher, open_pairs, arms)
         new = _next_runs(plan, open_pairs, runs, arms, per_round)
-    return outcomes, list(runs.values())
 
 
 def _plan(sweep: Sweep, seeds: Seeds) -> SeedPlan:
@@ -131,21 +123,18 @@ def _look(study: Path, sweep: Sweep) -> list[tuple[str, str]]:
 
 
 def _seeds_that_fit(
-    composer: Composer, open_pairs: Sequence[tuple[str, str]], arms: Mapping[str, Task[RunPlan]]
+    launcher: Launcher, open_pairs: Sequence[tuple[str, str]], arms: Mapping[str, Job[RunPlan]]
 ) -> int:
     """More than one seed a round may train runs in vain, so it is only for idle devices."""
-    launcher = own_launcher(composer)
-    needed = [arms[arm_hash] for arm_hash in {one for pair in open_pairs for one in pair}]
-    if not needed or not isinstance(launcher, ParallelLauncher):
-        return 1
-    return max(1, launcher.jobs_at_once(needed) // len(needed))
+    needed = [arms[arm_hash] for arm_hash in set(chain(*open_pairs))]
+    return max(1, launcher.jobs_at_once(needed) // len(needed)) if needed else 1
 
 
 def _next_runs(
     plan: SeedPlan,
     open_pairs: Sequence[tuple[str, str]],
-    runs: Mapping[Run, Task[RunPlan]],
-    arms: Mapping[str, Task[RunPlan]],
+    runs: Mapping[Run, Job[RunPlan]],
+    arms: Mapping[str, Job[RunPlan]],
     per_round: int,
 ) -> list[Run]:
     """Every open comparison gets its next seed, or none does, so the limit favours no arm."""
@@ -153,7 +142,9 @@ def _next_runs(
     for _ in range(per_round):
         known, wanted = {*runs, *new}, []
         for pair in open_pairs:
-            lacking = ([(one, s) for one in pair if (one, s) not in known] for s in plan.seeds)
+            lacking = (
+                [(arm, seed) for arm in pair if (arm, seed) not in known] for seed in plan.seeds
+            )
             wanted += next(filter(None, lacking), [])
         wanted = list(dict.fromkeys(wanted))
         total = sum(_flops(arms[arm_hash]) for arm_hash, _ in (*known, *wanted))
@@ -167,5 +158,5 @@ def _next_runs(
     return new
 
 
-def _flops(task: Task[RunPlan]) -> int:
-    return task.plan.tokens * task.plan.flops_per_token
+def _flops(job: Job[RunPlan]) -> int:
+    return job.plan.tokens * job.plan.flops_per_token

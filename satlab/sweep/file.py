@@ -4,9 +4,9 @@ import json
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, StrictBool, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 
 from satlab.config.compose import read_yaml
 from satlab.config.overrides import is_text_key
@@ -15,8 +15,31 @@ from satlab.files import bundled
 from satlab.runs.sweeps import Intent
 from satlab.spec.checks import field_faults
 from satlab.spec.config import Positive
-from satlab.sweep.seeds import Seeds
 from satlab.sweep.tuning import Tune
+
+MOST_SEEDS = 100
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Seeds(BaseModel):
+    """The keys with which a sweep adds seeds until it has decided."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    min: Annotated[int, Field(ge=2)] = 3
+    max: Annotated[int, Field(le=MOST_SEEDS)]
+    first: Annotated[int, Field(ge=0, lt=2**62)] = 0
+    flops: Amount | None = None  # of all runs together
+    per_round: Annotated[int, Field(ge=1)] | None = None
+    # A sweep file has these two among its own keys.
+    margin: Amount | None = None
+    baseline: str | None = None
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.max < self.min:
+            raise ValueError(f"seeds.max={self.max} is below seeds.min={self.min}")
+        return self
 
 
 class SweepFile(Intent):
@@ -48,7 +71,7 @@ def _spelling(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_spelling, value))}]"
     if isinstance(value, dict):
-        return f"{{{','.join(f'{key}:{_spelling(one)}' for key, one in value.items())}}}"
+        return f"{{{','.join(f'{key}:{_spelling(item)}' for key, item in value.items())}}}"
     return value if isinstance(value, str) else json.dumps(value)
 
 
@@ -83,6 +106,6 @@ def read_sweep(path: Path, text_keys: str = "") -> SweepFile:
     named = [sweep.baseline, *chain(*sweep.pairs), *(key.partition(",")[0] for key in sweep.claims)]
     if unknown := [name for name in named if name is not None and name not in sweep.arms]:
         raise SatlabError(
-            *(f"{path}: {one} is not an arm. {suggest(one, sweep.arms)}" for one in unknown)
+            *(f"{path}: {name} is not an arm. {suggest(name, sweep.arms)}" for name in unknown)
         )
     return sweep

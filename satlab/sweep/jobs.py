@@ -1,50 +1,35 @@
 """Expand a command line, and the sweep file that it names, into distinct, labelled jobs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Generic
 
+from pydantic import ValidationError
+
 from satlab.config.compose import COMPOSE_ERRORS, TRAIN, Composer
-from satlab.config.overrides import Override, take_text, text_override
+from satlab.config.overrides import Override, take_text
 from satlab.errors import SatlabError
 from satlab.files import digest
-from satlab.spec.plan import AnyPlan, RunPlan
+from satlab.runs.job import Job
+from satlab.spec.checks import field_faults
+from satlab.spec.plan import AnyPlan, BasePlan, RunPlan
 from satlab.sweep.branches import on_trunks
 from satlab.sweep.carrying import check_base, check_same_base, family_of, tuned_in_place_of
-from satlab.sweep.file import SweepFile, find_sweep, read_sweep
+from satlab.sweep.file import Seeds, SweepFile, find_sweep, read_sweep
 from satlab.sweep.layering import Combination, from_command, from_sweep, with_given_archs
-from satlab.sweep.seeds import Seeds, combined, take_seed_keys
 from satlab.sweep.tuning import Search
 
 
 @dataclass(frozen=True)
-class PlannedJob(Generic[AnyPlan]):
-    overrides: tuple[Override, ...]
-    swept: dict[str, str]
-    plan: AnyPlan
-
-    @property
-    def cell(self) -> dict[str, str]:
-        """The swept values that neither its label nor its seed gives."""
-        implied = ("seed",) if self.plan.config.arm else ("seed", "arch")
-        return {key: value for key, value in self.swept.items() if key not in implied}
-
-    @cached_property
-    def arm(self) -> str:
-        """A stand-in for the arm's hash before the data is prepared."""
-        config = self.plan.config
-        return self.plan.arm_hash(digest(config.model_dump(include=config.DATA_KEYS)))
-
-
-@dataclass(frozen=True)
-class Jobs(Generic[AnyPlan]):
-    jobs: list[PlannedJob[AnyPlan]]
+class PlannedSweep(Generic[AnyPlan]):
+    jobs: list[Job[AnyPlan]]
     is_sweep: bool
     notes: list[str]
-    asked: list[PlannedJob[AnyPlan]]  # with the duplicates, under the labels that they were given
+    asked: list[Job[AnyPlan]]  # with the duplicates, under the labels that they were given
     sweep: SweepFile | None
+    given_keys: set[str]  # by the command or the sweep file
     seeds: Seeds | None = None  # if it adds seeds until it has decided; `jobs` has the first ones
 
     @property
@@ -52,7 +37,7 @@ class Jobs(Generic[AnyPlan]):
         return bool(self.sweep and self.sweep.branch)
 
 
-def tuned_arms(planned: Jobs[RunPlan]) -> dict[str, str]:
+def tuned_arms(planned: PlannedSweep[RunPlan]) -> dict[str, str]:
     """By `arm`, the arm whose trials decide its values."""
     plans = {job.arm: job.plan for job in planned.jobs}
     families = {job.arm: family_of(job.plan.config.label, job.cell) for job in planned.asked}
@@ -60,7 +45,9 @@ def tuned_arms(planned: Jobs[RunPlan]) -> dict[str, str]:
     return tuned_in_place_of(plans, families, carry, planned.has_branches)
 
 
-def plan_jobs(composer: Composer, arguments: Sequence[str], multirun: bool) -> Jobs[RunPlan]:
+def plan_jobs(
+    composer: Composer, arguments: Sequence[str], multirun: bool
+) -> PlannedSweep[RunPlan]:
     planned = expand(composer, composer.plan, arguments, multirun)
     if planned.sweep and (tune := planned.sweep.tune):  # so that a bad key costs no trial
         plans = {job.arm: job.plan for job in planned.jobs}
@@ -78,20 +65,23 @@ def expand(
     plan: Callable[[Sequence[Override]], AnyPlan],
     arguments: Sequence[str],
     multirun: bool,
-) -> Jobs[AnyPlan]:
+) -> PlannedSweep[AnyPlan]:
     """Every job is validated and matched here, before any of them starts."""
     arguments = _with_trust_settled(composer, arguments)
     sweep_name, arguments = take_text(arguments, "sweep")
-    seed_keys, arguments = take_seed_keys(arguments)
+    seed_keys, arguments = _take_seed_keys(arguments)
     command, faults = composer.parse(arguments)
-    faults += _configure_hydra(composer, [one for one in command if one.key.startswith("hydra")])
-    command = [one for one in command if not one.key.startswith("hydra")]
+    faults += _configure_hydra(
+        composer, [override for override in command if override.key.startswith("hydra")]
+    )
+    command = [override for override in command if not override.key.startswith("hydra")]
     is_sweep = multirun or sweep_name is not None or bool(seed_keys)
     if not is_sweep:
         faults += [
-            f"{one.key} has several values. Add -m to sweep over them, or write a list as [a,b]."
-            for one in command
-            if len(one.choices) > 1
+            f"{override.key} has several values. Add -m to sweep over them, "
+            "or write a list as [a,b]."
+            for override in command
+            if len(override.choices) > 1
         ]
     try:
         combinations, sweep, seeds = _combine(composer, sweep_name, command, seed_keys)
@@ -100,7 +90,7 @@ def expand(
     jobs = []
     for overrides, swept, _ in combinations:
         try:
-            jobs.append(PlannedJob(overrides, swept, plan(overrides)))
+            jobs.append(Job(plan(overrides), swept=swept))
         except SatlabError as error:
             faults += error.faults
     if faults:
@@ -108,6 +98,7 @@ def expand(
     if sweep and sweep.branch:
         trunked: Any = on_trunks([job.plan for job in jobs if isinstance(job.plan, RunPlan)])
         jobs = [replace(job, plan=plan) for job, plan in zip(jobs, trunked, strict=True)]
+    jobs = [replace(job, arm=_arm_before_data(job.plan)) for job in jobs]
     distinct = _label(_drop_duplicates(jobs))
     notes = [note for combination in combinations for note in combination.notes]
     kept = {job.arm: job for job in distinct}
@@ -117,7 +108,7 @@ def expand(
             label = kept[job.arm].plan.config.label
             notes.append(f"{_name(job)} is the same arm as {label}, so it is trained once.")
     if sweep and (tune := sweep.tune):
-        given = tune.grids.keys() & {one.key for one in command}
+        given = tune.grids.keys() & {override.key for override in command}
         notes += [f"{key} is given, so it is not tuned." for key in sorted(given)]
         sweep = sweep.model_copy(update={"tune": tune.without(given)})
     if sweep and (tune := sweep.tune):
@@ -134,7 +125,32 @@ def expand(
         )
     elif sweep and sweep.seeds:
         notes.append("seed is given, so no seeds are added.")
-    return Jobs(distinct, is_sweep, list(dict.fromkeys(notes)), jobs, sweep, seeds)
+    keys = {override.key for combination in combinations for override in combination.overrides}
+    return PlannedSweep(distinct, is_sweep, list(dict.fromkeys(notes)), jobs, sweep, keys, seeds)
+
+
+def _arm_before_data(plan: BasePlan) -> str:
+    """The arm's hash, with its data's keys in place of a fingerprint."""
+    return plan.arm_hash(digest(plan.config.model_dump(include=plan.config.DATA_KEYS)))
+
+
+def _take_seed_keys(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The values of the `seeds.*` keys, and the other arguments."""
+    keys = [line.partition("=")[0] for line in arguments if re.match(r"seeds\..*=", line)]
+    given, rest = {}, list(arguments)
+    for key in dict.fromkeys(keys):
+        value, rest = take_text(rest, key)
+        given[key.removeprefix("seeds.")] = str(value)
+    return given, rest
+
+
+def _combined(in_file: Seeds | None, given: dict[str, str]) -> Seeds | None:
+    if not given:
+        return in_file
+    try:
+        return Seeds.model_validate((in_file.model_dump() if in_file else {}) | given)
+    except ValidationError as error:
+        raise SatlabError(*(f"In seeds: {fault}" for fault in field_faults(error))) from None
 
 
 def _with_trust_settled(composer: Composer, arguments: Sequence[str]) -> Sequence[str]:
@@ -156,14 +172,14 @@ def _combine(
         raise SatlabError(
             f"{path} is a sweep for `satlab {sweep.command}`. Its key `command` says so."
         )
-    seeds = combined(sweep.seeds if sweep else None, seed_keys)
+    seeds = _combined(sweep.seeds if sweep else None, seed_keys)
     if seeds and composer.command != TRAIN:
         raise SatlabError(f"`satlab {composer.command.name}` cannot add seeds. Give seed=0,1,2.")
     if sweep and composer.command != TRAIN and (sweep.branch or (sweep.tune and sweep.tune.carry)):
         raise SatlabError(f"{path}: only `satlab train` can branch, or carry what it has tuned.")
     if sweep and sweep.takes_archs:
         sweep, command = with_given_archs(sweep, command)
-    if any(one.key == "seed" for one in command):
+    if any(override.key == "seed" for override in command):
         if seed_keys:
             raise SatlabError(
                 "seed and seeds.* both choose the seeds. Use seeds.first=K to shift them."
@@ -190,22 +206,22 @@ def _configure_hydra(composer: Composer, overrides: list[Override]) -> list[str]
     return faults
 
 
-def _drop_duplicates(jobs: list[PlannedJob[AnyPlan]]) -> list[PlannedJob[AnyPlan]]:
+def _drop_duplicates(jobs: list[Job[AnyPlan]]) -> list[Job[AnyPlan]]:
     """The jobs come in order of seed, so that a study that is cut short still has pairs."""
-    distinct: dict[tuple[str, str, str, int], PlannedJob[AnyPlan]] = {}
+    distinct: dict[tuple[str, str, str, int], Job[AnyPlan]] = {}
     for job in jobs:
         config = job.plan.config
         distinct.setdefault((config.runs_dir, config.study, job.arm, config.seed), job)
     return sorted(distinct.values(), key=lambda job: job.plan.config.seed)
 
 
-def _name(job: PlannedJob[AnyPlan], keys: Sequence[str] | None = None) -> str:
+def _name(job: Job[AnyPlan], keys: Sequence[str] | None = None) -> str:
     """The job's label and the swept values of `keys`, by default all that its label leaves open."""
     shown = [key for key in job.cell if keys is None or key in keys]
     return ",".join([job.plan.config.label, *(f"{key}={job.swept[key]}" for key in shown)])
 
 
-def _label(jobs: list[PlannedJob[AnyPlan]]) -> list[PlannedJob[AnyPlan]]:
+def _label(jobs: list[Job[AnyPlan]]) -> list[Job[AnyPlan]]:
     """Add to each label the swept overrides that tell it from its namesakes."""
     values: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     for job in jobs:
@@ -217,11 +233,6 @@ def _label(jobs: list[PlannedJob[AnyPlan]]) -> list[PlannedJob[AnyPlan]]:
             job, [key for key in job.swept if len(values[job.plan.config.label, key]) > 1]
         )
         if label != job.plan.config.label:
-            plan = replace(job.plan, config=job.plan.config.model_copy(update={"arm": label}))
-            overrides = (
-                *(one for one in job.overrides if one.key != "arm"),
-                text_override("arm", label),
-            )
-            job = replace(job, overrides=overrides, plan=plan)
+            job = job.with_config(arm=label)
         labelled.append(job)
     return labelled

@@ -15,9 +15,9 @@ from satlab.data.migrate import TOLERATED_LEAK, leaked_share, released_corpus
 from satlab.errors import SatlabError
 from satlab.log import log
 from satlab.runs.folder import CONFIG_FILE, RECORD_FILE, RunFolder, open_run
+from satlab.runs.job import Job
 from satlab.runs.record import RunRecord
 from satlab.runs.study import runs_and_trials, study_path
-from satlab.runs.task import Task
 from satlab.spec.config import RunConfig
 from satlab.spec.definition import NOT_DEFINING, other_settings
 from satlab.spec.plan import RunPlan
@@ -40,9 +40,9 @@ def starting_point(
     return folder.path / CONFIG_FILE, [*beside, *overrides], folder if resumed else None
 
 
-def check_same_run(task: Task, folder: RunFolder) -> None:
-    if task.folder().path.resolve() != folder.path.resolve():
-        changed = task.differences(record := folder.read_record())
+def check_same_run(job: Job, folder: RunFolder) -> None:
+    if job.folder().path.resolve() != folder.path.resolve():
+        changed = job.differences(record := folder.read_record())
         if changed == ["data"]:
             raise SatlabError(
                 f"The tokens of {folder.path} ({record.data_fingerprint}) are not in the cache, "
@@ -92,22 +92,20 @@ def data_of_study(config: RunConfig) -> Corpus | None:
     return corpus if share <= TOLERATED_LEAK else None
 
 
-def name_replaced_runs(tasks: Sequence[Task[RunPlan]]) -> None:
+def name_replaced_runs(jobs: Sequence[Job[RunPlan]]) -> None:
     """The same settings give another run after an edit to a corpus or to a plug-in, or after a
     correction in satlab. That run starts from step 0, which the user may not expect."""
-    for study in dict.fromkeys(task.study for task in tasks):
-        own = [task for task in tasks if task.study == study]
-        hashes = {task.arm_hash for task in own}
+    for study in dict.fromkeys(job.study for job in jobs):
+        own = [job for job in jobs if job.study == study]
+        hashes = {job.arm_hash for job in own}
         for folder, record in runs_and_trials(study):
             if record.arm_hash in hashes or (record.is_done and record.code.version == __version__):
                 continue
-            new = [task for task in own if task.seed == record.seed and not task.record()]
+            new = [job for job in own if job.seed == record.seed and not job.record()]
             with suppress(SatlabError):  # Whatever needs that run says what is wrong with it.
                 stored = _settings(folder.read_config()) if new else None
-                if task := next(
-                    (task for task in new if _settings(task.plan.config) == stored), None
-                ):
-                    _warn_of_new_run(folder, record, task.differences(record))
+                if job := next((job for job in new if _settings(job.plan.config) == stored), None):
+                    _warn_of_new_run(folder, record, job.differences(record))
 
 
 def _settings(config: RunConfig) -> dict[str, Any]:

@@ -1,27 +1,26 @@
 """From train's arguments to finished runs. The command and `satlab.train` both come here."""
 
 import argparse
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from satlab.config.compose import Composer, composer_for
-from satlab.config.launchers import own_launcher
+from satlab.config.launchers import OWN_LAUNCHERS, launcher_of
 from satlab.data.prepare import prepare_all
 from satlab.errors import FAILED, SatlabError
 from satlab.launch import cluster
-from satlab.launch.job import run_task
-from satlab.launch.rank import CODES
+from satlab.launch.extension import check_extension, extend_plan
+from satlab.launch.ranks import CODES, run_job
 from satlab.log import log
 from satlab.runs.copies import save_copies
+from satlab.runs.job import Job
 from satlab.runs.restore import with_known_hashes
-from satlab.runs.task import Task
 from satlab.spec.plan import RunPlan
 from satlab.spec.text import dump_config
 from satlab.sweep.arguments import repeating
 from satlab.sweep.dry_run import dry_run
 from satlab.sweep.jobs import plan_jobs
-from satlab.sweep.rounds import run_sweep
 from satlab.sweep.stored_runs import (
     check_same_run,
     data_of_stored_run,
@@ -29,12 +28,12 @@ from satlab.sweep.stored_runs import (
     name_replaced_runs,
     starting_point,
 )
-from satlab.training.extension import check_extension, extend_plan
+from satlab.sweep.training import TrainingSweep
 
 
 class Outcome(NamedTuple):
     exit_status: int
-    tasks: Sequence[Task] = ()
+    jobs: Sequence[Job] = ()
 
 
 def train(arguments: argparse.Namespace) -> Outcome:
@@ -44,21 +43,19 @@ def train(arguments: argparse.Namespace) -> Outcome:
         if composer.received:
             composer.received.is_run = arguments.config is None
         planned = plan_jobs(composer, overrides, arguments.multirun)
-        plans = [extend_plan(j.plan) if j.plan.config.extend else j.plan for j in planned.jobs]
+        plans = [extend_plan(job.plan) for job in planned.jobs]
         if not resumed:
             plans = with_known_hashes(plans, may_write=not only_looks)
         if arguments.cfg:
             log.info(_as_yaml(composer, plans, arguments.cfg))
             return Outcome(0)
-        is_sweep = own_launcher(composer) is not None or planned.is_sweep
+        jobs = [replace(job, plan=plan) for job, plan in zip(planned.jobs, plans, strict=True)]
+        launcher = launcher_of(composer)
+        is_sweep = planned.is_sweep or isinstance(launcher, OWN_LAUNCHERS)
         for note in planned.notes:
             log.info(f"Note: {note}")
         if arguments.dry_run:
-            log.info(dry_run(planned, plans, composer))
-            if seeds := planned.seeds:
-                each = sum(plan.tokens * plan.flops_per_token for plan in plans) / seeds.min
-                most = min(each * seeds.max, seeds.flops or math.inf)
-                log.info(f"With every seed that it may add, its runs take {most:.3g} FLOPs.")
+            log.info(dry_run(replace(planned, jobs=jobs), composer))
             return Outcome(0)
         if is_sweep and (outer := cluster.outer_rank()) and outer.size > 1:
             raise SatlabError(
@@ -67,21 +64,23 @@ def train(arguments: argparse.Namespace) -> Outcome:
             )
         kept = data_of_stored_run(arguments, config_file, plans)
         corpora = kept or prepare_all([plan.config for plan in plans], find_kept=data_of_study)
-        tasks = [
-            Task(plan, corpus.folder.absolute(), corpus.fingerprint)
-            for plan, corpus in zip(plans, corpora, strict=True)
+        jobs = [
+            replace(job, data=corpus.folder.absolute(), fingerprint=corpus.fingerprint)
+            for job, corpus in zip(jobs, corpora, strict=True)
         ]
-        for task in tasks:
-            if task.plan.config.extend:
-                check_extension(task)
+        for job in jobs:
+            if job.plan.config.extend:
+                check_extension(job)
             if resumed:
-                check_same_run(task, resumed)
-                save_copies(resumed.path, task.plan.all_plugins)
-        name_replaced_runs(tasks)
-        if is_sweep:
-            return Outcome(*run_sweep(composer, planned, tasks, repeating("train", arguments)))
-        code = run_task(tasks[0])
-        return Outcome(FAILED if code == CODES["diverged"] else code, tasks)
+                check_same_run(job, resumed)
+                save_copies(resumed.path, job.plan.all_plugins)
+        name_replaced_runs(jobs)
+        if not is_sweep:
+            code = run_job(jobs[0])
+            return Outcome(FAILED if code == CODES["diverged"] else code, jobs)
+        command = repeating("train", arguments)
+        sweep = TrainingSweep(replace(planned, jobs=jobs), command, launcher, composer.reference)
+        return Outcome(sweep.run(), sweep.runs)
 
 
 def _as_yaml(composer: Composer, plans: list[RunPlan], part: str) -> str:

@@ -1,20 +1,24 @@
 """Give each arm the same search for its learning rate, or for any other numbers."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Annotated, Any, Generic
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, model_validator
 
-from satlab.errors import SatlabError
+from satlab.errors import SatlabError, counted
+from satlab.log import log
+from satlab.runs.job import ArmKey, Job, RunKey
 from satlab.runs.record import BaseRecord
-from satlab.runs.study import study_path
+from satlab.runs.study import study_path, where_to_look
 from satlab.runs.sweeps import Tuning
 from satlab.spec.checks import validate
 from satlab.spec.config import Arch, Budget, Fraction, NonNegative, RunConfig, Seed
-from satlab.spec.plan import AnyPlan, RunPlan, make_plan
+from satlab.spec.plan import AnyPlan, BasePlan, RunPlan, make_plan
+from satlab.sweep.rounds import Rounds
 
 MAX_EXTENSIONS = 4
 RATE = "optim.lr"
@@ -23,6 +27,8 @@ UNTUNABLE = ("data", "tokenizer", "budget", "seed", "seq_len", "size", "match", 
 
 Values = Mapping[str, float]
 References = Callable[[str], Arch]
+# The trials that a search needs next, or its result, or None if every trial has diverged.
+SearchState = Sequence[BasePlan] | Tuning | None
 
 
 def _has_an_interior(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -62,27 +68,29 @@ class Tune(BaseModel):
     def without(self, keys: set[str]) -> "Tune | None":
         if not self.grids.keys() - keys:
             return None
-        return Tune.model_validate({key: one for key, one in self if key not in keys})
+        return Tune.model_validate({key: value for key, value in self if key not in keys})
 
 
 @dataclass(frozen=True)
 class Search(Generic[AnyPlan]):
-    """One key at a time, with the best values so far and the later keys at their middle ones.
+    """Tunes an arm's keys one after another, holding the others at their best values so far.
 
-    A search keeps no state but the trials' run folders, so it can resume from them.
+    The keys that are still to come are at their middle values. A search keeps no state but
+    the trials' run folders, so it can resume from them.
     """
 
     plan: AnyPlan
     tune: Tune
     find: Callable[[AnyPlan], BaseRecord | None]
-    references: References | None = None  # which any key but the rate needs
+    # Needed to solve the model again when a tuned key changes its shape.
+    references: References | None = None
     _trials: dict[str, AnyPlan] = field(default_factory=dict)
 
     def next(self) -> list[AnyPlan] | Tuning | None:
         """The trials that are needed now, or else the result. None if every trial diverged."""
         values = {key: grid[len(grid) // 2] for key, grid in self.tune.grids.items()}
         for key, grid in self.tune.grids.items():
-            if len({self.trial(values | {key: one}).arm_hash("") for one in grid}) < len(grid):
+            if len({self.trial(values | {key: at}).arm_hash("") for at in grid}) < len(grid):
                 raise SatlabError(
                     f"{key} changes nothing for {self.plan.config.label}, so the arms would not "
                     "be tuned with equal effort. Take it out of the tune block."
@@ -99,10 +107,11 @@ class Search(Generic[AnyPlan]):
         grid = list(self.tune.grids[key])
         while True:
             plans = [self.trial({**others, key: value}) for value in grid]
-            pairs = [(plan, self.find(plan)) for plan in plans]
-            if missing := [plan for plan, one in pairs if not one or not one.is_done]:
-                return missing
-            trials = [(at, one.val_loss) for at, (_, one) in zip(grid, pairs, strict=True) if one]
+            records = list(map(self.find, plans))
+            done = [record for record in records if record and record.is_done]
+            if len(done) < len(plans):
+                return [plan for plan, own in zip(plans, records, strict=True) if own not in done]
+            trials = [(value, record.val_loss) for value, record in zip(grid, done, strict=True)]
             best, loss = min(trials, key=lambda trial: math.inf if trial[1] is None else trial[1])
             is_spent = len(grid) == len(self.tune.grids[key]) + MAX_EXTENSIONS
             if is_spent or (further := self._beyond(key, others, grid, best)) is None:
@@ -116,7 +125,7 @@ class Search(Generic[AnyPlan]):
         if grid[0] < best < grid[-1] or best == 0:
             return None
         value = float(f"{best * best / (grid[1] if best == grid[0] else grid[-2]):.6g}")
-        if key != RATE and all(isinstance(one, int) for one in grid):
+        if key != RATE and all(isinstance(at, int) for at in grid):
             value = round(value)
         with suppress(SatlabError):
             self.trial({**others, key: value})
@@ -141,6 +150,68 @@ class Search(Generic[AnyPlan]):
                 plan, config=config.model_copy(update=changes), steps=steps
             )
         return self._trials[name]
+
+
+@dataclass
+class Trials:
+    """The searches of several arms, side by side."""
+
+    arms: Mapping[ArmKey, Job]
+    tune: Tune
+    references: References
+    states: dict[ArmKey, SearchState] = field(default_factory=dict)
+
+    def rounds(self) -> Rounds:
+        searches = {
+            key: Search(job.plan, self.tune, partial(_record_of, job), self.references)
+            for key, job in self.arms.items()
+        }
+        asked: set[RunKey] = set()
+        while True:
+            self.states = {key: search.next() for key, search in searches.items()}
+            trials = [
+                replace(self.arms[key], plan=plan)
+                for key, state in self.states.items()
+                if isinstance(state, list)
+                for plan in state
+            ]
+            if not (new := [trial for trial in trials if trial.key not in asked]):
+                break
+            log.info(f"\nTuning: {counted(len(new), 'trial')} on seed {self.tune.seed}.")
+            asked.update(trial.key for trial in new)
+            yield new
+        log.info("")
+        for key, state in self.states.items():
+            label = self.arms[key].plan.config.label
+            log.info(f"{label}: {_describe(state, len(self.tune.grids) == 1)}")
+        if trials:
+            log.info(
+                f"To follow the trials: satlab status {where_to_look(trials[0].plan.config)}\n"
+                "The same command goes on from here."
+            )
+
+
+def _record_of(arm: Job, trial: BasePlan) -> BaseRecord | None:
+    return replace(arm, plan=trial).record()
+
+
+def _describe(state: SearchState, is_one_key: bool) -> str:
+    if state is None:
+        return "every trial diverged, so it is not run. Give the tune block lower values."
+    if not isinstance(state, Tuning):
+        values = (plan.config.label.rpartition("=")[2] for plan in state)
+        return (
+            f"waits for the trials at {', '.join(values)}." if is_one_key else "waits for trials."
+        )
+    sentences = []
+    for stage in state.stages:
+        losses = (
+            f"{at:g}: {'diverged' if loss is None else f'{loss:.4f}'}" for at, loss in stage.trials
+        )
+        sentences.append(f"{stage.key}={stage.rate:g} ({', '.join(losses)}).")
+        if stage.is_at_edge:
+            sentences.append("That is still at the edge of the search.")
+    return " ".join(sentences)
 
 
 def with_values(plan: AnyPlan, values: Values, references: References | None = None) -> AnyPlan:

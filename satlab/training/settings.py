@@ -9,7 +9,7 @@ from satlab.errors import SatlabError
 from satlab.kernels.check import PLAIN
 from satlab.log import log
 from satlab.runs.folder import open_run
-from satlab.runs.task import Task
+from satlab.runs.job import Job
 from satlab.runtime import hardware
 from satlab.runtime.world import World
 from satlab.spec.config import Precision
@@ -46,10 +46,10 @@ class Settings:
         return ", ".join(parts)
 
 
-def choose_precision(task: Task[RunPlan], device: torch.device) -> Precision:
+def choose_precision(job: Job[RunPlan], device: torch.device) -> Precision:
     """A run that has begun keeps its own, and an extension that of the run it extends."""
-    config = task.plan.config
-    if earlier := task.record():
+    config = job.plan.config
+    if earlier := job.record():
         return earlier.precision
     if config.extend:
         return open_run(config.extend).read_record().precision
@@ -58,20 +58,20 @@ def choose_precision(task: Task[RunPlan], device: torch.device) -> Precision:
 
 
 def choose_settings(
-    task: Task[RunPlan],
+    job: Job[RunPlan],
     world: World,
     val_tokens: int,
     precision: Precision,
     kernels: dict[str, str],
 ) -> Settings:
-    plan, rank_info, device = task.plan, world.rank_info, world.device
+    plan, rank_info, device = job.plan, world.rank_info, world.device
     name = hardware.device_name(device)
     execution = Execution(
         on_gpu=device.type == "cuda",
         compiled=_should_compile(plan, device),
         fast_mixers=frozenset(mixer for mixer, kernel in kernels.items() if kernel != PLAIN),
     )
-    available = hardware.total_memory(device) * task.memory_share
+    available = hardware.total_memory(device) * job.memory_share
     if device.type == "cpu":
         available /= rank_info.local_size
     layout = choose_layout(
@@ -112,7 +112,7 @@ def choose_settings(
         layout=layout,
         val_every=plan.config.val_every or _validation_interval(plan, val_tokens),
         memory_remedy=_memory_remedy(layout),
-        host_share=task.host_share,
+        host_share=job.host_share,
         kernels=kernels,
         has_plugins=bool(plan.model.plugins or changes_result),
         avoids_cudnn=bool(own_mixers) or "objective" in plan.plugins,

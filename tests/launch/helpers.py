@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 
 from satlab.data.prepare import prepare
+from satlab.launch.run import train_run
 from satlab.launch.workers import Workers
 from satlab.log import to_terminal
-from satlab.runs.task import Task
+from satlab.runs.job import Job
 from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.world import World
-from satlab.training.run import train_run
 from tests.data.helpers import prose, write_jsonl
 from tests.helpers import SMALL, plan_of
 
@@ -29,15 +29,15 @@ def write_text_file():
     write_jsonl("text.jsonl", [f"{text} {n**5:x}" for n, text in enumerate(prose(400, words=8))])
 
 
-def task_of(*overrides):
+def job_of(*overrides):
     plan = plan_of(*OWN_DATA, "audit=false", *overrides)
     corpus = prepare(plan.config)
-    return Task(plan, corpus.folder.absolute(), corpus.fingerprint)
+    return Job(plan, corpus.folder.absolute(), corpus.fingerprint)
 
 
-def train_each(tasks, world):
-    for task in tasks:
-        train_run(task, world)
+def train_each(jobs, world):
+    for job in jobs:
+        train_run(job, world)
 
 
 def as_rank(work, rank_info):

@@ -14,12 +14,12 @@ import pytest
 import torch
 
 from satlab.errors import SatlabError
+from satlab.launch.run import train_run
 from satlab.runtime import meeting
 from satlab.runtime.checkpoints import load_latest
 from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.world import World
 from satlab.training.module import TrainingModule
-from satlab.training.run import train_run
 from tests.helpers import (
     ROOT,
     assert_same_run,
@@ -34,9 +34,9 @@ from tests.launch.helpers import (
     OWN_DATA,
     SATLAB,
     free_port,
+    job_of,
     only_run,
     started,
-    task_of,
     wait_for_training,
     wait_until,
 )
@@ -45,23 +45,23 @@ ENDLESS = [*OWN_DATA, "budget.steps=100000", "audit=false"]
 PLUGIN = [f"+arch.plugins.own.target={ROOT}/tests/launch/plugin.py:Scaled", "arch.ffn=own"]
 
 
-def train_alone(task, folder):
+def train_alone(job, folder):
     os.chdir(folder)
     torch.set_num_threads(1)
-    train_run(task, World())
+    train_run(job, World())
 
 
 @pytest.mark.slow
 def test_twenty_kills_leave_no_trace(satlab):
     # Forked from a server that has done the imports, or starting would take most of the time.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["satlab.training.language", __name__])
+    processes.set_forkserver_preload(["satlab.launch.language_model", __name__])
     options = "arch=satformer optim=muon budget.steps=150 checkpoint.every_steps=2 log_every=3"
-    unbroken, task = (task_of(options, "val_every=30", f"study={s}") for s in ("whole", "default"))
-    folder, moments, during_saves = task.folder(), random.Random(0), 0
+    unbroken, job = (job_of(options, "val_every=30", f"study={s}") for s in ("whole", "default"))
+    folder, moments, during_saves = job.folder(), random.Random(0), 0
 
-    def start(task):
-        process = processes.Process(target=train_alone, args=(task, Path.cwd()))
+    def start(job):
+        process = processes.Process(target=train_alone, args=(job, Path.cwd()))
         process.start()
         return process
 
@@ -69,12 +69,12 @@ def test_twenty_kills_leave_no_trace(satlab):
         return set(folder.checkpoints.glob("*.partial"))
 
     for kill in range(20):
-        left, saved = drafts(), task.record().checkpoint_step if kill else 0
-        process = start(task)
+        left, saved = drafts(), job.record().checkpoint_step if kill else 0
+        process = start(job)
         if kill % 4 == 3:  # as it starts
             time.sleep(moments.uniform(0, 0.3))
         else:
-            wait_until(lambda at=saved: task.record() and task.record().checkpoint_step > at)
+            wait_until(lambda at=saved: job.record() and job.record().checkpoint_step > at)
             time.sleep(moments.uniform(0, 0.1))
             while kill % 2 == 0 and not drafts() - left:
                 assert process.is_alive()
@@ -84,7 +84,7 @@ def test_twenty_kills_leave_no_trace(satlab):
         during_saves += bool(drafts() - left)
     assert during_saves >= 3
     assert " dead " in satlab("status").out
-    for own in (task, unbroken):
+    for own in (job, unbroken):
         start(own).join()
     assert_same_run(folder.path, unbroken.folder().path)
     assert [record["step"] for record in metrics_of(folder.path)] == [1, *range(3, 151, 3)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from satlab.launch import cluster, job, parallel
+from satlab.launch import cluster, parallel, ranks
 from satlab.launch.parallel import ParallelLauncher
 from satlab.runtime.rank_info import RankInfo
 from tests.helpers import (
@@ -18,7 +18,7 @@ from tests.helpers import (
     press_ctrl_c,
     record_of,
 )
-from tests.launch.helpers import OWN_DATA, SATLAB, only_run, started, task_of, wait_for_training
+from tests.launch.helpers import OWN_DATA, SATLAB, job_of, only_run, started, wait_for_training
 
 
 @pytest.mark.slow
@@ -78,7 +78,7 @@ def test_jobs_are_packed_onto_the_visible_gpus(monkeypatch):
     monkeypatch.setattr(parallel, "count_gpus", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     launcher = ParallelLauncher(jobs_per_device=2, max_jobs=None)
-    machine = launcher._machine([task_of("trainer.devices=2")])
+    machine = launcher._machine([job_of("trainer.devices=2")])
     assert [machine.take(2) for _ in range(4)] == [["4", "6"], ["7", "4"], ["6", "7"], []]
     machine.give_back(["7", "4"])
     assert (machine.take(3), machine.take(2)) == ([], ["4", "7"])
@@ -157,11 +157,11 @@ SHELL = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"
     ],
 )
 def test_ranks_follow_srun_and_the_gpus(monkeypatch, environment, gpus, expected):
-    monkeypatch.setattr(job, "count_gpus", lambda: gpus)
+    monkeypatch.setattr(ranks, "count_gpus", lambda: gpus)
     for name, value in environment.items():
         monkeypatch.setenv(name, str(os.getpid()) if value == "own" else value)
     meeting = "tcp://127.0.0.1:1" * ("MASTER_ADDR" in environment)
-    rank_info = job.first_rank(plan_of(*OWN_DATA).config, cluster.outer_rank())
+    rank_info = ranks.first_rank(plan_of(*OWN_DATA).config, cluster.outer_rank())
     assert rank_info == RankInfo(*expected, meeting)
 
 
@@ -206,6 +206,6 @@ def test_a_run_that_another_study_links_to_has_one_claim(satlab, after_step):
     satlab("train", *OWN_DATA)
     Path("runs/other").mkdir()
     Path("runs/other", only_run().name).symlink_to(only_run().absolute())
-    with task_of().claim():
+    with job_of().claim():
         assert "Another process" in satlab("train", *OWN_DATA, "study=other").err
         assert "pid" in satlab("status", "study=other").out

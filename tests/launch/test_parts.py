@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from satlab.evaluation import load_model
 from satlab.runtime.world import World
 from tests.helpers import assert_similar_run, metrics_of, trace_of
-from tests.launch.helpers import on_ranks, task_of
+from tests.launch.helpers import job_of, on_ranks
 from tests.launch.test_strategies import train_legs
 from tests.test_parts import NEW, part
 
@@ -28,18 +28,18 @@ def test_one_process_ddp_and_fsdp_agree(case):
     recompute = "trainer.activation_checkpointing=true"
     ways = {"one": "batch.micro=9", "ddp": "trainer=ddp", "fsdp": f"trainer=fsdp {recompute}"}
     arms = [
-        {way: task_of(RECIPE, arm, own, f"study={way}") for way, own in ways.items()}
+        {way: job_of(RECIPE, arm, own, f"study={way}") for way, own in ways.items()}
         for arm in CASES[case]
     ]
-    train_legs([(None, tasks["one"]) for tasks in arms], World())
+    train_legs([(None, jobs["one"]) for jobs in arms], World())
     legs = [(last, t[way]) for t in arms for way in ("ddp", "fsdp") for last in (4, None)]
     on_ranks(2, partial(train_legs, legs))
-    for tasks in arms:
-        one, *spread = (task.folder().path for task in tasks.values())
+    for jobs in arms:
+        one, *spread = (job.folder().path for job in jobs.values())
         assert len(trace_of(one)) == 8
         for folder in spread:
             assert_similar_run(
-                folder, one, 5e-3 if tasks["one"].plan.config.optim.momentum else 1e-4
+                folder, one, 5e-3 if jobs["one"].plan.config.optim.momentum else 1e-4
             )
             assert_close(*(dict(load_model(own).named_buffers()) for own in (folder, one)))
             ours, theirs = (metrics_of(own)[-1] for own in (folder, one))

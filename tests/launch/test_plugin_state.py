@@ -8,7 +8,7 @@ from satlab.evaluation.splits import measure_loss
 from satlab.runs.folder import open_run
 from satlab.runtime.world import World
 from tests.helpers import assert_similar_run, checkpoint_of, record_of, trace_of
-from tests.launch.helpers import on_ranks, task_of
+from tests.launch.helpers import job_of, on_ranks
 from tests.launch.test_strategies import train_legs
 from tests.training.test_plugin_state import ALL_DRAW, OTHERS, SCHEDULE_FREE, mixer, residual
 
@@ -24,14 +24,14 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_ddp_and_fsdp_resume_and_evaluate_with_the_plug_ins_state(case):
-    task = partial(task_of, *CASES[case], "batch.micro=2")
+    job = partial(job_of, *CASES[case], "batch.micro=2")
     pairs = [
-        [task(f"trainer={way} study={way}-{every} val_every={every}") for every in (6, 1)]
+        [job(f"trainer={way} study={way}-{every} val_every={every}") for every in (6, 1)]
         for way in ("ddp", "fsdp")
     ]
     legs = [leg for whole, broken in pairs for leg in ((None, whole), (3, broken), (None, broken))]
     on_ranks(2, partial(train_legs, legs))
-    alone = task("study=alone val_every=6")
+    alone = job("study=alone val_every=6")
     train_legs([(None, alone)], World())
     for whole, broken in ([own.folder().path for own in pair] for pair in pairs):
         assert trace_of(broken, ["train_loss"]) == trace_of(whole, ["train_loss"])

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from satlab.evaluation import load_model
 from satlab.kernels import flex
+from satlab.launch.run import train_run
 from satlab.model import Transformer
 from satlab.runtime.checkpoints import Draft, load_step
 from satlab.runtime.signals import stop
@@ -21,7 +22,6 @@ from satlab.runtime.world import World
 from satlab.spec.layout import choose_layout
 from satlab.spec.model import UNSCORED
 from satlab.training.module import TrainingModule
-from satlab.training.run import train_run
 from satlab.training.saving import Saver
 from satlab.training.sharding import local, sharded_transformer, whole
 from tests.helpers import (
@@ -35,7 +35,7 @@ from tests.helpers import (
     record_of,
 )
 from tests.kernels.helpers import kernels_on_cpu
-from tests.launch.helpers import OWN_DATA, on_ranks, task_of, train_each
+from tests.launch.helpers import OWN_DATA, job_of, on_ranks, train_each
 
 RECIPE = "budget.steps=20 batch.micro=2 optim.clip=0.25 mask_documents=true val_every=10"
 SPANS = "size.d_model=32 size.heads=2 arch.window=6 arch.block=4 arch.top_blocks=2"
@@ -51,12 +51,12 @@ EVERY_ARCH = [
 def train_three_ways(variants, ranks=2):
     """For each variant, the folders of one process, DDP and FSDP."""
     one, ddp, fsdp = (
-        [task_of(RECIPE, own, f"trainer={way}", f"study={way}") for own in variants]
+        [job_of(RECIPE, own, f"trainer={way}", f"study={way}") for own in variants]
         for way in ("auto", "ddp", "fsdp")
     )
     train_each(one, World())
     on_ranks(ranks, partial(train_each, ddp + fsdp))
-    return [[task.folder().path for task in tasks] for tasks in zip(one, ddp, fsdp, strict=True)]
+    return [[job.folder().path for job in jobs] for jobs in zip(one, ddp, fsdp, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -96,19 +96,19 @@ def test_one_process_ddp_and_fsdp_agree(variants):
 @pytest.mark.slow
 def test_three_ranks_share_eight_sequences_with_recomputation():
     options = "arch=resformer optim=muon budget.steps=5 batch.micro=null z_loss=0.01"
-    plain = task_of(RECIPE, options, "study=plain")
+    plain = job_of(RECIPE, options, "study=plain")
     train_each([plain], World())
     (folders,) = train_three_ways([f"{options} trainer.activation_checkpointing=true"], ranks=3)
     for folder in folders:
         assert_similar_run(folder, plain.folder().path)
 
 
-def train_compiled(backend, tasks, world):
+def train_compiled(backend, jobs, world):
     with patch.object(torch, "compile", partial(torch.compile, backend=backend)):
-        for task in tasks:
+        for job in jobs:
             torch.compiler.reset()
             torch._dynamo.utils.counters.clear()
-            train_run(task, world)
+            train_run(job, world)
             assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
             assert not torch._dynamo.utils.counters["graph_break"]
 
@@ -117,39 +117,39 @@ def train_compiled(backend, tasks, world):
 @pytest.mark.slow
 def test_compiling_and_recomputing_change_no_result(backend):
     options = f"{RECIPE} arch=satformer optim=muon budget.steps=4"
-    plain = task_of(options)
+    plain = job_of(options)
     train_each([plain], World())
     options += " trainer.compile=true trainer.activation_checkpointing=true"
-    tasks = [task_of(options, f"trainer={way}", f"study={way}") for way in ("ddp", "fsdp")]
-    on_ranks(2, partial(train_compiled, backend, tasks))
-    for task in tasks:
-        assert_similar_run(task.folder().path, plain.folder().path)
+    jobs = [job_of(options, f"trainer={way}", f"study={way}") for way in ("ddp", "fsdp")]
+    on_ranks(2, partial(train_compiled, backend, jobs))
+    for job in jobs:
+        assert_similar_run(job.folder().path, plain.folder().path)
 
 
-def train_with_kernels(tasks, world):
+def train_with_kernels(jobs, world):
     """torch's own FlexAttention, and the scan as the operator that a GPU runs."""
     with (
         kernels_on_cpu(),
         patch.object(flex, "flex_attention", flex_attention.flex_attention),
         patch.object(flex_attention, "_validate_device", lambda *_: None),
     ):
-        train_compiled("aot_eager", tasks, world)
+        train_compiled("aot_eager", jobs, world)
 
 
 @pytest.mark.slow
 def test_the_fast_kernels_change_no_result_compiled_under_ddp_and_fsdp():
     options = f"{RECIPE} {LATIN} arch.values=selective optim=muon budget.steps=4"
-    plain = task_of(options)
+    plain = job_of(options)
     train_each([plain], World())
     options += " trainer.compile=true trainer.activation_checkpointing=true"
-    tasks = [task_of(options, f"trainer={way}", f"study={way}") for way in ("ddp", "fsdp")]
-    on_ranks(2, partial(train_with_kernels, tasks))
-    for task in tasks:
-        assert sorted(task.record().kernels.values()) == [["fla"], ["flex"], ["flex"], ["flex"]]
-        assert_similar_run(task.folder().path, plain.folder().path)
+    jobs = [job_of(options, f"trainer={way}", f"study={way}") for way in ("ddp", "fsdp")]
+    on_ranks(2, partial(train_with_kernels, jobs))
+    for job in jobs:
+        assert sorted(job.record().kernels.values()) == [["fla"], ["flex"], ["flex"], ["flex"]]
+        assert_similar_run(job.folder().path, plain.folder().path)
 
 
-def hold_back_a_shard(task, world):
+def hold_back_a_shard(job, world):
     release, write, measure = Event(), Draft.write, TrainingModule.measure
 
     def write_late(self, content, rank, shards):
@@ -159,8 +159,8 @@ def hold_back_a_shard(task, world):
 
     def look(self, *figures):
         if self.step == 6:
-            assert not list(task.folder().checkpoints.glob("step-*"))
-            assert task.record().checkpoint_step == 0
+            assert not list(job.folder().checkpoints.glob("step-*"))
+            assert job.record().checkpoint_step == 0
             world.wait_for_all()
             release.set()
         return measure(self, *figures)
@@ -170,17 +170,17 @@ def hold_back_a_shard(task, world):
         patch.object(TrainingModule, "measure", look),
         patch.object(Saver, "is_due", lambda self, step: step == 2),
     ):
-        train_run(task, world)
+        train_run(job, world)
 
 
 @pytest.mark.slow
 def test_a_sharded_checkpoint_is_named_only_when_its_slowest_shard_is_written():
-    task = task_of("budget.steps=9 trainer=fsdp")
-    on_ranks(2, partial(hold_back_a_shard, task))
-    assert [load_step(task.folder().checkpoints, step).step for step in (2, 9)] == [2, 9]
+    job = job_of("budget.steps=9 trainer=fsdp")
+    on_ranks(2, partial(hold_back_a_shard, job))
+    assert [load_step(job.folder().checkpoints, step).step for step in (2, 9)] == [2, 9]
 
 
-def check_shards(tasks, world):
+def check_shards(jobs, world):
     """In bf16. What each rank holds after a step, and the angles that its blocks were given."""
     held, save, angles = [], TrainingModule.save, []
 
@@ -198,7 +198,7 @@ def check_shards(tasks, world):
         patch.object(TrainingModule, "save", note_held),
         patch.object(TrainingModule, "on_fit_start", watch_blocks),
     ):
-        train_each(tasks, world)
+        train_each(jobs, world)
     assert held[1] / held[0] == pytest.approx(0.5, abs=0.01)
     exact = (511 * 10_000.0 ** (-torch.arange(0, 8, 2, dtype=torch.float64) / 8)).cos()
     assert_close(angles[0].double(), exact, rtol=0, atol=1e-6)
@@ -216,30 +216,30 @@ def check_init(specs, world):
             assert_close(ours, dict(named(expected)), rtol=0, atol=0)
 
 
-def check_both(tasks, specs, world):
-    check_shards(tasks, world)
+def check_both(jobs, specs, world):
+    check_shards(jobs, world)
     check_init(specs, world)
 
 
 @pytest.mark.slow
 def test_fsdp_holds_half_the_state_and_starts_from_the_same_weights():
     options = "budget.steps=1 trainer.precision=bf16-mixed seq_len=512 batch.tokens=1024"
-    tasks = [task_of(options, f"trainer={way}", f"study={way}") for way in ("ddp", "fsdp")]
+    jobs = [job_of(options, f"trainer={way}", f"study={way}") for way in ("ddp", "fsdp")]
     plugin = f"+arch.plugins.own.target={ROOT}/tests/launch/plugin.py:Scaled arch.ffn=own"
     specs = [plan_of(*OWN_DATA, arch).model for arch in (*EVERY_ARCH, plugin)]
-    on_ranks(2, partial(check_both, tasks, specs))
-    sizes = [file.stat().st_size for file in tasks[1].folder().path.glob("checkpoints/*/*")]
-    single = next(tasks[0].folder().path.glob("checkpoints/*")).stat().st_size
+    on_ranks(2, partial(check_both, jobs, specs))
+    sizes = [file.stat().st_size for file in jobs[1].folder().path.glob("checkpoints/*/*")]
+    single = next(jobs[0].folder().path.glob("checkpoints/*")).stat().st_size
     assert len(sizes) == 2
     assert max(sizes) < 0.6 * single
 
 
-def train_until(last, task, world):
+def train_until(last, job, world):
     """Notes each step's samples. The signal reaches only the last rank."""
     step, measure = TrainingModule.training_step, TrainingModule.measure
 
     def noting(self, batch):
-        with (task.study / f"samples{world.rank}").open("a") as file:
+        with (job.study / f"samples{world.rank}").open("a") as file:
             for micro in batch.micro_batches:
                 for inputs, targets in zip(micro.inputs.tolist(), micro.targets, strict=True):
                     if (targets != UNSCORED).any():
@@ -256,27 +256,27 @@ def train_until(last, task, world):
         patch.object(TrainingModule, "training_step", noting),
         patch.object(TrainingModule, "measure", stopping),
     ):
-        assert train_run(task, world) == ("interrupted" if last else "finished")
-    assert task.record().step == (last or task.plan.steps) or not world.is_leader
+        assert train_run(job, world) == ("interrupted" if last else "finished")
+    assert job.record().step == (last or job.plan.steps) or not world.is_leader
 
 
 def train_legs(legs, world):
-    for last, task in legs:
-        train_until(last, task, world)
+    for last, job in legs:
+        train_until(last, job, world)
         world.wait_for_all()
 
 
-def samples_of(task):
-    return sorted(line for f in task.study.glob("samples*") for line in f.read_text().splitlines())
+def samples_of(job):
+    return sorted(line for f in job.study.glob("samples*") for line in f.read_text().splitlines())
 
 
 def test_a_run_moves_between_one_process_fsdp_and_ddp():
-    task = partial(task_of, RECIPE, "arch=resformer optim=muon")  # with AdamW's state too
-    unbroken, moved = task("study=unbroken"), task()
-    sharded = [task("trainer=fsdp", f"study={study}") for study in ("whole", "broken")]
+    job = partial(job_of, RECIPE, "arch=resformer optim=muon")  # with AdamW's state too
+    unbroken, moved = job("study=unbroken"), job()
+    sharded = [job("trainer=fsdp", f"study={study}") for study in ("whole", "broken")]
     train_legs([(None, unbroken), (4, moved)], World())
-    legs = [(8, task("trainer=fsdp")), (12, task("trainer=ddp batch.micro=1"))]
-    legs += [(16, task("trainer=fsdp batch.micro=4"))]
+    legs = [(8, job("trainer=fsdp")), (12, job("trainer=ddp batch.micro=1"))]
+    legs += [(16, job("trainer=fsdp batch.micro=4"))]
     legs += [(None, sharded[0]), (7, sharded[1]), (None, sharded[1])]
     on_ranks(2, partial(train_legs, legs))
     train_until(None, moved, World())
@@ -291,12 +291,12 @@ def test_a_run_moves_between_one_process_fsdp_and_ddp():
 @pytest.mark.slow
 def test_a_damaged_shard_is_named_and_the_checkpoint_before_it_used(capsys):
     options = "budget.steps=9 checkpoint.every_steps=3 trainer=fsdp"
-    unbroken, task = task_of(options, "study=unbroken"), task_of(options)
-    on_ranks(2, partial(train_legs, [(None, unbroken), (6, task)]))
+    unbroken, job = job_of(options, "study=unbroken"), job_of(options)
+    on_ranks(2, partial(train_legs, [(None, unbroken), (6, job)]))
     for name, damage in {"lost": Path.unlink, "cut": lambda f: f.write_bytes(b"PK")}.items():
-        config = task.plan.config.model_copy(update={"study": name})
-        copy = replace(task, plan=replace(task.plan, config=config))
-        shutil.copytree(task.study, copy.study)
+        config = job.plan.config.model_copy(update={"study": name})
+        copy = replace(job, plan=replace(job.plan, config=config))
+        shutil.copytree(job.study, copy.study)
         damage(copy.folder().checkpoints / "step-00000006/shard-00001.pt")
         train_run(copy, World())
         assert "step-00000006, which is damaged.\nFrom step 3" in capsys.readouterr().out

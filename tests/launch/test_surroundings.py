@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from satlab.launch.run import _mark_failed
 from satlab.runs.folder import RunFolder
-from satlab.training import fit
 from tests.helpers import SMALL, record_of
 
 
@@ -34,5 +34,5 @@ def test_a_rank_that_fails_between_an_interruption_and_its_record_loses_nothing(
     folder.write_record(record.model_copy(update={"status": "running"}))
     record.status = "interrupted"
     run = SimpleNamespace(record=record, save_record=lambda: folder.write_record(record))
-    fit._mark_failed(run, "Rank 1 failed")
+    _mark_failed(run, "Rank 1 failed")
     assert record_of(folder.path)["status"] == "interrupted"

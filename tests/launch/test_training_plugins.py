@@ -5,10 +5,10 @@ from torch.testing import assert_close
 
 from satlab.errors import SatlabError
 from satlab.evaluation import load_model
+from satlab.launch.run import train_run
 from satlab.runtime.world import World
-from satlab.training.run import train_run
 from tests.helpers import assert_similar_run, metrics_of, slow_but, trace_of
-from tests.launch.helpers import on_ranks, task_of
+from tests.launch.helpers import job_of, on_ranks
 from tests.launch.test_strategies import train_legs
 from tests.test_examples import MTP
 from tests.training.test_plugins import callback, custom
@@ -28,31 +28,31 @@ REFUSED = {"LocalNorm": "sharding would change", "Decomposing": "does not work o
 
 
 def refuse_and_train(refused, legs, world):
-    for task, message in refused:
+    for job, message in refused:
         with pytest.raises(SatlabError, match=message):
-            train_run(task, world)
+            train_run(job, world)
     train_legs(legs, world)
 
 
 @pytest.mark.parametrize("case", slow_but(["RAdam, an objective and a callback"], CASES))
 @pytest.mark.slow
 def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
-    task = partial(task_of, RECIPE, *CASES[case])
-    one, moved = task("study=one"), task("study=moved")
+    job = partial(job_of, RECIPE, *CASES[case])
+    one, moved = job("study=one"), job("study=moved")
     train_legs([(None, one), (2, moved)], World())
-    legs = [(5, task("study=moved trainer=fsdp")), (None, task("study=moved trainer=ddp"))]
+    legs = [(5, job("study=moved trainer=fsdp")), (None, job("study=moved trainer=ddp"))]
     pairs = [
-        [task(f"trainer={way} study={way}-{kind}") for kind in ("whole", "broken")]
+        [job(f"trainer={way} study={way}-{kind}") for kind in ("whole", "broken")]
         for way in ("ddp", "fsdp")
     ]
     for whole, broken in pairs:
         legs += [(None, whole), (4, broken), (None, broken)]
-    refused = [(task_of(*custom("optim", k), "trainer=fsdp"), text) for k, text in REFUSED.items()]
+    refused = [(job_of(*custom("optim", k), "trainer=fsdp"), text) for k, text in REFUSED.items()]
     on_ranks(2, partial(refuse_and_train, refused, legs))
 
     tolerance = 5e-3 if "Muon" in case else 1e-4
     assert_similar_run(moved.folder().path, one.folder().path, tolerance)
-    for whole, broken in ([task.folder().path for task in pair] for pair in pairs):
+    for whole, broken in ([job.folder().path for job in pair] for pair in pairs):
         assert_similar_run(whole, one.folder().path, tolerance)
         assert trace_of(broken) == trace_of(whole)
         assert_close(
@@ -62,13 +62,13 @@ def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
             last = metrics_of(broken)[-1]
             assert (last["seen/steps"], last["seen/rank"]) == (9, 0.5)
             assert last["seen/grad_norm"] == pytest.approx(last["grad_norm"])
-    assert not any(task.record() for task, _ in refused)
+    assert not any(job.record() for job, _ in refused)
 
 
 @pytest.mark.slow
 def test_an_objective_ignores_the_rows_that_fill_up_three_ranks():
-    task = partial(task_of, RECIPE, *MTP)
-    one, spread = task("study=one"), [task(f"study={w} trainer={w}") for w in ("ddp", "fsdp")]
+    job = partial(job_of, RECIPE, *MTP)
+    one, spread = job("study=one"), [job(f"study={w} trainer={w}") for w in ("ddp", "fsdp")]
     train_run(one, World())
     on_ranks(3, partial(train_legs, [(None, own) for own in spread]))
     for own in spread:

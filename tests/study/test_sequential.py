@@ -11,7 +11,6 @@ import satlab as package
 from benchmarks.verdicts import CASES, Case, simulate, summary
 from satlab.runs.sweeps import read_sweeps
 from satlab.study.sequential import level_of_each_look
-from satlab.sweep import deciding
 from tests.helpers import SMALL, press_ctrl_c
 from tests.study.test_compare import row
 
@@ -76,16 +75,16 @@ def rounds(store, monkeypatch):
     """Stand in for training, with the losses of GAPS. It holds each round's runs."""
     launched = []
 
-    def launch(_composer, tasks):
+    def launch(_launcher, tasks):
         assert read_sweeps(Path("runs/s"))[-1].plan
         if new := [task for task in tasks if not task.record()]:
             launched.append(" ".join(f"{t.plan.config.label[:3]}{t.seed}" for t in new))
         for task in new:
             label, seed = task.plan.config.label, task.seed
             store(label, {seed: 3 + seed / 10 + GAPS[label][seed]}, task.arm_hash)
-        return deciding.Counter(finished=len(tasks))
+        return [(task, "finished") for task in tasks]
 
-    monkeypatch.setattr("satlab.sweep.rounds.launch", launch)
+    monkeypatch.setattr("satlab.launch.launcher.Launcher.launch", launch)
     return launched
 
 

@@ -16,7 +16,7 @@ from satlab.distill.pairs.batches import PairBatch, Sentences
 from satlab.distill.pairs.bitext import load_bitext
 from satlab.distill.pairs.words import PAD
 from satlab.distill.spec.plan import DistillPlan
-from satlab.distill.training.task import training_sentences
+from satlab.distill.training.job import training_sentences
 
 MAX_VALIDATION_TOKENS = 2**16  # of each of a language model's sources
 

@@ -15,8 +15,8 @@ from satlab.distill.pairs.batches import PairBatch, Sentences
 from satlab.distill.pairs.bitext import Bitext, load_bitext
 from satlab.distill.pairs.words import PAD
 from satlab.distill.spec.plan import DistillPlan
+from satlab.distill.training.job import training_sentences
 from satlab.distill.training.module import Batches, StageModule
-from satlab.distill.training.task import training_sentences
 from satlab.model.draws import named_seed
 from satlab.model.loss import LossSums
 from satlab.runs.metrics import Record

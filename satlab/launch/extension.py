@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from satlab.errors import SatlabError
 from satlab.runs.folder import RunFolder, open_run
+from satlab.runs.job import Job
 from satlab.runs.record import Parent, RunRecord
-from satlab.runs.task import Task
 from satlab.spec.config import Schedule
 from satlab.spec.plan import RunPlan
 from satlab.spec.schedules import decay_start, warmup_steps
@@ -14,7 +14,8 @@ from satlab.spec.schedules import decay_start, warmup_steps
 
 def extend_plan(plan: RunPlan) -> RunPlan:
     """The longer run keeps the shorter one's steps of warm-up, which are now a smaller share."""
-    config = plan.config
+    if not (config := plan.config).extend:
+        return plan
     parent, schedule = _parent(plan)
     if plan.steps <= parent.steps:
         raise SatlabError(
@@ -36,25 +37,25 @@ def extend_plan(plan: RunPlan) -> RunPlan:
     return replace(plan, config=config.model_copy(update={"schedule": longer, "arm": label}))
 
 
-def check_extension(task: Task[RunPlan]) -> Parent:
-    parent, schedule = _parent(task.plan)
-    if changed := [key for key in task.differences(parent) if key not in ("steps", "schedule")]:
+def check_extension(job: Job[RunPlan]) -> Parent:
+    parent, schedule = _parent(job.plan)
+    if changed := [key for key in job.differences(parent) if key not in ("steps", "schedule")]:
         raise SatlabError(
             f"An extension changes only the budget and the decay. This differs from "
-            f"{task.plan.config.extend} in: {', '.join(changed)}."
+            f"{job.plan.config.extend} in: {', '.join(changed)}."
         )
     return Parent(arm_hash=parent.arm_hash, step=decay_start(schedule, parent.steps))
 
 
-def inherit(task: Task[RunPlan], folder: RunFolder, record: RunRecord) -> None:
+def inherit(job: Job[RunPlan], folder: RunFolder, record: RunRecord) -> None:
     """Begin a new run with its parent's checkpoint and metrics."""
     from satlab.runtime.checkpoints import load_step  # these load torch
     from satlab.training.objectives import check_shared_steps
 
-    source, start = open_run(str(task.plan.config.extend)), check_extension(task)
+    source, start = open_run(str(job.plan.config.extend)), check_extension(job)
     parent = source.read_record()
-    if "objective" in task.plan.plugins:
-        check_shared_steps(task.plan, parent.steps, start.step)
+    if "objective" in job.plan.plugins:
+        check_shared_steps(job.plan, parent.steps, start.step)
     if (checkpoint := load_step(source.checkpoints, start.step)) is None:
         raise SatlabError(
             f"{source.path} has no intact checkpoint of step {start.step}, where its decay began. "

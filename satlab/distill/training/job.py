@@ -10,7 +10,7 @@ from satlab.distill.pairs.batches import Sentences
 from satlab.distill.pairs.bitext import load_bitext
 from satlab.distill.record import DistillRecord
 from satlab.distill.spec.plan import DistillPlan
-from satlab.runs.task import Task
+from satlab.runs.job import Job
 
 
 @lru_cache(maxsize=4)
@@ -20,17 +20,17 @@ def training_sentences(data: Path) -> Sentences:
 
 
 @dataclass(frozen=True)
-class DistillTask(Task[DistillPlan]):
+class DistillJob(Job[DistillPlan]):
     """`data` is the prepared pairs, or the run that is the teacher."""
 
-    ENTRY = "satlab.distill.training.stage:train_stage"
+    SETUP = "satlab.distill.training.stage:StageSetup"
 
     def record(self) -> DistillRecord | None:
         folder = self.folder()
         return folder.read_record_as(DistillRecord) if folder.path.exists() else None
 
     def with_plan(self, plan: DistillPlan) -> Self:
-        """The task of another stage on the same data. Its number of steps is set here."""
+        """The job of another stage on the same data. Its number of steps is set here."""
         config, stage = plan.config, plan.stage
         if not config.teacher or stage in ("fit", "splice"):
             return replace(self, plan=plan)

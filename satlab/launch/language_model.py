@@ -1,0 +1,144 @@
+"""What a language model brings to its run: its corpus, its checks and its record's fields."""
+
+from typing import Any
+
+from satlab.data.corpus import Corpus
+from satlab.data.facts import Planter
+from satlab.data.prepare import prepare
+from satlab.data.summary import repeats
+from satlab.data.tokenizers.stored import save_tokenizer
+from satlab.errors import SatlabError
+from satlab.interop.special_tokens import read_special_tokens
+from satlab.interop.weights import check_pretrained
+from satlab.launch.extension import inherit
+from satlab.launch.run import Setup
+from satlab.log import log
+from satlab.runs.copies import save_copies
+from satlab.runs.folder import RunFolder
+from satlab.runs.job import Job
+from satlab.runs.provenance import plugin_libraries
+from satlab.runs.record import DataSource, RunRecord
+from satlab.runtime.checkpoints import saved_steps
+from satlab.runtime.world import World
+from satlab.spec.plan import RunPlan
+from satlab.training.callbacks import build_callbacks
+from satlab.training.groups import ParameterGroups
+from satlab.training.kernel_choice import choose_kernels
+from satlab.training.module import TrainingModule
+from satlab.training.objectives import check_objective
+from satlab.training.optimizer_check import check_optimizer
+from satlab.training.preflight import audit_once, check_declared_counts
+from satlab.training.settings import choose_precision, choose_settings
+
+
+class LanguageModelSetup(Setup):
+    record_type, module_type = RunRecord, TrainingModule
+    data: Corpus
+
+    def __init__(self, job: Job[RunPlan], world: World) -> None:
+        self.job, self.data, plan = job, _corpus(job), job.plan
+        self.audit = None
+        if world.is_leader:
+            _introduce(plan, self.data)
+            if plan.config.pretrained and not job.record():
+                check_pretrained(plan.config, plan.model)
+            check_declared_counts(plan)
+            if "objective" in plan.plugins:
+                check_objective(plan)
+            build_callbacks(plan)  # so that a faulty one leaves no run folder behind
+            self.audit = audit_once(plan, job.study, has_begun=job.record() is not None)
+        precision = world.from_leader(lambda: choose_precision(job, world.device))
+        kernels = choose_kernels(plan, world, precision)
+        self.settings = world.from_leader(
+            lambda: choose_settings(job, world, self.data.val_tokens, precision, kernels)
+        )
+        if plugin := plan.plugins.get("optim"):
+            check_optimizer(plan.config.optim, plugin, self.settings.layout, world)
+
+    def own_fields(self) -> dict[str, Any]:
+        plan, corpus = self.job.plan, self.data
+        return {
+            "params": plan.counts.params,
+            "params_non_embedding": plan.counts.params_non_embedding,
+            "params_active": plan.counts.params_active,
+            "flops_per_token": plan.counts.flops_per_token,
+            "flops_per_token_causal": plan.counts.flops_per_token_causal,
+            "causal_flops": plan.config.match.causal_flops,
+            "match": {
+                "reference": plan.config.match.reference,
+                "measure": plan.matched.measure,
+                "mismatch": plan.matched.mismatch,
+            },
+            "val_fingerprint": corpus.val_fingerprint,
+            "val_text_fingerprint": corpus.val_text_fingerprint(),
+            "tokenizer_sha256": corpus.manifest.tokenizer_sha256,
+            "special_tokens": read_special_tokens(plan.config) if plan.config.pretrained else None,
+            "data_sources": _data_sources(corpus),
+            "audit": self.audit,
+        }
+
+    def fill(self, folder: RunFolder, record: RunRecord) -> None:
+        save_copies(folder.path, self.job.plan.all_plugins)
+        save_tokenizer(self.data.tokenizer, folder.path)
+        if self.job.plan.config.extend:
+            inherit(self.job, folder, record)
+
+    def begin(self, record: RunRecord) -> None:
+        if self.audit and self.audit.outcome != "skipped":
+            record.audit = self.audit
+        if not saved_steps(self.job.folder().checkpoints):  # No earlier attempt has left a step.
+            record.kernels, record.plugin_libraries = {}, {}
+        record.kernels = _joined(record.kernels, self.settings.kernels)
+        record.plugin_libraries = _joined(record.plugin_libraries, plugin_libraries(self.job.plan))
+
+
+def _corpus(job: Job[RunPlan]) -> Corpus:
+    config = job.plan.config
+    corpus = Corpus(job.data, config.data.weights) if job.data.exists() else prepare(config)
+    if corpus.fingerprint != job.fingerprint:
+        raise SatlabError(
+            f"{job.data} is not on this node, and preparing it here gives other tokens. "
+            "Put cache_dir on a file system that the nodes share."
+        )
+    return corpus
+
+
+def _introduce(plan: RunPlan, corpus: Corpus) -> None:
+    counts, groups = plan.counts, ParameterGroups.of(plan)
+    active = f", {counts.params_active:,} active" if counts.body.inactive else ""
+    log.info(
+        f"{counts.params:,} parameters ({counts.params_non_embedding:,} non-embedding{active}), "
+        f"{plan.steps:,} steps of {plan.config.batch.tokens:,} tokens.\n"
+        f"Match: {plan.match_report()}.\n"
+        f"Groups: {groups}."
+    )
+    for warning in groups.warnings:
+        log.warning(f"Warning: {warning}")
+    if "objective" in plan.plugins:
+        log.info(f"Objective: {plan.objective_report()}.")
+    if plan.config.pretrained:
+        log.info(f"Pretrained: {plan.config.pretrained}, at optim.lr={plan.config.optim.lr:g}.")
+    if plan.config.facts.count:
+        log.info(f"Facts: {Planter(plan.config, corpus.tokenizer)}.")
+    for note in (*plan.notes(), *repeats(corpus, plan.tokens)):
+        log.info(f"Note: {note}")
+
+
+def _joined(earlier: dict[str, list[str]], now: dict[str, str]) -> dict[str, list[str]]:
+    """Add what is used now to what has trained the earlier steps."""
+    added = {key: list(dict.fromkeys([*earlier.get(key, ()), used])) for key, used in now.items()}
+    return earlier | added
+
+
+def _data_sources(corpus: Corpus) -> dict[str, DataSource]:
+    prepared = corpus.manifest.sources
+    return {
+        name: DataSource(
+            origin=prepared[name].origin,
+            revision=prepared[name].revision,
+            weight=float(weight),
+            train_tokens=len(train),
+            val_tokens=len(val),
+        )
+        for name, weight, train, val in corpus.sources
+    }

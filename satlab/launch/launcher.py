@@ -1,0 +1,65 @@
+"""What every launcher does, and the plainest one, which trains its jobs here and in turn."""
+
+import shutil
+import tempfile
+import textwrap
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from satlab.files import PACKAGE, write_text
+from satlab.launch.ranks import log_fault, run_job, status_of
+from satlab.log import is_printing, log, to_terminal
+from satlab.runs.job import Job
+from satlab.runs.provenance import COMMIT_FILE, current_code
+from satlab.runs.queue import launch_folder
+
+SHOWN_LINES = 15
+
+Statuses = Iterator[tuple[Job, str]]  # each job with how it ended, or with "queued" or "running"
+
+
+class Launcher:
+    def check(self, jobs: Sequence[Job]) -> None:
+        """Refuse what it cannot launch, before any earlier run is set aside."""
+
+    def jobs_at_once(self, jobs: Sequence[Job]) -> int:
+        """How many jobs like these it takes to leave no device idle."""
+        return 1
+
+    def launch(self, jobs: Sequence[Job]) -> Statuses:
+        for number, job in enumerate(jobs):
+            yield job, run_numbered(jobs, is_printing(), number)
+
+
+def run_numbered(jobs: Sequence[Job], prints: bool, number: int) -> str:
+    """One job's failure does not stop the others. Hydra may call this in another process."""
+    with to_terminal() if prints else nullcontext():
+        try:
+            return status_of(run_job(jobs[number], f"\n[{number + 1}/{len(jobs)}] "))
+        except Exception as error:
+            log_fault(error)
+            return "failed"
+
+
+def freeze(study: Path) -> Path:
+    """Copy satlab for jobs that start later. A job carries its plug-ins' code itself."""
+    folder = Path(tempfile.mkdtemp(dir=launch_folder(study, "code"))).absolute()
+    shutil.copytree(PACKAGE, folder / "satlab", ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    write_text(folder / COMMIT_FILE, current_code().commit or "")
+    return folder
+
+
+def report_end(job: Job, status: str, log_file: Path) -> None:
+    """Say how a job ended that ran out of sight."""
+    if status in ("finished", "diverged") and (record := job.record()):
+        log.info(f"{job.title}: {record.outcome()}")
+    elif status == "interrupted":
+        log.info(f"{job.title}: interrupted. The same command resumes it.")
+    elif not log_file.exists():
+        log.error(f"{job.title}: failed, and wrote nothing to {log_file}")
+    else:
+        with log_file.open(encoding="utf-8", errors="replace") as file:
+            ending = textwrap.indent("".join(deque(file, SHOWN_LINES)), "    ")
+        log.error(f"{job.title}: failed. {log_file} ends:\n{ending}")

@@ -1,0 +1,123 @@
+"""A run to be trained. It is plain data, so it can go to another process or into a queue."""
+
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar, Generic, Self
+
+from satlab.errors import SatlabError
+from satlab.log import log
+from satlab.runs.claims import PATIENCE_SECONDS, Claim, claim
+from satlab.runs.folder import RunFolder, locate_run, run_key
+from satlab.runs.provenance import current_code
+from satlab.runs.record import BaseRecord, Status
+from satlab.runs.study import study_path
+from satlab.spec.plan import SomePlan
+
+RunKey = tuple[Path, str]  # a run's study, and its name there
+ArmKey = tuple[Path, str]  # a job's study, and its `arm`
+
+
+@dataclass(frozen=True)
+class Job(Generic[SomePlan]):
+    # The class that sets up this kind of run. It is named and not imported, since Lightning takes
+    # seconds to load, which bad input and a skipped run should not wait for.
+    SETUP: ClassVar[str] = "satlab.launch.language_model:LanguageModelSetup"
+
+    plan: SomePlan
+    # These two are set once the data is prepared, so that no later edit to it reaches the job.
+    data: Path = Path()
+    fingerprint: str = ""
+    # Its place in a sweep: the swept values, and a name for its arm that tuning does not change.
+    swept: dict[str, str] = field(default_factory=dict)
+    arm: str = ""
+    memory_share: float = 1.0  # of each device, where jobs share one
+    host_share: float = 1.0  # of the host's memory, where jobs run side by side
+    claim_patience: float = PATIENCE_SECONDS
+
+    @property
+    def cell(self) -> dict[str, str]:
+        """The swept values that neither its label nor its seed gives."""
+        implied = ("seed",) if self.plan.config.arm else ("seed", "arch")
+        return {key: value for key, value in self.swept.items() if key not in implied}
+
+    @property
+    def title(self) -> str:
+        return f"{self.plan.config.label}, seed {self.seed}"
+
+    @property
+    def study(self) -> Path:
+        return study_path(self.plan.config.runs_dir, self.plan.config.study)
+
+    @property
+    def seed(self) -> int:
+        return self.plan.config.seed
+
+    @property
+    def arm_hash(self) -> str:
+        return self.plan.arm_hash(self.fingerprint)
+
+    @property
+    def name(self) -> str:
+        return run_key(self.seed, self.arm_hash)
+
+    @property
+    def key(self) -> RunKey:
+        return self.study, self.name
+
+    @property
+    def arm_key(self) -> ArmKey:
+        return self.study, self.arm
+
+    def without_fresh(self) -> Self:
+        return self.with_config(fresh=False)
+
+    def with_config(self, **changes: object) -> Self:
+        config = self.plan.config.model_copy(update=changes)
+        return replace(self, plan=replace(self.plan, config=config))
+
+    def folder(self) -> RunFolder:
+        return locate_run(self.study, self.plan.config.label, self.seed, self.arm_hash)
+
+    def record(self) -> BaseRecord | None:
+        folder = self.folder()
+        return folder.read_any_record() if folder.path.exists() else None
+
+    def status(self) -> Status | None:
+        """None if it has not begun. Whatever needs a damaged run says what is wrong with it."""
+        with suppress(SatlabError):
+            if record := self.record():
+                return record.status
+        return None
+
+    def claim(self) -> AbstractContextManager[Claim]:
+        return claim(self.folder().home, self.seed, self.arm_hash, self.claim_patience)
+
+    def differences(self, record: BaseRecord) -> list[str]:
+        """The keys of the definition, and the seed, in which a stored run differs from this."""
+        ours = self.plan.definition(self.fingerprint) | {"seed": self.seed}
+        theirs = record.definition | {"seed": record.seed}
+        return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+
+    def set_aside_if_asked(self) -> None:
+        """Only the holder of the claim may call this."""
+        if self.plan.config.fresh and (folder := self.folder()).path.exists():
+            log.info(f"Moved the earlier run to {folder.set_aside()}.")
+
+    def skip_if_done(self) -> Status | None:
+        """If nothing is left to do, say so, and return how the run ended."""
+        earlier = None if self.plan.config.fresh else self.record()
+        if not earlier or not earlier.is_done:
+            return None
+        self.announce(f"Skipping {self.folder().path}. {earlier.outcome()}", earlier)
+        return earlier.status
+
+    def announce(self, action: str, earlier: BaseRecord) -> None:
+        """Say what is done with a run that exists already."""
+        if earlier.arm != self.plan.config.label:
+            log.info(f"This run exists as {earlier.arm}, and keeps that label.")
+        is_same = earlier.code.source_sha256 == current_code(earlier.command).source_sha256
+        log.info(
+            f"{action}\nsatlab's training code {'has not changed' if is_same else 'has changed'} "
+            "since it started. Add fresh=true to set it aside and start again."
+        )
