@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import satlab as api
 from satlab.data.cache import corpus_folder, identify_sources, named_folder
 from satlab.data.stretches import HeldOutIndex
 from satlab.data.tokenizers.obtain import identify
+from satlab.runs.migrate import COPYING_SECONDS
 from tests.helpers import ROOT, checkpoint_of, contents_of, plan_of, record_of, trace_of
 
 COMMON = (
@@ -40,8 +42,8 @@ def unpack(satlab, monkeypatch):
         shutil.copytree(ROOT / "tests/stored/format1" / commit, ".", dirs_exist_ok=True)
         for path in Path("runs").rglob("config.yaml"):
             path.write_text(path.read_text().replace(f"/tmp/stored/{commit}", str(Path.cwd())))
-        for path in Path().glob("*.py"):
-            os.utime(path, (0, 0))
+        for path in [*Path().glob("*.py"), *Path().glob("runs/**/*.py")]:
+            path.touch()  # The runs began after their modules were written.
         monkeypatch.syspath_prepend(Path.cwd())
 
     return call
@@ -123,10 +125,16 @@ def test_a_new_seed_joins_its_arm_until_an_import_is_edited(unpack, repeat):
     assert len(hashes_in("plugin")) == 2
 
 
-def test_an_import_that_is_newer_than_the_run_is_not_taken_for_the_same(satlab, unpack, repeat):
+@pytest.mark.parametrize("how", ["edited", "moved into place"])
+def test_an_import_that_is_newer_than_the_run_is_not_taken_for_the_same(
+    satlab, unpack, repeat, how
+):
     unpack()
-    os.utime(run_of("plugin") / "plugins/shift.py", (0, 0))
-    Path("ops.py").touch()
+    if how == "edited":
+        os.utime(run_of("plugin") / "plugins/shift.py", (0, 0))
+    else:
+        time.sleep(1.2 * COPYING_SECONDS)
+        os.utime("ops.py", (0, 0))
     assert "Left to do: 0 tokens" not in repeat("plugin", "--dry-run")
     assert "no copy of ops" in satlab("train", f"run={run_of('plugin')}", "trust_plugins=true").err
     assert "Skipping" in repeat("plugin")

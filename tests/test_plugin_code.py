@@ -128,6 +128,31 @@ def test_a_module_that_the_user_imported_before_an_edit_does_not_stand_in():
     assert schedule_of("early:flat")[1] == 2
 
 
+def test_a_computed_import_counts_though_another_plug_in_has_made_it_first():
+    write("own.py", "import importlib\ndeep = importlib.import_module('lab.' + 'deep')\n")
+    assert schedule_of("kinds.py:schedule")[1] == 2
+    assert "lab.deep" in read_code("own", "own.py").modules
+
+
+def test_two_modules_of_one_name_in_one_run_are_refused(satlab):
+    for folder in ("a", "b"):
+        write(f"{folder}/own.py", f"{KINDS}\ndef unused():\n    import twin\n")
+        write(f"{folder}/twin.py", f"NAME = '{folder}'\n")
+    options = [line.format("a/own.py") for line in MIXER]
+    options += [line.format("b/own.py") for line in USES["schedule"]]
+    assert "two modules called twin" in satlab("describe", *SHAPE, *options).err
+
+
+def test_a_copy_finds_the_files_beside_its_original(satlab, train):
+    write("lab/factor.txt", "2")
+    reading = "FACTOR = int(open(__file__.replace('deep.py', 'factor.txt')).read())"
+    write("lab/deep.py", reading)
+    folder = train(*PART, "audit=false")
+    write("lab/deep.py", "FACTOR = 3\n")
+    loss = f"{record_of(folder)['val_loss']:.4f}"
+    assert loss in satlab("eval", f"run={folder}", "trust_plugins=true").out
+
+
 def test_an_import_that_no_hash_could_cover_is_refused(satlab):
     write("late.py", "SHARE = 1\n")
     body = "return importlib.import_module(module).SHARE"
@@ -156,6 +181,17 @@ def test_what_a_module_draws_as_it_is_imported_is_the_same_every_time():
         assert torch.equal(torch.get_rng_state(), before)
         random.random(), numpy.random.rand()
     assert found[0] == found[1]
+
+
+def test_a_declared_count_that_is_already_causal_stands():
+    write(
+        "declared.py",
+        "from satlab.model import Cost, Mixer\n"
+        "class Declared(Mixer):\n"
+        "    count = lambda spec, index, seq_len: Cost(work=seq_len, masked_work=0)\n",
+    )
+    counts = plan_of(*SHAPE, "arch.mixers=d +arch.plugins.d.target=declared.py:Declared").counts
+    assert (counts.body.work, counts.flops_per_token_causal) == (3 * 16, counts.flops_per_token)
 
 
 def test_a_job_in_another_process_runs_the_code_that_was_hashed():

@@ -75,9 +75,14 @@ def has_trained(run: Path, plugin: PluginSpec) -> bool:
     # A package may only pass the class on. Then the copy is of one of its modules.
     candidates = [plugin.code.entry] if plugin.source.endswith(".py") else list(files)
     same = [module for module in candidates if file_digest(files[module].text) == trained]
-    began = copy.stat().st_mtime + COPYING_SECONDS
-    others = (Path(file.path) for module, file in files.items() if module not in same)
-    return bool(same) and all(path.stat().st_mtime < began for path in others if path.exists())
+    others = [Path(file.path) for module, file in files.items() if module not in same]
+    return bool(same) and all(_is_older(path, copy) for path in others if path.exists())
+
+
+def _is_older(path: Path, than: Path) -> bool:
+    """A file that was moved or unpacked into place keeps the time at which it was written."""
+    own, other = path.stat(), than.stat()
+    return max(own.st_mtime - other.st_mtime, own.st_ctime - other.st_ctime) < COPYING_SECONDS
 
 
 def choose_hash(code: PluginCode, recorded: Collection[str]) -> str:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from satlab.errors import SatlabError
 from satlab.runs import migrate
@@ -9,7 +10,8 @@ from satlab.runs.copies import list_copies, read_copy
 from satlab.runs.folder import CONFIG_FILE, RunFolder
 from satlab.runs.trust import announce, is_allowed, refusal
 from satlab.spec.config import RunConfig
-from satlab.spec.model import ModelSpec, PluginCode, PluginSpec
+from satlab.spec.model import ModelSpec, PluginCode, PluginSpec, SourceFile
+from satlab.spec.modules import find_module
 from satlab.spec.plugin_code import read_code
 
 
@@ -66,5 +68,19 @@ def stored_code(folder: RunFolder, name: str, source: str) -> PluginCode:
     """The run's copy, which needs the user's trust."""
     announce(name, str(folder.path / "plugins"))
     if copy := list_copies(folder.path).get(name):
-        return read_copy(folder.path, name, copy)
+        return _in_place(read_copy(folder.path, name, copy), source)
     return migrate.code_of_copy(folder.path, name, source)
+
+
+def _in_place(code: PluginCode, source: str) -> PluginCode:
+    """Each copy stands in for its original, if that is there, and so finds the files beside it."""
+    beside = Path(source).parent if source.endswith(".py") else None
+    modules = {}
+    for name, file in code.modules.items():
+        spec = dict(find_module(name, beside)).get(name)
+        original = source if beside and name == code.entry else spec and spec.origin
+        if original and Path(original).parent.is_dir():
+            placed = SourceFile(original, file.text, is_recent=True)
+            file = placed if placed.is_package == file.is_package else file
+        modules[name] = file
+    return replace(code, modules=modules)

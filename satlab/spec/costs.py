@@ -10,7 +10,9 @@ class Cost:
     matrices: int = 0  # parameters of two dimensions, and those of declared stacks of matrices
     vectors: int = 0  # all other parameters
     work: int = 0  # for a token that has the whole context behind it
-    masked_work: int = 0  # the share of `work` that the causal mask spares the average token
+    # The share of `work` that the causal mask spares the average token. If a plug-in does not
+    # say, it is what `work` falls by at half the context.
+    masked_work: int | None = None
     inactive: int = 0  # the parameters in `matrices` that one token does not use
     memory: int = 0  # bytes a token that it keeps for the backward pass, beyond the vanilla part's
 
@@ -23,7 +25,11 @@ class Cost:
         return 6 * (self.matrices - self.inactive) + self.work
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(**{key: value + getattr(other, key) for key, value in vars(self).items()})
+        ours, theirs = self._stated(), other._stated()
+        return Cost(**{key: ours.get(key, 0) + theirs.get(key, 0) for key in ours | theirs})
 
     def __mul__(self, times: int) -> "Cost":
-        return Cost(**{key: value * times for key, value in vars(self).items()})
+        return Cost(**{key: value * times for key, value in self._stated().items()})
+
+    def _stated(self) -> dict[str, int]:
+        return {key: value for key, value in vars(self).items() if value is not None}

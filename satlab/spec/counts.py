@@ -41,7 +41,7 @@ class Counts:
     @property
     def flops_per_token_causal(self) -> int:
         """The same without the work that the causal mask spares."""
-        return self.flops_per_token - self.body.masked_work - self.objective.masked_work
+        return self.flops_per_token - ((self.body + self.objective).masked_work or 0)
 
     def flops(self, is_causal: bool) -> int:
         return self.flops_per_token_causal if is_causal else self.flops_per_token
@@ -129,7 +129,7 @@ def _plugin_cost(plugin: PluginSpec, seq_len: int, *place: object) -> Cost:
         return cost
 
     cost = cost_at(seq_len)
-    if cost.masked_work or not cost.work:
+    if cost.masked_work is not None or not cost.work:
         return cost
     # The average token has half the context behind it. A short context may be padded, though.
     spared = cost.work - cost_at(max(1, seq_len // 2)).work

@@ -19,6 +19,7 @@ from satlab.spec.matching import Matched, match
 from satlab.spec.model import BUILT_IN, PART_OPTIONS, ModelSpec, PluginSpec
 from satlab.spec.own_values import with_own_values
 from satlab.spec.placement import placement_note
+from satlab.spec.plugin_code import check_compatible
 from satlab.spec.schedules import schedule_function
 from satlab.spec.shape import Shape, mixer_options, part_options
 from satlab.spec.training_plugins import training_plugins
@@ -175,6 +176,7 @@ def make_plan(config: RunConfig, reference_arch: Arch, trains: bool = True) -> R
     matched = replace(
         matched, model=with_base(model, config, reference_arch, plugins.get("objective"))
     )
+    check_compatible([*matched.model.plugins, *plugins.values()])
     counts = count(matched.model, config.seq_len, objective=plugins.get("objective"))
     steps = steps_in_budget(config, counts)
     if plugin := plugins.get("schedule"):  # so that a fault at its end shows before the run starts

@@ -18,13 +18,11 @@ from satlab.files import digest
 from satlab.spec.model import PluginCode, PluginSpec, SourceFile
 from satlab.spec.modules import FRAMEWORK, find_module, is_library, is_pythons_own
 from satlab.spec.plugins import IMPORTER, blamed_on, import_code
-from satlab.spec.syntax import imported_names, syntax_digest
+from satlab.spec.syntax import has_computed_import, imported_names, syntax_digest
 
 CLOCK_MARGIN_SECONDS = 2  # The system gives a process's start only roughly.
 # A command reads each source once, so that all its jobs get the same code.
 READ_BY_COMMAND: dict[str, PluginCode] = {}
-# By the digest of a plug-in's plain imports, the modules that it imports by a computed name.
-_COMPUTED: dict[str | None, set[str]] = {}
 
 file_digest = lru_cache(maxsize=4096)(syntax_digest)
 
@@ -51,13 +49,29 @@ def read_code(name: str, source: str) -> PluginCode:
     code = _follow_imports(source, ())
     if not code.modules:
         return code
-    computed = _COMPUTED.setdefault(code.digest, set())
+    if any(has_computed_import(file.text) for file in code.modules.values()):
+        IMPORTER.forget(code)  # Python tells nobody of an import that it has done before.
+    computed: set[str] = set()
     with (
         blamed_on(PluginSpec(name=name, class_name=""), "could not be imported"),
         _WATCH.collecting(computed),
     ):
-        import_code(_follow_imports(source, computed))
-    return _follow_imports(source, computed)
+        import_code(code)
+    if (whole := _follow_imports(source, computed)) != code:
+        IMPORTER.forget(whole)  # Those that were found only now have not run from their text.
+    return whole
+
+
+def check_compatible(plugins: Iterable[PluginSpec]) -> None:
+    """A process has only one module of each name, so a run's plug-ins must agree on it."""
+    files: dict[str, SourceFile] = {}
+    for plugin in plugins:
+        for name, file in plugin.code.modules.items() if plugin.code else ():
+            if files.setdefault(name, file).text != file.text:
+                raise SatlabError(
+                    f"The plug-ins import two modules called {name}: {files[name].path} and "
+                    f"{file.path}. Rename one of them."
+                )
 
 
 def code_digest(entry: str, modules: Mapping[str, SourceFile]) -> str:

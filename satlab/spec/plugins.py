@@ -27,13 +27,16 @@ class _Importer(MetaPathFinder, Loader):
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         if any(self._has_other_code(name, file) for name, file in code.modules.items()):
-            # Any of them may hold on to the old code, so all are imported anew.
-            for name in {*self.files, *code.modules}:
-                package, _, own_name = name.rpartition(".")
-                if sys.modules.pop(name, None) and package in sys.modules:
-                    vars(sys.modules[package]).pop(own_name, None)
-            self.files.clear()
+            self.forget(code)
         self.files.update(code.modules)
+
+    def forget(self, code: PluginCode) -> None:
+        """Any local module may hold on to another's old code, so all are imported anew."""
+        for name in {*self.files, *code.modules}:
+            package, _, own_name = name.rpartition(".")
+            if sys.modules.pop(name, None) and package in sys.modules:
+                vars(sys.modules[package]).pop(own_name, None)
+        self.files.clear()
 
     def _has_other_code(self, name: str, file: SourceFile) -> bool:
         if name in self.files:

@@ -51,9 +51,19 @@ def imported_names(text: str, package: str) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom):
             module = _absolute("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORT_FUNCTIONS):
+        elif isinstance(node, ast.Call) and _is_import(node):
             names = [given.value for given in node.args[:1] if isinstance(given, ast.Constant)]
             yield from (_absolute(str(name), package) for name in names)
+
+
+def has_computed_import(text: str) -> bool:
+    calls = (node for node in ast.walk(_parse(text) or ast.Pass()) if isinstance(node, ast.Call))
+    names = (call.args[:1] for call in calls if _is_import(call))
+    return any(not name or not isinstance(name[0], ast.Constant) for name in names)
+
+
+def _is_import(call: ast.Call) -> bool:
+    return getattr(call.func, "attr", getattr(call.func, "id", None)) in IMPORT_FUNCTIONS
 
 
 def _absolute(name: str, package: str) -> str:
