@@ -34,4 +34,6 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_code_names_only_pages_that_exist():
     files = [path for folder in ("satlab", "benchmarks") for path in ROOT.glob(f"{folder}/**/*.py")]
     text = "".join(path.read_text(encoding="utf-8") for path in (*files, *ROOT.glob("conf/**/*.*")))
-    assert [one for one in re.findall(r"docs/[\w-]+\.md", text) if not (ROOT / one).exists()] == []
+    assert [
+        page for page in re.findall(r"docs/[\w-]+\.md", text) if not (ROOT / page).exists()
+    ] == []

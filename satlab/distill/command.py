@@ -157,8 +157,8 @@ def _listing(plans: list[DistillPlan]) -> str:
             plan.config.label,
             str(plan.config.seed),
             plan.stage,
-            " + ".join(f"{one.params_per_layer:,}" for one in plan.students),
-            f"{sum(one.params for one in plan.students):,}",
+            " + ".join(f"{students.params_per_layer:,}" for students in plan.students),
+            f"{sum(students.params for students in plan.students):,}",
             f"{check_memory(plan, float('inf')).total(1) / GB:,.1f}",
         ]
         for plan in plans

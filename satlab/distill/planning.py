@@ -28,7 +28,7 @@ ATTENTION = ("full", "sliding", "differential", "gated", "linear", "compress", "
 
 
 def plan_arm(composer: Composer, overrides: Sequence[Override]) -> DistillPlan:
-    keys = {one.key for one in overrides}
+    keys = {override.key for override in overrides}
     if "run" in keys and "pairs" not in keys and not composer.is_stored:
         overrides = [Override("pairs", ("pairs=none",)), *overrides]
     return composer.plan_with(_build, overrides)

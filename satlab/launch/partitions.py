@@ -24,7 +24,7 @@ class Partitions:
             names[name] = True
             if marked != name:
                 default = name
-            if any(one.partition(":")[0] == "gpu" for one in resources.split(",")):
+            if any(resource.partition(":")[0] == "gpu" for resource in resources.split(",")):
                 with_gpus[name] = True
         return cls(list(names), list(with_gpus), default)
 

@@ -55,7 +55,10 @@ class SlurmLauncher(Section, Launcher):
                 "or lower the other."
             )
         self._check_script_text({str(job.study.absolute()) for job in jobs})
-        for own in _by_study([job for job in jobs if job.plan.config.fresh]):
+        fresh = [job for job in jobs if job.plan.config.fresh]
+        if fresh:
+            self._wants_gpus()  # which refuses a partition that has none
+        for own in _by_study(fresh):
             for job, (owner, _) in zip(own, _owners(own), strict=True):
                 if owner:
                     raise SatlabError(
@@ -97,11 +100,7 @@ class SlurmLauncher(Section, Launcher):
         if str(self.gpus_per_node) == "0":
             return False
         asked = self.additional_parameters.get("partition") or self.partition
-        cluster_partitions = Partitions.of_cluster()
-        has_gpus = cluster_partitions.has_gpus(asked and str(asked), bool(self.gpus_per_node))
-        if not cluster_partitions.with_gpus and self.gpus_per_node is None:
-            log.info("Note: no partition of this cluster has GPUs, so the jobs train on CPUs.")
-        return has_gpus
+        return Partitions.of_cluster().has_gpus(asked and str(asked), bool(self.gpus_per_node))
 
     def _gpus(self) -> int:
         """The number in `gpus_per_node`, which may read h100:8."""
@@ -112,6 +111,8 @@ class SlurmLauncher(Section, Launcher):
         import submitit
 
         has_gpus = self._wants_gpus()
+        if self.gpus_per_node is None and not has_gpus and not Partitions.of_cluster().with_gpus:
+            log.info("Note: no partition of this cluster has GPUs, so the jobs train on CPUs.")
         study, held = jobs[0].study, []
         code = freeze(study)
         alike: defaultdict[tuple[int, int], list[Job]] = defaultdict(list)

@@ -56,10 +56,10 @@ def submissions(study: Path) -> dict[tuple[int, str], Submission]:
     found = {}
     for path in sorted(study.glob(".launch/jobs/*.json")):
         try:
-            one = Submission.model_validate(read_json(path, SUBMISSION_FORMAT, "Delete it."))
+            submission = Submission.model_validate(read_json(path, SUBMISSION_FORMAT, "Delete it."))
         except ValidationError:
             raise SatlabError(f"{path} is damaged. Delete it.") from None
-        found[one.seed, one.arm_hash] = one
+        found[submission.seed, submission.arm_hash] = submission
     return found
 
 
@@ -67,11 +67,15 @@ def job_states(submitted: list[Submission]) -> dict[str, JobState]:
     """The states of the jobs that have not ended, by id. Unlike sacct, squeue always works."""
     if not submitted:
         return {}
-    names = ",".join({one.job_name for one in submitted})
+    names = ",".join({submission.job_name for submission in submitted})
     flags = ["--noheader", "--all", "--array", "--format=%i|%T|%r", f"--name={names}"]
     rows = (line.split("|", 2) for line in slurm("squeue", *flags).splitlines())
     states = {job: JobState(job, state, reason) for job, state, reason in rows}
-    return {one.job: states[one.job] for one in submitted if one.job in states}
+    return {
+        submission.job: states[submission.job]
+        for submission in submitted
+        if submission.job in states
+    }
 
 
 def slurm(*command: str) -> str:

@@ -103,8 +103,8 @@ def save_sweep(study: Path, sweep: Sweep) -> None:
     """A sweep replaces earlier ones whose runs it has too, such as itself with fewer seeds."""
     (study / ".locks").mkdir(parents=True, exist_ok=True)
     with FileLock(study / ".locks" / "study.lock"):
-        kept = [one for one in read_sweeps(study) if not _runs(one) <= _runs(sweep)]
-        stored = [one.model_dump(mode="json") for one in (*kept, sweep)]
+        kept = [earlier for earlier in read_sweeps(study) if not _runs(earlier) <= _runs(sweep)]
+        stored = [own.model_dump(mode="json") for own in (*kept, sweep)]
         write_json(study / STUDY_FILE, {"format": STUDY_FORMAT, "sweeps": stored})
 
 

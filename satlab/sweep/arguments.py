@@ -43,5 +43,5 @@ def repeating(command: str, arguments: argparse.Namespace) -> str:
         for name in ("config", "config_dir")
         if (value := getattr(arguments, name))
     ]
-    overrides = [one for one in arguments.overrides if not one.startswith("fresh=")]
+    overrides = [line for line in arguments.overrides if not line.startswith("fresh=")]
     return shlex.join(["satlab", command, "-m", *flags, *overrides])

@@ -10,7 +10,9 @@ from satlab.sweep.branches import trunk_of
 def family_of(name: str, cell: Mapping[str, str]) -> str:
     """What an arm's runs at all sizes and budgets have in common."""
     scales = ("rung", "size", "budget")
-    return repr((name, {k: one for k, one in cell.items() if k.partition(".")[0] not in scales}))
+    return repr(
+        (name, {k: value for k, value in cell.items() if k.partition(".")[0] not in scales})
+    )
 
 
 def tuned_in_place_of(
@@ -30,9 +32,11 @@ def tuned_in_place_of(
 def check_base(plans: Sequence[RunPlan]) -> None:
     """With each size as its own base, muP would scale nothing."""
     unset = [
-        one for one in plans if one.config.param.name != "standard" and not one.config.param.base
+        plan
+        for plan in plans
+        if plan.config.param.name != "standard" and not plan.config.param.base
     ]
-    if len({(one.config.size.d_model, one.config.size.layers) for one in unset}) > 1:
+    if len({(plan.config.size.d_model, plan.config.size.layers) for plan in unset}) > 1:
         raise SatlabError(
             f"To carry values from one size to another, param={unset[0].config.param.name} needs "
             "param.base. Name the smallest size there."
@@ -43,7 +47,7 @@ def check_same_base(plan: RunPlan, tuned: RunPlan) -> None:
     """Matching may give each size another base, and the carried rates would then be misscaled."""
     if plan.config.param.name == "standard":
         return
-    own, theirs = ((one.model.base or one.model).d_model for one in (plan, tuned))
+    own, theirs = ((side.model.base or side.model).d_model for side in (plan, tuned))
     if own != theirs:
         raise SatlabError(
             f"{plan.config.label} scales its learning rates from a width of {own}, but those "

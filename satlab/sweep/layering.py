@@ -36,12 +36,12 @@ def from_command(composer: Composer, command: list[Override]) -> Iterator[Combin
     ]
     if composer.is_stored:  # which has no groups, and these differ in name alone
         command = [
-            Override("trainer.name", tuple(c.replace("=", ".name=", 1) for c in one.choices))
-            if one.key == "trainer"
-            else one
-            for one in command
+            Override("trainer.name", tuple(c.replace("=", ".name=", 1) for c in override.choices))
+            if override.key == "trainer"
+            else override
+            for override in command
         ]
-    stack = {one.key: one for one in (*unset, *command)}
+    stack = {override.key: override for override in (*unset, *command)}
     _check_count(_count(stack))
     return _combinations(composer, stack, {})
 
@@ -64,32 +64,36 @@ def from_sweep(
         chosen_beside: dict[str, Override | None] = {}
         for layer in (common, scaled, own, grid):
             stack = _push(stack, layer)
-            chosen_beside |= {one.key: stack.get(_group(one.key)) for one in layer}
+            chosen_beside |= {override.key: stack.get(_group(override.key)) for override in layer}
         written_for = {
             key: choice or (defaults | stack)[_group(key)]
             for key, choice in chosen_beside.items()
             if "." in key
             and _group(key) in composer.command.groups
             and _group(key) not in GROUPS_OF_LIKE_FIELDS
-            and key not in {one.key for one in command}
+            and key not in {override.key for override in command}
         }
-        if any(one.key == "size" for one in command):
-            stack = {key: one for key, one in stack.items() if key not in WIDTHS}
+        if any(override.key == "size" for override in command):
+            stack = {key: override for key, override in stack.items() if key not in WIDTHS}
         if sweep.tune and (both := sorted(sweep.tune.grids.keys() & stack.keys())):
             raise SatlabError(f"{path} both sets and tunes {both[0]}. Remove one or the other.")
         stack = _push(stack, command)
         _check_count(jobs := jobs + _count(stack))
-        for one in _combinations(composer, stack, written_for):
-            yield one._replace(swept={"rung": rung} | one.swept) if sweep.rungs else one
+        for combination in _combinations(composer, stack, written_for):
+            yield (
+                combination._replace(swept={"rung": rung} | combination.swept)
+                if sweep.rungs
+                else combination
+            )
 
 
 def with_given_archs(sweep: SweepFile, command: list[Override]) -> tuple[SweepFile, list[Override]]:
     """Make an arm of each `arch` on the command line. Only those get its `arch.*` keys."""
-    options = [one for one in command if one.key.startswith("arch.")]
-    if swept := [one.key for one in options if len(one.choices) > 1]:
+    options = [override for override in command if override.key.startswith("arch.")]
+    if swept := [override.key for override in options if len(override.choices) > 1]:
         raise SatlabError(f"{swept[0]} has several values, and this sweep takes one.")
-    lines = [one.choices[0] for one in options]
-    archs = [line for one in command if one.key == "arch" for line in one.choices]
+    lines = [override.choices[0] for override in options]
+    archs = [line for override in command if override.key == "arch" for line in override.choices]
     arms = {}
     for arch in archs or ["arch=vanilla"]:
         name = arch.partition("=")[2]
@@ -97,7 +101,7 @@ def with_given_archs(sweep: SweepFile, command: list[Override]) -> tuple[SweepFi
             arms[name] = [arch, *lines]
         elif lines:
             arms[f"{name}_changed"] = [arch, *lines]
-    rest = [one for one in command if _group(one.key) != "arch"]
+    rest = [override for override in command if _group(override.key) != "arch"]
     return sweep.model_copy(update={"arms": sweep.arms | arms}), rest
 
 
@@ -106,13 +110,13 @@ def _group(key: str) -> str:
 
 
 def _sets_budget(layer: list[Override]) -> bool:
-    return any(_group(one.key) == "budget" for one in layer)
+    return any(_group(override.key) == "budget" for override in layer)
 
 
 def _read_layer(composer: Composer, path: Path, lines: list[str]) -> list[Override]:
     layer, unreadable = composer.parse(lines)
     faults = [f"{path}: {fault} {QUOTING_HINT}" for fault in unreadable]
-    misplaced = [one.key for one in layer if one.key.startswith("hydra")]
+    misplaced = [override.key for override in layer if override.key.startswith("hydra")]
     faults += [f"{path}: {key} belongs on the command line." for key in misplaced]
     if faults:
         raise SatlabError(*faults)
@@ -122,13 +126,13 @@ def _read_layer(composer: Composer, path: Path, lines: list[str]) -> list[Overri
 def _read_grid(composer: Composer, path: Path, sweep: SweepFile) -> list[Override]:
     choices: dict[str, tuple[str, ...]] = {}
     for lines in sweep.grid_overrides(composer.command.text_keys):
-        for one in _read_layer(composer, path, lines):
-            choices[one.key] = (*choices.get(one.key, ()), *one.choices)
+        for override in _read_layer(composer, path, lines):
+            choices[override.key] = (*choices.get(override.key, ()), *override.choices)
     return [Override(key, lines) for key, lines in choices.items()]
 
 
 def _count(stack: Stack) -> int:
-    return math.prod(len(one.choices) for one in stack.values())
+    return math.prod(len(override.choices) for override in stack.values())
 
 
 def _check_count(jobs: int) -> None:
@@ -139,8 +143,10 @@ def _check_count(jobs: int) -> None:
 
 
 def _check_label_stays_true(name: str, arm: list[Override], command: list[Override]) -> None:
-    archs = {one.choices for one in (*arm, *command) if one.key == "arch"}
-    if len(archs) > 1 and all(any(one.key == "arch" for one in side) for side in (arm, command)):
+    archs = {override.choices for override in (*arm, *command) if override.key == "arch"}
+    if len(archs) > 1 and all(
+        any(override.key == "arch" for override in side) for side in (arm, command)
+    ):
         raise SatlabError(
             f"arch on the command line would put another architecture under the label {name}. "
             "Leave it out, or copy the sweep file and change its arms."
@@ -150,15 +156,17 @@ def _check_label_stays_true(name: str, arm: list[Override], command: list[Overri
 def _push(stack: Stack, layer: list[Override]) -> Stack:
     """The last override of a key wins, and a budget replaces one of any kind."""
     kept = {
-        k: one for k, one in stack.items() if not (_group(k) == "budget" and _sets_budget(layer))
+        k: override
+        for k, override in stack.items()
+        if not (_group(k) == "budget" and _sets_budget(layer))
     }
-    return kept | {one.key: one for one in layer}
+    return kept | {override.key: override for override in layer}
 
 
 def _combinations(
     composer: Composer, stack: Stack, written_for: dict[str, Override]
 ) -> Iterator[Combination]:
-    for lines in product(*(one.choices for one in stack.values())):
+    for lines in product(*(override.choices for override in stack.values())):
         job = {key: Override(key, (line,)) for key, line in zip(stack, lines, strict=True)}
         notes = []
         for key, meant in written_for.items():
@@ -169,7 +177,11 @@ def _combinations(
                     f"{key} was set for {meant.choices[0]}, and is not used with {chosen}."
                 )
                 del job[key]
-        swept = {key: _shown(one.value) for key, one in job.items() if len(stack[key].choices) > 1}
+        swept = {
+            key: _shown(override.value)
+            for key, override in job.items()
+            if len(stack[key].choices) > 1
+        }
         yield Combination(tuple(job.values()), swept, notes)
 
 

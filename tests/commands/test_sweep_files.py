@@ -64,7 +64,7 @@ def test_a_grid_sweeps_over_text_and_keeps_yamls_switches(satlab):
         "grid: {data.path: [1.10, 'b,c.txt'], mask_documents: [on, off], optim.lr: [1e-3]}\n"
     )
     configs = [job.plan.config for job in jobs_of("sweep=s.yaml").jobs]
-    assert [(Path(one.data.path).name, one.mask_documents) for one in configs] == [
+    assert [(Path(config.data.path).name, config.mask_documents) for config in configs] == [
         (name, masks) for name in ("1.10", "b,c.txt") for masks in (True, False)
     ]
     assert configs[0].label == "a,data.path=1.10,mask_documents=true"

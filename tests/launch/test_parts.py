@@ -14,7 +14,7 @@ from tests.test_parts import NEW, part
 RECIPE = "budget.steps=8 batch.tokens=144 batch.micro=3 mask_documents=true"
 CASES = {
     "hyper and experts": ["arch=hyper", "arch=moe optim=muon"],
-    "the others": [one for one in NEW if one not in ("arch=hyper", "arch=moe")],
+    "the others": [arm for arm in NEW if arm not in ("arch=hyper", "arch=moe")],
     "plug-ins": [
         " ".join([*part("Previous"), *part("OwnValues", how="scaled")]),
         " ".join(part("Routed", loss="by_token", declared="true")),
@@ -35,13 +35,13 @@ def test_one_process_ddp_and_fsdp_agree(case):
     legs = [(last, t[way]) for t in arms for way in ("ddp", "fsdp") for last in (4, None)]
     on_ranks(2, partial(train_legs, legs))
     for jobs in arms:
-        one, *spread = (job.folder().path for job in jobs.values())
-        assert len(trace_of(one)) == 8
+        single, *spread = (job.folder().path for job in jobs.values())
+        assert len(trace_of(single)) == 8
         for folder in spread:
             assert_similar_run(
-                folder, one, 5e-3 if jobs["one"].plan.config.optim.momentum else 1e-4
+                folder, single, 5e-3 if jobs["one"].plan.config.optim.momentum else 1e-4
             )
-            assert_close(*(dict(load_model(own).named_buffers()) for own in (folder, one)))
-            ours, theirs = (metrics_of(own)[-1] for own in (folder, one))
+            assert_close(*(dict(load_model(own).named_buffers()) for own in (folder, single)))
+            ours, theirs = (metrics_of(own)[-1] for own in (folder, single))
             for key in (key for key in theirs if key.startswith("parts")):
                 assert ours[key] == pytest.approx(theirs[key], abs=1e-4)

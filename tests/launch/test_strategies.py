@@ -50,13 +50,13 @@ EVERY_ARCH = [
 
 def train_three_ways(variants, ranks=2):
     """For each variant, the folders of one process, DDP and FSDP."""
-    one, ddp, fsdp = (
+    single, ddp, fsdp = (
         [job_of(RECIPE, own, f"trainer={way}", f"study={way}") for own in variants]
         for way in ("auto", "ddp", "fsdp")
     )
-    train_each(one, World())
+    train_each(single, World())
     on_ranks(ranks, partial(train_each, ddp + fsdp))
-    return [[job.folder().path for job in jobs] for jobs in zip(one, ddp, fsdp, strict=True)]
+    return [[job.folder().path for job in jobs] for jobs in zip(single, ddp, fsdp, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -79,18 +79,18 @@ def train_three_ways(variants, ranks=2):
     ],
 )
 def test_one_process_ddp_and_fsdp_agree(variants):
-    for variant, (one, *spread) in zip(variants, train_three_ways(variants), strict=True):
+    for variant, (single, *spread) in zip(variants, train_three_ways(variants), strict=True):
         tolerance = 5e-3 if "muon" in variant else 1e-4
-        assert min(record["grad_norm"] for record in metrics_of(one)) > 0.25  # always clipped
+        assert min(record["grad_norm"] for record in metrics_of(single)) > 0.25  # always clipped
         for folder, strategy in zip(spread, ("ddp", "fsdp"), strict=True):
             assert record_of(folder)["hardware"]["strategy"] == strategy
-            assert_similar_run(folder, one, tolerance)
-            ours, theirs = metrics_of(folder)[-1], metrics_of(one)[-1]
+            assert_similar_run(folder, single, tolerance)
+            ours, theirs = metrics_of(folder)[-1], metrics_of(single)[-1]
             gates = [key for key in theirs if key.startswith("gates/") and "shut" not in key]
             assert [ours[k] for k in gates] == pytest.approx([theirs[k] for k in gates], abs=1e-3)
             # The reloaded model has one matrix for embedding and head, and it is the same one.
             weights = load_model(folder).state_dict()
-            assert_close(weights, checkpoint_of(one)["model"], rtol=0, atol=10 * tolerance)
+            assert_close(weights, checkpoint_of(single)["model"], rtol=0, atol=10 * tolerance)
 
 
 @pytest.mark.slow
@@ -185,7 +185,7 @@ def check_shards(jobs, world):
     held, save, angles = [], TrainingModule.save, []
 
     def note_held(self, in_background):
-        state = [one for own in self.optimizer.state.values() for one in own.values()]
+        state = [tensor for own in self.optimizer.state.values() for tensor in own.values()]
         tensors = [*self.parameters(), *state]
         held.append(sum(local(tensor).untyped_storage().nbytes() for tensor in tensors))
         save(self, in_background)
@@ -202,7 +202,7 @@ def check_shards(jobs, world):
     assert held[1] / held[0] == pytest.approx(0.5, abs=0.01)
     exact = (511 * 10_000.0 ** (-torch.arange(0, 8, 2, dtype=torch.float64) / 8)).cos()
     assert_close(angles[0].double(), exact, rtol=0, atol=1e-6)
-    assert any(torch.equal(one, angles[0]) for one in angles[len(angles) // 2 :])
+    assert any(torch.equal(tensor, angles[0]) for tensor in angles[len(angles) // 2 :])
 
 
 def check_init(specs, world):
@@ -284,7 +284,7 @@ def test_a_run_moves_between_one_process_fsdp_and_ddp():
     assert samples_of(moved) == samples_of(unbroken)
     assert len(samples_of(moved)) == 20 * 8
     assert_similar_run(moved.folder().path, unbroken.folder().path)
-    assert [one["strategy"] for one in moved.record().resumed_on] == ["fsdp", "ddp"]
+    assert [machine["strategy"] for machine in moved.record().resumed_on] == ["fsdp", "ddp"]
     assert_same_run(sharded[1].folder().path, sharded[0].folder().path)
 
 

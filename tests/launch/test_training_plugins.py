@@ -38,8 +38,8 @@ def refuse_and_train(refused, legs, world):
 @pytest.mark.slow
 def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
     job = partial(job_of, RECIPE, *CASES[case])
-    one, moved = job("study=one"), job("study=moved")
-    train_legs([(None, one), (2, moved)], World())
+    single, moved = job("study=one"), job("study=moved")
+    train_legs([(None, single), (2, moved)], World())
     legs = [(5, job("study=moved trainer=fsdp")), (None, job("study=moved trainer=ddp"))]
     pairs = [
         [job(f"trainer={way} study={way}-{kind}") for kind in ("whole", "broken")]
@@ -51,9 +51,9 @@ def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
     on_ranks(2, partial(refuse_and_train, refused, legs))
 
     tolerance = 5e-3 if "Muon" in case else 1e-4
-    assert_similar_run(moved.folder().path, one.folder().path, tolerance)
+    assert_similar_run(moved.folder().path, single.folder().path, tolerance)
     for whole, broken in ([job.folder().path for job in pair] for pair in pairs):
-        assert_similar_run(whole, one.folder().path, tolerance)
+        assert_similar_run(whole, single.folder().path, tolerance)
         assert trace_of(broken) == trace_of(whole)
         assert_close(
             load_model(broken).state_dict(), load_model(whole).state_dict(), rtol=0, atol=0
@@ -68,10 +68,10 @@ def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
 @pytest.mark.slow
 def test_an_objective_ignores_the_rows_that_fill_up_three_ranks():
     job = partial(job_of, RECIPE, *MTP)
-    one, spread = job("study=one"), [job(f"study={w} trainer={w}") for w in ("ddp", "fsdp")]
-    train_run(one, World())
+    single, spread = job("study=one"), [job(f"study={w} trainer={w}") for w in ("ddp", "fsdp")]
+    train_run(single, World())
     on_ranks(3, partial(train_legs, [(None, own) for own in spread]))
     for own in spread:
-        assert_similar_run(own.folder().path, one.folder().path)
-        ours, theirs = (metrics_of(t.folder().path)[-1]["objective_loss"] for t in (own, one))
+        assert_similar_run(own.folder().path, single.folder().path)
+        ours, theirs = (metrics_of(t.folder().path)[-1]["objective_loss"] for t in (own, single))
         assert ours == pytest.approx(theirs, abs=1e-4)

@@ -107,7 +107,7 @@ def test_the_ladder_takes_any_architecture_and_costs_under_two_percent(satlab):
 def test_a_trunk_has_one_warm_up_whether_it_is_set_or_tuned(satlab):
     Path("b.yaml").write_text(SWEEP.replace("vanilla: []", "a: [], b: [schedule.warmup=0.5]"))
     plans = [job.plan for job in jobs_of("sweep=b.yaml", *COMMON).jobs]
-    assert [warmup_steps(one.config.schedule, one.steps) for one in plans] == [1, 1, 1, 2, 2, 2]
+    assert [warmup_steps(plan.config.schedule, plan.steps) for plan in plans] == [1, 1, 1, 2, 2, 2]
     tuned = SWEEP.replace("schedule.warmup=0.25, ", "").replace("16, ", "")
     Path("b.yaml").write_text(tuned + "tune: {schedule.warmup: [0.25, 0.5, 0.75], budget_share: 1}")
     assert satlab("train", "sweep=b.yaml", *COMMON).code == 0

@@ -80,7 +80,7 @@ def test_what_is_tuned_for_every_arm_is_no_confound_and_is_drawn(satlab):
     definition = record_of(next(Path("runs/tuned").glob("san-seed*")))["definition"]
     assert definition["optim"]["adam_lr"] == chosen[0]["optim.adam_lr"]
     assert definition["model"].get("init_std", 0.02) == chosen[1]["arch.init_std"]
-    assert all("edge" in one["detail"] for one in report["confounds"])
+    assert all("edge" in confound["detail"] for confound in report["confounds"])
     assert "optim.adam_lr" in Path("runs/tuned/report/rates.svg").read_text()
 
 
@@ -90,8 +90,10 @@ def assert_tuned():
     runs = list(map(record_of, Path("runs/tuned").glob("*-seed*")))
     assert [(run["seed"], run["step"]) for run in runs] == [(0, 6)] * 2
     for run in runs:
-        own = [one for one in trials if one["arm"].startswith(run["arm"]) and one["val_loss"]]
-        best = min(own, key=lambda one: one["val_loss"])
+        own = [
+            trial for trial in trials if trial["arm"].startswith(run["arm"]) and trial["val_loss"]
+        ]
+        best = min(own, key=lambda trial: trial["val_loss"])
         assert run["definition"] == best["definition"] | {"steps": 6}
 
 

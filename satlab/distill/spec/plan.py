@@ -62,7 +62,7 @@ class DistillPlan(BasePlan):
             "data": data_fingerprint,
             "steps": self.steps,
             "precision": config.trainer.precision,
-            "students": [one.model_dump(mode="json") for one in self.students],
+            "students": [shape.model_dump(mode="json") for shape in self.students],
         }
         if config.teacher and config.pairs:
             own_seed = {"seed"} if stage == "teacher" else set()
