@@ -9,6 +9,7 @@ probed three times as often, at a stride that three does not divide, so one prob
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -23,8 +24,9 @@ MAX_CHECKED_WINDOWS = 1024  # of one match
 CHUNK_WINDOWS = 2**18
 # Boilerplate is known by how often it stands in a sample of the training text.
 SAMPLE_SIZE, PIECE_SIZE = 2**22, 2**15
-MIN_REPEATS = 8
+MIN_REPEATS, MANY_REPEATS = 8, 64
 MAX_LONE_BOILERPLATE = 20  # in shortest stretches, where the held-out text has it only once
+MOST, NEARLY_ALL = 0.5, 0.9  # of a held-out document, or of them all
 
 # They are odd and fixed, so that the same text is found on every machine.
 FACTORS = np.frombuffer(hashlib.shake_128(b"stretches").digest(2**12), "<u8") | np.uint64(1)
@@ -40,6 +42,13 @@ class Match(NamedTuple):
     held_start: int  # where the held-out text has it
 
 
+class RepeatedWindows(NamedTuple):
+    """The hashes of the held-out windows that a sample of training text repeats."""
+
+    common: Hashes
+    widespread: Hashes  # These stand in very many documents, or in most of a small sample's.
+
+
 class HeldOutIndex:
     def __init__(
         self, documents: Sequence[Tokens], shortest: int, samples: Iterable[Sequence[Tokens]]
@@ -50,15 +59,17 @@ class HeldOutIndex:
         """
         self._held = np.concatenate(documents)
         self._shortest, self.window = shortest, 8 * (shortest // 32)
+        self._longest_lone = MAX_LONE_BOILERPLATE * shortest
         self._index_stride = 3 if self._held.itemsize == 1 else 1
         self._stride = (shortest - self.window + 1) // self._index_stride
         if math.gcd(self._stride, self._index_stride) > 1:
             self._stride -= 1
         self._is_common = np.zeros(max(0, len(self._held) - self.window + 1), bool)
         self._build()
-        common = np.concatenate([np.empty(0, np.uint64), *map(self._common_windows, samples)])
-        if len(common):
-            self._mark_boilerplate(np.unique(common), np.cumsum([0, *map(len, documents)]))
+        repeated = [self._repeated_windows(pieces) for pieces in samples]
+        if any(len(windows.common) for windows in repeated):
+            common, widespread = map(np.concatenate, zip(*repeated, strict=True))
+            self._mark_boilerplate(np.unique(common), widespread, documents)
             self._build()
 
     def find(self, text: Tokens) -> list[Match]:
@@ -144,32 +155,71 @@ class HeldOutIndex:
         checked = own[:: max(1, len(own) // MAX_CHECKED_WINDOWS)].tolist()
         return len({held[at : at + self.window].tobytes() for at in checked}) >= needed
 
-    def _common_windows(self, pieces: Sequence[Tokens]) -> Hashes:
-        """The hashes of the held-out windows that the pieces repeat many times."""
+    def _repeated_windows(self, pieces: Sequence[Tokens]) -> RepeatedWindows:
         shared = [np.empty(0, np.uint64)]
         for piece in pieces:
             spans = merge(match[:2] for match in self._matches(piece, 1, self.window))
             shared += [self._hash(piece[start:stop], 1) for start, stop in spans]
         hashes, counts = np.unique(np.concatenate(shared), return_counts=True)
         # The more pieces there are, the more copies of a passage they may hold by chance.
-        return hashes[counts >= max(MIN_REPEATS, math.sqrt(len(pieces)) / 2)]
+        is_common = counts >= max(MIN_REPEATS, math.sqrt(len(pieces)) / 2)
+        # A long piece counts as several documents.
+        documents = max(len(pieces), sum(map(len, pieces)) / self._longest_lone)
+        is_widespread = is_common & (counts >= min(MANY_REPEATS, MOST * documents))
+        return RepeatedWindows(hashes[is_common], hashes[is_widespread])
 
-    def _mark_boilerplate(self, common: Hashes, edges: NDArray[np.int64]) -> None:
-        """A whole document or a long passage is a leak however often training has it, unless the
-        held-out text repeats it too."""
+    def _mark_boilerplate(
+        self, common: Hashes, widespread: Hashes, documents: Sequence[Tokens]
+    ) -> None:
+        """Mark the common windows, but for those that are the held-out text's own content."""
+        lengths = np.array([len(document) for document in documents])
+        edges = np.cumsum([0, *lengths])
+
+        def by_window(by_document: NDArray[np.bool]) -> NDArray[np.bool]:
+            return np.repeat(by_document, lengths)[: len(self._is_common)]
+
+        is_original = by_window(_is_first_copy(documents))
         kinds = np.empty(len(self._is_common), np.int32)
         repeats = np.zeros(len(common), np.int64)
         for places, hashes in self._held_hashes(1):
             found = np.minimum(common.searchsorted(hashes), len(common) - 1)
             is_common = common[found] == hashes
             kinds[places], self._is_common[places] = found, is_common
-            repeats += np.bincount(found[is_common], minlength=len(common))
+            repeats += np.bincount(found[is_common & is_original[places]], minlength=len(common))
+
+        # Overlapping chunks repeat everything, in the held-out text as in training.
+        own_windows = np.count_nonzero(is_original & ~self._is_common)
+        if len(common) > max(self._longest_lone, NEARLY_ALL * (len(common) + own_windows)):
+            self._is_common[:] = False
+            return
         starts, stops = _runs(self._is_common).T
-        next_end = np.append(edges, np.iinfo(np.int64).max)[edges.searchsorted(starts) + 1]
-        has_document = next_end < stops + self.window
-        is_passage = has_document | (stops - starts > MAX_LONE_BOILERPLATE * self._shortest)
-        for start, stop in zip(starts[is_passage], stops[is_passage], strict=True):
-            self._is_common[start:stop] = repeats[kinds[start:stop]] > 1
+        shares = _shares_covered(starts, stops + self.window - 1, edges)
+        # A long passage, or nearly a whole document, is boilerplate only if other held-out text
+        # has it too. Most of a document is boilerplate only if it is widespread.
+        must_repeat = by_window(shares > NEARLY_ALL)
+        is_long = stops - starts > self._longest_lone
+        for start, stop in zip(starts[is_long], stops[is_long], strict=True):
+            must_repeat[start:stop] = True
+        self._is_common &= ~must_repeat | (repeats > 1)[kinds]
+        self._is_common &= by_window(shares <= MOST) | np.isin(common, widespread)[kinds]
+
+
+def _is_first_copy(documents: Sequence[Tokens]) -> NDArray[np.bool]:
+    firsts: dict[bytes, int] = {}
+    for number, document in enumerate(documents):
+        firsts.setdefault(hashlib.sha256(document.data).digest(), number)
+    return np.isin(np.arange(len(documents)), list(firsts.values()))
+
+
+def _shares_covered(
+    starts: NDArray[np.int64], stops: NDArray[np.int64], edges: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """The share of each document, from one edge to the next, that lies in any of the spans."""
+    covered = np.zeros(edges[-1], bool)
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        covered[start:stop] = True
+    counts = [np.count_nonzero(covered[start:stop]) for start, stop in pairwise(edges.tolist())]
+    return np.array(counts) / np.maximum(1, np.diff(edges))
 
 
 def some_of(pieces: Sequence[Piece], count: int) -> list[Piece]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from satlab.data import text_job, token_job, writer
+from satlab.data.excision import Excision
 from satlab.data.sources import text_formats
 from satlab.errors import SatlabError
 from tests.data.helpers import ids_of, prepared, prose, texts_of, write_jsonl
@@ -134,6 +135,37 @@ def test_a_templates_own_words_stay(prepare_files):
 
 def test_a_validation_document_is_no_boilerplate_however_often_it_is_copied(trained_on):
     assert trained_on([text + VAL for text in TEXTS], [VAL]) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("val", "quotes"),
+    [
+        (["Scene 1:" + VAL], 10),
+        (["Scene 1:" + VAL], 40),
+        ([VAL, VAL], 40),
+        (["Scene 1:" + VAL, "Scene 2:" + VAL], 10),
+        ([f"{LICENCE}:{VAL}"], 10),
+    ],
+    ids=["titled", "titled, in all", "twice", "twice titled", "most of it"],
+)
+def test_most_of_a_validation_document_is_no_boilerplate(val, quotes):
+    train = [text + VAL * (number < quotes) for number, text in enumerate(TEXTS)]
+    remains = Excision(val, [train]).cut([text.encode() for text in train])
+    assert remains == {number: [TEXTS[number]] for number in range(quotes)}
+
+
+@pytest.mark.parametrize(("stride", "val_stride"), [(200, 1000), (200, 200), (20, 500)])
+def test_overlapping_chunks_are_no_boilerplate(stride, val_stride):
+    whole = "".join(random.Random(0).choices("abcdefghij", k=14_000))
+    train = [whole[at : at + 2000] for at in range(0, 12_000, stride)]
+    val = [whole[at : at + 2000] for at in range(4000, 9001, val_stride)]
+    assert Excision(val, [train]).cut([whole.encode()]) == {0: [whole[:4000], whole[11_000:]]}
+
+
+def test_each_of_many_templates_stays_where_very_many_documents_have_it():
+    templates = [text.title() for text in prose(5, words=80, seed=3)]
+    rows = [templates[number % 5] + text for number, text in enumerate(prose(400, words=15))]
+    assert Excision(rows[:7], [rows[7:]]).cut([row.encode() for row in rows[7:]]) == {}
 
 
 def test_the_test_split_is_cut_out_of_training_and_validation(prepare_files):
