@@ -210,6 +210,8 @@ BAD_FILES = {
     "is a litdata chunk": lambda: litdata("data/a", IDS, kind="tensor"),
     "LITPKDS header that satlab cannot read": lambda: after_header(b"LITPKDS" + bytes(17)),
     "does not know .*TOKS": lambda: after_header(b"TOKS\1\0\0\0"),
+    "does not know .*tokens": lambda: after_header(b"tokens\1\0"),
+    "does not know .*Data": lambda: after_header(b"Data\2\0\0\0"),
     "does not know .*xd9": lambda: after_header(struct.pack("<256i", 20240601, *[0] * 255)),
     "begins with a header": lambda: after_header(struct.pack("<2Q", 1, len(IDS))),
     "fairseq's old format": lambda: write("data/a", IDS) or Path("data/a.idx").write_text("TNTIDX"),

@@ -24,6 +24,9 @@ MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # The mark, a version, the code of the type as in Megatron, and the number of tokens.
 PACKED, PACKED_HEADER = b"LITPKDS", struct.Struct("<7sQBQ")
 HEADER_SIZES = (*range(4, 68, 4), 128, 256, 512, 1024, 4096)  # that an unknown header may have
+# A word of six letters, or of four before a version. Either spans three ids, of which about one in
+# a hundred looks like two such letters.
+HEADER_NAME = rb"[A-Z]{6}|[A-Za-z][a-z]{5}|([A-Z]{4}|[A-Za-z][a-z]{3})[\x01-\x09]\0"
 SAVE_AS_NUMPY = "Save the ids alone with numpy.save."
 # Each pattern spans two ids or more, so that real ids hardly ever begin like it.
 OTHER_KINDS = {
@@ -77,9 +80,9 @@ def _check_kind(path: Path, start: bytes) -> None:
 
 
 def _has_header(start: bytes, size: int, dtype: np.dtype[Any]) -> bool:
-    """Headers begin with a name in capitals or with a date, or they count what follows them."""
+    """Headers begin with a name or with a date, or they count what follows them."""
     fields = np.frombuffer(start, "<u4", min(16, len(start) // 4)).tolist()
-    if re.match(rb"[A-Z]{6}|[A-Z]{4}[\x01-\x09]\0", start):
+    if re.match(HEADER_NAME, start):
         return True
     if len(fields) == 16 and 20200101 <= fields[0] <= 20391231 and not any(fields[12:]):
         return True
