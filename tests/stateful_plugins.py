@@ -300,3 +300,18 @@ class DriftingScheduleFree(ScheduleFree):
         super().eval()
         for state in self.state.values():
             state["z"] = 1.001 * state["z"]
+
+
+CALLS = defaultdict(int)
+
+
+def counting_schedule(step, steps, how):
+    CALLS["count"] += 1
+    CALLS["latest"] = max(step, CALLS["latest"])
+    ways = {
+        "calls": 1 / CALLS["count"],
+        "calls_and_draws": draw() / CALLS["count"],
+        "half_way": float(CALLS["count"] < steps / 2),
+        "latest": 1 / CALLS["latest"],
+    }
+    return ways[how]

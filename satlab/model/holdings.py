@@ -2,22 +2,27 @@
 
 A holder is an object with attributes: a module, a parameter, or a helper that a part keeps. Its
 path is the same in every model that is built from the same spec. Whatever a plug-in's class or its
-functions reach is shared by all models of a process, and has a path that begins with `SHARED`.
+functions reach, in any of its local modules, is shared by all models of a process, and has a path
+that begins with `SHARED`.
 """
 
 import copy
+import dis
 import inspect
 import random
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from types import CellType, CodeType, FunctionType, SimpleNamespace
+from functools import cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from satlab.spec.plugins import IMPORTER
 
 SHARED = "<shared>"
 CONTAINERS = (list, tuple, set, frozenset, deque, dict)
@@ -25,6 +30,8 @@ CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 MACHINERY = {*sys.stdlib_module_names, "numpy", "triton", "lightning", "satlab"}
 TORCH_MACHINERY = ("torch.distributed", "torch._")
 MODULE_MACHINERY = {*vars(nn.Module()), "_pending_reports", "pending_reports"}
+# Python and torch.compile put these among a file's global variables.
+FILE_MACHINERY = re.compile(r"__.*|.*_\d+_c\d+")
 
 
 def find_holders(root: nn.Module) -> tuple[dict[str, Any], list[Any]]:
@@ -40,7 +47,7 @@ def find_holders(root: nn.Module) -> tuple[dict[str, Any], list[Any]]:
         for kind in type(plugin).__mro__
         if not _is_library(kind.__module__) and not kind.__module__.startswith("torch.")
     }
-    sources = {kind.__module__ for kind in classes}
+    sources = {kind.__module__ for kind in classes} | IMPORTER.files.keys()
     reached: dict[int, Any] = {id(module): module for module in root.modules()}
 
     def visit(path: str, value: Any) -> None:
@@ -53,13 +60,20 @@ def find_holders(root: nn.Module) -> tuple[dict[str, Any], list[Any]]:
         elif isinstance(value, FunctionType | type):
             if _source_of(value) in sources:
                 enter(path if path.startswith(SHARED) else f"{SHARED}.{path}", value)
+        elif isinstance(value, ModuleType):
+            if any(f"{source}.".startswith(f"{value.__name__}.") for source in sources):
+                enter(f"{SHARED}.{value.__name__}", value)
         elif _has_own_attributes(value):
             enter(path, value)
+        for number, inner in enumerate(wrapped_by(value)):
+            visit(f"{path}[{number}]", inner)
 
     def enter(path: str, holder: Any) -> None:
         holders[path] = holder
         for name, value in attributes(holder).items():
             visit(joined(path, name), value)
+        for module in _imported_by(holder):
+            visit(path, module)
 
     for kind in classes:
         visit(f"{SHARED}.{kind.__qualname__}", kind)
@@ -88,6 +102,12 @@ def attributes(holder: Any) -> dict[str, Any]:
             for name, value in vars(holder).items()
             if not name.startswith("__") or isinstance(value, FunctionType)
         }
+    if isinstance(holder, ModuleType):
+        return {
+            name: value
+            for name, value in vars(holder).items()
+            if not FILE_MACHINERY.fullmatch(name) and not isinstance(value, ModuleType)
+        }
     if isinstance(holder, nn.Module):
         plain = {key: value for key, value in vars(holder).items() if key not in MODULE_MACHINERY}
         return plain | holder._buffers | holder._modules | holder._parameters
@@ -105,6 +125,20 @@ def set_attribute(holder: Any, name: str, value: Any) -> None:
         setattr(holder, name, value)
     else:
         object.__setattr__(holder, name, value)  # which a frozen dataclass allows too
+
+
+def wrapped_by(value: Any) -> list[Any]:
+    """What a partial function, a bound method, a property or a decorator passes its calls to."""
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        # `random.uniform` is a method too, of a generator that satlab seeds itself.
+        return [value.__func__, value.__self__] if _has_own_attributes(value.__self__) else []
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        return [value.__wrapped__]
+    return []
 
 
 def generator_state(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
@@ -175,16 +209,44 @@ def _refill(container: Any, before: Any) -> None:
 
 def _variables(function: FunctionType) -> dict[str, Any]:
     """What a function keeps between calls: its globals, its closure and its defaults."""
-    codes = [function.__code__]
-    names: list[str] = []
-    for code in codes:
-        names += code.co_names
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    names = [name for code in _with_nested(function.__code__) for name in code.co_names]
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for name, cell in _cells(function).items():
         with suppress(ValueError):  # The cell is empty.
             found[name] = cell.cell_contents
     return found | {"defaults": function.__defaults__}
+
+
+def _with_nested(outer: CodeType) -> list[CodeType]:
+    codes = [outer]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return codes
+
+
+def _imported_by(holder: Any) -> list[ModuleType]:
+    """The modules that a file has imported, or the local ones that a function's body imports."""
+    if isinstance(holder, ModuleType):
+        return [value for value in vars(holder).values() if isinstance(value, ModuleType)]
+    if not isinstance(holder, FunctionType):
+        return []
+    names = _names_in_imports(holder.__code__)
+    return [
+        sys.modules[source]
+        for source in IMPORTER.files
+        if source in sys.modules and source.rpartition(".")[2] in names
+    ]
+
+
+@cache
+def _names_in_imports(outer: CodeType) -> set[str]:
+    return {
+        name
+        for code in _with_nested(outer)
+        for instruction in dis.get_instructions(code)
+        if instruction.opname in ("IMPORT_NAME", "IMPORT_FROM")
+        for name in instruction.argval.split(".")
+    }
 
 
 def _cells(function: FunctionType) -> dict[str, CellType]:

@@ -4,12 +4,15 @@ A `state_dict` has only parameters and persistent buffers. A part may also learn
 buffer, in a number, a list or a generator of its own, and is another model without them.
 """
 
+import inspect
 import io
 import itertools
 import random
 import sys
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,6 +26,7 @@ from satlab.model.holdings import (
     generator_state,
     numpy_kind,
     set_attribute,
+    wrapped_by,
 )
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
@@ -157,13 +161,23 @@ class _Writer:
             return self.describe_container(value)
         if isinstance(value, Tensor):  # Its values are elsewhere. Its version counts changes.
             return "opaque", [name, id(value), value._version]
-        if isinstance(value, itertools.count):
-            return "opaque", repr(value)
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            return "opaque", next(
-                CHANGE_COUNT
-            )  # Nothing shows whether it has moved, so it may have.
+            return "opaque", self.place_of(value)
+        if inner := wrapped_by(value):  # A pass may make the same function anew.
+            return "opaque", [self.write(item) for item in inner]
         return "opaque", [name, id(value) if hasattr(value, "__dict__") else repr(value)]
+
+    def place_of(self, iterator: Iterator[Any]) -> Stored:
+        """A value that changes whenever the iterator moves."""
+        if isinstance(iterator, itertools.count):
+            return repr(iterator)
+        if inspect.isgenerator(iterator) and not iterator.gi_suspended:
+            return inspect.getgeneratorstate(iterator)
+        if type(iterator).__module__ in ("builtins", "itertools"):
+            # What pickle would save of it includes its place. Python 3.12 deprecates some of that.
+            with suppress(TypeError), warnings.catch_warnings(action="ignore"):
+                return self.write(iterator.__reduce__())
+        return next(CHANGE_COUNT)  # Nothing shows whether it has moved, so it may have.
 
     def describe_container(self, value: Any) -> tuple[str, Any]:
         """The content begins with what the container's constructor needs."""

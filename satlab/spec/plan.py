@@ -20,12 +20,11 @@ from satlab.spec.model import BUILT_IN, PART_OPTIONS, ModelSpec, PluginSpec
 from satlab.spec.own_values import with_own_values
 from satlab.spec.placement import placement_note
 from satlab.spec.plugin_code import check_compatible
-from satlab.spec.schedules import schedule_function
+from satlab.spec.schedules import check_custom_schedule
 from satlab.spec.shape import Shape, mixer_options, part_options
 from satlab.spec.training_plugins import training_plugins
 
 HASH_LENGTH = 10
-SCHEDULE_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -179,10 +178,8 @@ def make_plan(config: RunConfig, reference_arch: Arch, trains: bool = True) -> R
     check_compatible([*matched.model.plugins, *plugins.values()])
     counts = count(matched.model, config.seq_len, objective=plugins.get("objective"))
     steps = steps_in_budget(config, counts)
-    if plugin := plugins.get("schedule"):  # so that a fault at its end shows before the run starts
-        factor = schedule_function(config.schedule, plugin)
-        for step in (*range(1, steps, max(1, steps // SCHEDULE_SAMPLES)), steps):
-            factor(step, steps)
+    if plugin := plugins.get("schedule"):
+        check_custom_schedule(plugin, steps)
     tokens, facts = steps * config.batch.tokens, config.facts
     if facts.count and not facts.per_tokens:  # stored, so that an extension keeps the rate
         facts = facts.model_copy(update={"per_tokens": tokens})

@@ -1,6 +1,8 @@
 """The learning rate, as a pure function of the step."""
 
 import math
+import random
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import assert_never
@@ -9,6 +11,9 @@ from satlab.errors import SatlabError
 from satlab.spec.config import Schedule
 from satlab.spec.model import PluginSpec
 from satlab.spec.plugins import blamed_on, load_target
+
+TRIED_STEPS = 1000
+MAX_REHEARSED_STEPS = 10**5
 
 
 def schedule_function(schedule: Schedule, plugin: PluginSpec | None) -> Callable[[int, int], float]:
@@ -43,6 +48,44 @@ def _custom_factor(plugin: PluginSpec, step: int, steps: int) -> float:
             "share of optim.lr, which is 0 or more."
         )
     return factor
+
+
+def check_custom_schedule(plugin: PluginSpec, steps: int) -> None:
+    """Find a fault at any stage before the run starts, and refuse a schedule that keeps state.
+
+    Its rates would depend on the jobs that came before in the process, and on any resuming.
+    """
+    _custom_factor(plugin, 1, steps)  # It may import a library that it draws from.
+    rewinds = _generator_rewinds()
+
+    def factor_at(step: int) -> float:
+        for rewind in rewinds:
+            rewind()
+        return _custom_factor(plugin, step, steps)
+
+    tried = [*range(1, steps, max(1, steps // TRIED_STEPS)), steps]
+    factors = {step: factor_at(step) for step in tried}
+    # A count of calls may show only once it has gone as far as a run would take it.
+    for step in range(1, min(steps, MAX_REHEARSED_STEPS) + 1):
+        _custom_factor(plugin, step, steps)
+    for step in reversed(tried):
+        for again in (factor_at(step), factor_at(step)):
+            if again != factors[step]:
+                raise SatlabError(
+                    f"{plugin.class_name} gives {factors[step]} at step {step} of {steps}, and "
+                    f"then {again} at the same step. A schedule may keep nothing between calls. "
+                    "Compute it from the step, and draw only from the global generators."
+                )
+
+
+def _generator_rewinds() -> list[Callable[[], object]]:
+    """Each sets a global generator back to its present state. Training seeds these every step."""
+    rewinds: list[Callable[[], object]] = [partial(random.setstate, random.getstate())]
+    if numpy := sys.modules.get("numpy"):
+        rewinds.append(partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
+    if torch := sys.modules.get("torch"):
+        rewinds.append(partial(torch.set_rng_state, torch.get_rng_state()))
+    return rewinds
 
 
 def warmup_steps(schedule: Schedule, steps: int) -> int:

@@ -12,9 +12,15 @@ from torch.testing import assert_close
 
 from satlab.data.batches import TrainingBatches
 from satlab.data.prepare import prepare
+from satlab.errors import SatlabError
 from satlab.evaluation import load_model
 from satlab.model import Transformer
 from satlab.model.draws import global_seed
+from satlab.runtime.world import World
+from satlab.spec import schedules
+from satlab.spec.plugin_code import locate
+from satlab.spec.plugins import load_target
+from satlab.training.plugin_state import PluginState
 from tests import stateful_plugins
 from tests.helpers import (
     SMALL,
@@ -157,6 +163,99 @@ REFUSALS = {
 def test_state_that_cannot_be_saved_is_refused(satlab, how):
     result = satlab("train", *SMALL, *residual("Learning", how=how), UNCHECKED)
     assert (result.code, REFUSALS[how] in result.err) == (2, True), result
+
+
+HELPER = """
+import functools, torch
+COUNTS, TABLE, total = {"steps": 0}, {}, 0
+def bump(): COUNTS["steps"] += 1
+def look_up(key): return TABLE.setdefault(key, torch.ones(key))
+@functools.cache
+def cached(key): return torch.ones(key)
+@torch.no_grad()
+def decorated(): bump()
+class Counter:
+    steps = 0
+    def bump(self): self.steps += 1
+method = Counter().bump
+"""
+PART = """
+import functools, itertools, torch
+from random import uniform
+from satlab.model import Residual
+{imports}
+class Part(Residual):
+    def __init__(self, spec, index):
+        super().__init__(spec, index)
+        self.steps = 0
+        {built}
+    def forward(self, x, branch):
+        return x + branch
+    def use_tallies(self, totals):
+        self.steps += 1
+        {stepped}
+"""
+
+
+@pytest.fixture
+def learnt_in_steps(tmp_path):
+    """What a checkpoint would hold of a part whose file lies beside a helper module."""
+    spec = plan_of(*SMALL).model
+
+    def call(stepped="", imports="", built=""):
+        (tmp_path / "ramp.py").write_text(HELPER)
+        (tmp_path / "part.py").write_text(
+            PART.format(imports=imports, built=built, stepped=stepped)
+        )
+        part = load_target(locate("own", f"{tmp_path}/part.py:Part", {}))(spec, 0)
+        part.initialises_itself = True
+        state = PluginState(part, "model", World())
+        for _ in range(3):
+            part.use_tallies({})
+            learnt = state.learnt()
+        return learnt
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        ("bump()", "from ramp import bump"),
+        ("ramp.COUNTS['steps'] += 1", "import ramp"),
+        ("other.total += 1", "import ramp as other"),
+        ("from ramp import bump; bump()",),
+        ("decorated()", "from ramp import decorated"),
+        ("method()", "from ramp import method"),
+        ("self.bump()", "from ramp import bump", "self.bump = functools.partial(bump)"),
+        ("next(self.it)", "", "self.it = iter(range(9))"),
+        ("next(self.it)", "", "self.it = itertools.cycle('abc')"),
+        ("next(self.it)", "", "self.it = (n for n in range(9))"),
+        ("self.act = functools.partial(torch.mul, other=self.steps)",),
+    ],
+    ids=" | ".join,
+)
+def test_state_in_a_helper_module_an_iterator_or_a_function_is_refused(learnt_in_steps, code):
+    with pytest.raises(SatlabError, match="changes in training"):
+        learnt_in_steps(*code)
+
+
+def test_memo_tables_idle_iterators_and_functions_made_anew_are_no_state(learnt_in_steps):
+    idle = "self.idle = self.parameters(), zip('ab', range(2)), itertools.chain(self.buffers())"
+    stepped = [
+        "ramp.look_up(self.steps), ramp.cached(self.steps), uniform(0, 1)",
+        "self.act, self.method = functools.partial(torch.mul, other=1.0), self.forward",
+    ]
+    assert learnt_in_steps("; ".join(stepped), "import ramp", idle) == {("", "steps"): 3}
+
+
+@pytest.mark.parametrize("how", ["calls", "calls_and_draws", "half_way", "latest"])
+def test_a_schedule_that_keeps_state_is_refused(monkeypatch, how):
+    monkeypatch.setattr(schedules, "TRIED_STEPS", 10)
+    options = custom("schedule", "counting_schedule", OWN, how=how)
+    load_target(locate("own", f"{OWN}:counting_schedule", {})).__globals__["CALLS"].clear()
+    with pytest.raises(SatlabError, match="may keep nothing between calls"):
+        plan_of(*SMALL, *options, "budget.steps=100")
 
 
 @pytest.mark.slow
