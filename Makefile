@@ -7,7 +7,7 @@ INSTALLED := .venv/installed
 WITH_KERNELS := .venv/installed-kernels
 PEERS := .venv-peers
 
-.PHONY: install demo docs lint test test-slow test-lowest test-newest bench gpu-check gpu-rehearsal
+.PHONY: install demo docs lint test test-slow test-processes test-lowest test-newest bench gpu-check gpu-rehearsal
 
 install: $(INSTALLED)
 	@true
@@ -40,7 +40,11 @@ test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(PARALLEL) --dist=loadfile
+
+# One short case of several ranks, and one of a kill.
+test-processes: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m ci
 
 # Each takes a new environment of several GB.
 test-lowest:

@@ -122,6 +122,7 @@ def test_shipped_sweeps_run_and_compare_when_shrunk(satlab, sweep):
         "size=tiny data=stdlib tokenizer.vocab_size=512 seq_len=128 batch.tokens=128 budget.steps=2"
     )
     options = [*shrink.split(), "data.val_tokens=256", "seed=0", "optim.lr=0.001", "logger=none"]
+    options.append("audit=false")  # The audit's own tests cover every part.
     if sweep == "ladder":  # which has only its baseline otherwise
         options.append("arch=satformer")
     if sweep == "small_transfer":  # whose base width holds no whole number of tiny's heads

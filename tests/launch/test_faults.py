@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from satlab.errors import SatlabError
+from satlab.launch.language_model import LanguageModelSetup
 from satlab.launch.run import train_run
 from satlab.runtime import meeting
 from satlab.runtime.checkpoints import load_latest
@@ -52,11 +53,15 @@ def train_alone(job, folder):
 
 
 @pytest.mark.slow
-def test_twenty_kills_leave_no_trace(satlab):
+@pytest.mark.parametrize(
+    ("kills", "steps", "least_during_saves"),
+    [pytest.param(2, 90, 0, marks=pytest.mark.ci), (20, 150, 3)],
+)
+def test_kills_leave_no_trace(satlab, kills, steps, least_during_saves):
     # Forked from a server that has done the imports, or starting would take most of the time.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["satlab.launch.language_model", __name__])
-    options = "arch=satformer optim=muon budget.steps=150 checkpoint.every_steps=2 log_every=3"
+    processes.set_forkserver_preload([LanguageModelSetup.__module__, __name__])
+    options = f"arch=satformer optim=muon budget.steps={steps} checkpoint.every_steps=2 log_every=3"
     unbroken, job = (job_of(options, "val_every=30", f"study={s}") for s in ("whole", "default"))
     folder, moments, during_saves = job.folder(), random.Random(0), 0
 
@@ -68,7 +73,7 @@ def test_twenty_kills_leave_no_trace(satlab):
     def drafts():
         return set(folder.checkpoints.glob("*.partial"))
 
-    for kill in range(20):
+    for kill in range(kills):
         left, saved = drafts(), job.record().checkpoint_step if kill else 0
         process = start(job)
         if kill % 4 == 3:  # as it starts
@@ -82,12 +87,12 @@ def test_twenty_kills_leave_no_trace(satlab):
         process.join()
         assert process.exitcode == -signal.SIGKILL
         during_saves += bool(drafts() - left)
-    assert during_saves >= 3
+    assert during_saves >= least_during_saves
     assert " dead " in satlab("status").out
     for own in (job, unbroken):
         start(own).join()
     assert_same_run(folder.path, unbroken.folder().path)
-    assert [record["step"] for record in metrics_of(folder.path)] == [1, *range(3, 151, 3)]
+    assert [record["step"] for record in metrics_of(folder.path)] == [1, *range(3, steps + 1, 3)]
     assert not drafts()
 
 

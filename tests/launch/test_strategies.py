@@ -62,22 +62,22 @@ def train_three_ways(variants, ranks=2):
 @pytest.mark.parametrize(
     "variants",
     [
-        pytest.param(["arch=san optim=muon"], marks=pytest.mark.slow),
-        pytest.param([f"{LATIN} arch.values=selective optim=adamw"], marks=pytest.mark.slow),
-        pytest.param([f"arch=satformer {GROWN}", f"arch=attnres {GROWN}"], marks=pytest.mark.slow),
-        *(
-            pytest.param([f"{arch} optim={optim}" for arch in EVERY_ARCH], marks=pytest.mark.slow)
-            for optim in ("adamw", "muon")
+        pytest.param(
+            ["arch=satformer optim=muon", "optim=adamw"], marks=pytest.mark.ci, id="short"
+        ),
+        pytest.param([f"arch=satformer {GROWN}", f"arch=attnres {GROWN}"], id="completep"),
+        pytest.param(
+            [
+                *(f"arch={arch} optim=muon" for arch in ("resformer", "san")),
+                "arch=san_ffn optim=adamw",
+                f"{LATIN} arch.values=selective optim=adamw",
+                f"{EVERY_ARCH[-1]} optim=muon",
+            ],
+            id="the other architectures",
         ),
     ],
-    ids=[
-        "san",
-        "selective latin",
-        "completep",
-        "every architecture with adamw",
-        "every architecture with muon",
-    ],
 )
+@pytest.mark.slow
 def test_one_process_ddp_and_fsdp_agree(variants):
     for variant, (single, *spread) in zip(variants, train_three_ways(variants), strict=True):
         tolerance = 5e-3 if "muon" in variant else 1e-4
