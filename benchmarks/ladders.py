@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from tabulate import tabulate
 
-from satlab.study.ladders.forecast import make_forecasts
-from satlab.study.ladders.ladder import Ladder, Pair, Rung, Scale
-from satlab.study.ladders.trends import find_trends
+from satlab.study.forecast import make_forecasts
+from satlab.study.laws import Ladder, LadderPair, Rung
+from satlab.study.results import Scale
+from satlab.study.scaling import find_trends
 
 NOISE = 0.004
 Truth = Callable[[float, float], float]  # of parameters and tokens
@@ -68,7 +69,7 @@ DESIGNS = (
 )
 
 
-def simulate(base: Truth, arm: Truth, design: Design, draws: np.random.Generator) -> Pair:
+def simulate(base: Truth, arm: Truth, design: Design, draws: np.random.Generator) -> LadderPair:
     """A seed's luck is partly shared by its sizes, and partly by the two arms."""
     shared = draws.normal(0, NOISE, design.seeds)
     sides = []
@@ -79,7 +80,7 @@ def simulate(base: Truth, arm: Truth, design: Design, draws: np.random.Generator
                 losses = truth(n, ratio * n) + own + draws.normal(0, NOISE, design.seeds)
                 rungs.append(Rung(Scale(6 * ratio * n * n, n, ratio * n), dict(enumerate(losses))))
         sides.append(Ladder.of(name, rungs))
-    return Pair(*sides)
+    return LadderPair(*sides)
 
 
 def false_trends(design: Design, gap: float, studies: int) -> float:
@@ -88,7 +89,7 @@ def false_trends(design: Design, gap: float, studies: int) -> float:
         simulate(chinchilla, lambda n, d: chinchilla(n, d) + gap, design, draws)
         for _ in range(studies)
     )
-    return float(np.mean([find_trends([one])[0].direction != "unresolved" for one in pairs]))
+    return float(np.mean([find_trends([pair])[0].direction != "unresolved" for pair in pairs]))
 
 
 def coverage(truth: Truth, design: Design, studies: int) -> dict[str, float]:

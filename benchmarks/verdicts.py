@@ -12,8 +12,7 @@ import numpy as np
 from scipy import stats
 from tabulate import tabulate
 
-from satlab.study.sequential import MIN_SEEDS, level_of_each_look
-from satlab.study.statistics import ALPHA
+from satlab.study.statistics import MIN_SEEDS, planned_level
 
 MAX_SEEDS = 12
 Noise = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]  # of mean 0 and variance 1
@@ -70,7 +69,7 @@ def simulate(case: Case, studies: int, seed: int = 0) -> Outcomes:
     spreads = np.array([SPREAD, *(case.spreads or [SPREAD] * arms)])[:, None]
     noise = NOISES[case.noise](draws, (studies, arms + 1, MAX_SEEDS)) * spreads
     differences = noise[:, 1:] - noise[:, :1] + np.array(case.effects)[:, None]
-    level = level_of_each_look(MIN_SEEDS, MAX_SEEDS, ALPHA / arms)
+    level = planned_level(MIN_SEEDS, MAX_SEEDS, arms)
     seeds, low, high = (np.zeros((studies, arms)) for _ in range(3))
     is_open = np.ones((studies, arms), bool)
     for n in range(MIN_SEEDS, MAX_SEEDS + 1):

@@ -21,11 +21,12 @@ from satlab.runs.folder import RunFolder
 from satlab.runs.job import Job
 from satlab.runs.study import list_runs, study_path
 from satlab.spec.checks import field_faults
-from satlab.study.arms import unique_labels
+from satlab.study.baselines import choose_baselines
 from satlab.study.compare import CompareOptions, compare_study
-from satlab.study.contrast import Contrast
-from satlab.study.metric import Metric
-from satlab.study.outside.results import by_arm, check_columns, contrasts_of, pairs_against
+from satlab.study.from_runs import unique_labels
+from satlab.study.from_table import from_frame
+from satlab.study.results import Metric
+from satlab.study.verdicts import Verdict, reach_verdicts
 from satlab.sweep.arguments import add_train_flags
 from satlab.sweep.targets import scale_at_size
 from satlab.sweep.train import train as train_runs
@@ -71,7 +72,7 @@ def train(overrides: Sequence[str] | str = ()) -> pd.DataFrame:
         raise SatlabError(message) from getattr(faults.records[0], "error", None)
     if exit_status and not any(record and record.status == "diverged" for record in records):
         raise SatlabError("Not every run was trained. The log of `satlab` says why.")
-    return _results([job.folder() for job, one in zip(jobs, records, strict=True) if one])
+    return _results([job.folder() for job, record in zip(jobs, records, strict=True) if record])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -142,10 +143,7 @@ def compare(
         "tests": [tests] if isinstance(tests, str) else tests,
     }
     given = {key: value for key, value in keys.items() if value is not None}
-    try:
-        options = CompareOptions.model_validate(given)
-    except ValidationError as error:
-        raise SatlabError(*field_faults(error)) from None
+    options = _options(given)
     if "tests" in given:
         given["tests"] = ",".join(options.tests)
     if "metric" in given:
@@ -162,6 +160,13 @@ def compare(
     )
 
 
+def _options(keys: dict[str, Any]) -> CompareOptions:
+    try:
+        return CompareOptions.model_validate(keys)
+    except ValidationError as error:
+        raise SatlabError(*field_faults(error)) from None
+
+
 def verdicts(
     frame: pd.DataFrame,
     baseline: str = "vanilla",
@@ -173,32 +178,20 @@ def verdicts(
 
     Give `max_seeds` if seeds are added until there is a verdict, up to that many.
     """
-    try:
-        given = {"metric": [metric], "margin": margin, "seeds.max": max_seeds}
-        CompareOptions.model_validate(given)
-    except ValidationError as error:
-        raise SatlabError(*field_faults(error)) from None
-    check_columns(list(frame.columns), [metric], "The frame")
-    if frame["arm"].hasnans or frame["seed"].hasnans:
-        raise SatlabError("The frame has a row without an arm or a seed.")
-    try:
-        values = frame[metric].to_numpy(float, na_value=math.nan).tolist()
-    except (TypeError, ValueError) as error:
-        raise SatlabError(f"The frame's {metric} is not all numbers: {error}.") from None
-    runs = zip(map(str, frame["arm"]), frame["seed"], values, strict=True)
-    own, arms = Metric(metric), by_arm(runs, "The frame")
-    pairs = pairs_against(arms, str(baseline))
-    (found,) = contrasts_of({own: arms}, pairs, {own: margin}, max_seeds)
-    return pd.DataFrame(map(_verdict_row, found), columns=VERDICT_COLUMNS)
+    _options({"metric": [metric], "margin": margin, "seeds.max": max_seeds})
+    table = from_frame(frame, metric, max_seeds)
+    pairing = choose_baselines(table, str(baseline))
+    (comparison,) = reach_verdicts(table, pairing, [Metric(metric)], margin=margin)
+    return pd.DataFrame(map(_verdict_row, comparison.verdicts), columns=VERDICT_COLUMNS)
 
 
-def _verdict_row(contrast: Contrast) -> tuple[Any, ...]:
-    paired = contrast.judgement.paired if contrast.judgement else None
-    low, high = contrast.interval or (math.nan, math.nan)
-    verdict = contrast.outcome if contrast.interval else "unresolved"
-    mean, seeds = (paired.mean, len(paired.by_seed)) if paired else (math.nan, 0)
-    notes = [*([] if contrast.interval else [contrast.outcome]), *contrast.caveats]
-    return contrast.arm, mean, low, high, verdict, seeds, ", ".join(notes)
+def _verdict_row(verdict: Verdict) -> tuple[Any, ...]:
+    mean = verdict.paired.mean if verdict.paired else math.nan
+    low, high = verdict.interval or (math.nan, math.nan)
+    outcome, notes = verdict.outcome, verdict.caveats
+    if not verdict.interval:
+        outcome, notes = "unresolved", [outcome, *notes]
+    return verdict.arm.label, mean, low, high, outcome, len(verdict.paired_seeds), ", ".join(notes)
 
 
 def results(study: str = "default", runs_dir: str | Path = "runs") -> pd.DataFrame:

@@ -15,7 +15,7 @@ USUAL_FONT = "DejaVu Sans"
 
 
 def render_figure(figure: Figure, form: str, dpi: int) -> bytes:
-    """A character that no installed font has is written as its code, like a control character."""
+    """Returns the figure's file. A character that no installed font has is shown as its code."""
     for axes in figure.axes:
         for axis in (axes.xaxis, axes.yaxis):
             labels = [label.get_text() for label in axis.get_ticklabels()]
@@ -36,7 +36,7 @@ def _legibly(formatter: Callable[..., str]) -> Callable[..., str]:
 
 
 def _legible(text: str) -> str:
-    return "".join(one if _font_of(one) else ascii(one)[1:-1] for one in text)
+    return "".join(char if _font_of(char) else ascii(char)[1:-1] for char in text)
 
 
 def _unusual(text: str) -> bool:

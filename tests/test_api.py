@@ -41,7 +41,7 @@ def test_a_study_from_python(satlab, capsys, caplog):
     assert str(report) in satlab("compare", "study=s", "margin=0.5").out
 
     curve = package.curves("s").query("arm == 'vanilla' and seed == 1")
-    assert list(curve.train_loss) == [one["train_loss"] for one in metrics_of(runs.folder[3])]
+    assert list(curve.train_loss) == [line["train_loss"] for line in metrics_of(runs.folder[3])]
     assert list(curve.val_loss.dropna())[-1] == runs.val_loss[3]
 
 
@@ -108,7 +108,9 @@ def test_importing_loads_no_torch():
 def test_cfg_prints_each_jobs_config_and_trains_nothing(satlab):
     result = satlab("train", "--cfg", "job", "-m", "arch=san", "seed=1,2", "optim.lr=1e-3")
     configs = list(yaml.safe_load_all(result.out))
-    assert [(one["arch"]["name"], one["seed"], one["optim"]["lr"]) for one in configs] == [
+    assert [
+        (config["arch"]["name"], config["seed"], config["optim"]["lr"]) for config in configs
+    ] == [
         ("san", 1, 1e-3),
         ("san", 2, 1e-3),
     ]

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 from satlab.config.overrides import as_list, read_options
 from satlab.spec.config import Text
 from satlab.study.compare import CompareOptions, compare_study
-from satlab.study.metric import LOSS
+from satlab.study.results import LOSS
 from satlab.sweep.targets import scale_at_size
 
 HELP = """\

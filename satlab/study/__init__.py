@@ -1,1 +1,1 @@
-"""Comparing the runs of a study. No torch."""
+"""One pipeline from a table of results to verdicts and a report, led by `compare`. No torch."""

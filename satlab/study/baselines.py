@@ -1,52 +1,81 @@
 """Which arm each one is compared with. In a grid, that is the baseline of its own cell."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import product
+from typing import NamedTuple
 
 from satlab.errors import SatlabError, suggest
 from satlab.runs.sweeps import Sweep
-from satlab.study.arms import Arm
+from satlab.study.results import Arm, Results
 
 DEFAULT = "vanilla"
 MIN_LADDER = 4
+# An arm and its baseline are of one size if their counts are within this factor.
+PAIRED_WITHIN = 1.5
 
 
-def group_by_baseline(
-    arms: list[Arm], sweeps: Sequence[Sweep], name: str | None
-) -> dict[Arm, list[Arm]]:
-    """Arms whose baseline has no run yet are left out."""
-    by_hash = {arm.first.arm_hash: arm for arm in arms}
+class Absent(NamedTuple):
+    """An arm that is in no comparison, and that still counts in the correction."""
+
+    label: str
+    reason: str
+    claim: str | None
+
+
+class Pairing(NamedTuple):
+    """The comparisons to make, whatever the metric."""
+
+    baselines: list[Arm]
+    pairs: list[tuple[Arm, Arm]]  # each an arm and its baseline
+    absent: Sequence[Absent] = ()
+    # The names of the series that were paired size by size, and a note on each size left over.
+    series: Sequence[tuple[str, str]] = ()
+    notes: Sequence[str] = ()
+
+
+def choose_baselines(results: Results, name: str | None = None) -> Pairing:
+    """Pair each arm with its baseline. That is the arm `name`, or the sweep's own, or vanilla."""
+    arms, sweeps = results.arms, results.sweeps
+    if results.series and not results.is_recorded:
+        return _by_nearest_size(results, name)
     pairs = list(dict.fromkeys(_pairs(sweeps, name)))
-    if all(own == baseline for own, baseline in pairs) and len(pairs) != 1:
-        if name is None and len(pairs) == len({arm.flops for arm in arms}) >= MIN_LADDER:
-            return {arm: [] for arm in arms}  # One arm's ladder can be fitted without a baseline.
-        named = next((sweep.baseline for sweep in reversed(sweeps) if sweep.plan), None)
-        return _against_one(arms, pick_baseline(arms, name or named))
-    groups: dict[Arm, list[Arm]] = {by_hash[base]: [] for _, base in pairs if base in by_hash}
-    if not groups:
-        labels = ", ".join(arm.label for arm in arms)
-        raise SatlabError(f"The sweep's baseline has no run yet. Give baseline= one of: {labels}.")
-    for own, base in pairs:
-        if own != base and own in by_hash and base in by_hash:
-            groups[by_hash[base]].append(by_hash[own])
-    placed = {one for both in pairs for one in both}
-    # Arms from outside the sweeps go to the baseline that is nearest in compute.
-    for arm in (arm for arm in arms if arm.first.arm_hash not in placed):
-        groups[min(groups, key=lambda base: abs(math.log(base.flops / arm.flops)))].append(arm)
-    return groups
+    if len(pairs) == 1 or any(own != base for own, base in pairs):
+        return _pairing(results, _by_cell(arms, pairs))
+    if name is None and len(pairs) >= MIN_LADDER and len(pairs) == len({a.flops for a in arms}):
+        # One arm's ladder can be fitted without a baseline.
+        return _pairing(results, {arm: [] for arm in arms})
+    name = name or next((sweep.baseline for sweep in reversed(sweeps) if sweep.plan), None)
+    aliases = {
+        arm.label: {alias for run in arm.runs for alias in (run.record.arm, run.record.arm_hash)}
+        for arm in arms
+    }
+    label = _pick(results, aliases, name)
+    baseline = next(arm for arm in arms if arm.label == label)
+    return _pairing(results, {baseline: [arm for arm in arms if arm is not baseline]})
 
 
 def planned_pairs(sweep: Sweep) -> list[tuple[str, str]]:
-    """The comparisons that a sweep sets out to make. Its baseline may be given by its label."""
+    """Returns the hashes of each arm and baseline that a sweep sets out to compare."""
     pairs = list(_pairs([sweep], None))
+    # The baseline may also be given by its label, and then serves every cell.
     for base in (role for role in sweep.roles if role.cell and role.label == sweep.baseline):
         pairs += [(role.arm_hash, base.arm_hash) for role in sweep.roles]
     return [(own, base) for own, base in dict.fromkeys(pairs) if own != base]
 
 
+def pairing_of(results: Results, pairs: Sequence[tuple[str, str]]) -> Pairing:
+    """Pair the arms with these hashes, as far as both sides have runs."""
+    by_hash = {arm.hash: arm for arm in results.arms}
+    groups: dict[Arm, list[Arm]] = {}
+    for own, base in pairs:
+        if own in by_hash and base in by_hash:
+            groups.setdefault(by_hash[base], []).append(by_hash[own])
+    return _pairing(results, groups)
+
+
 def _pairs(sweeps: Sequence[Sweep], name: str | None) -> Iterator[tuple[str, str]]:
-    """The hashes of an arm and its baseline."""
+    """Yields the hashes of each arm and of the baseline in its cell, newest sweep first."""
     for sweep in reversed(sweeps):
         baseline = name or sweep.baseline or DEFAULT
         wanted = {*((role.name, baseline) for role in sweep.roles), *(() if name else sweep.pairs)}
@@ -55,25 +84,88 @@ def _pairs(sweeps: Sequence[Sweep], name: str | None) -> Iterator[tuple[str, str
                 yield role.arm_hash, base.arm_hash
 
 
-def _against_one(arms: list[Arm], baseline: Arm) -> dict[Arm, list[Arm]]:
-    return {baseline: [arm for arm in arms if arm is not baseline]}
-
-
-def pick_baseline(arms: list[Arm], name: str | None) -> Arm:
-    """Find it by label or hash. With no name, it is the only arm or the one labelled vanilla."""
-    labels = [arm.label for arm in arms]
-    if name is None and len(arms) == 1:
-        return arms[0]
-    wanted = name or DEFAULT
-    found = [arm for arm in arms if wanted in (arm.label, arm.first.arm_hash)]
-    found = found or [arm for arm in arms if any(run.record.arm == wanted for run in arm.runs)]
+def _pick(results: Results, aliases: Mapping[str, Collection[str]], name: str | None) -> str:
+    """Find the baseline's label. With no name, it is the only arm or the one labelled vanilla."""
+    labels, wanted = list(aliases), name or DEFAULT
+    if name is None and len(labels) == 1:
+        return labels[0]
+    found = [wanted] if wanted in labels else [key for key in labels if wanted in aliases[key]]
     if len(found) == 1:
         return found[0]
     if found:
         raise SatlabError(
             f"{len(found)} different arms are labelled {wanted}. "
-            f"Give baseline= one of: {', '.join(arm.label for arm in found)}."
+            f"Give baseline= one of: {', '.join(found)}."
         )
     if name is None:
         raise SatlabError(f"Give baseline= one of: {', '.join(labels)}.")
-    raise SatlabError(f"The baseline {name} is not an arm of this study. {suggest(name, labels)}")
+    source = "study" if results.is_recorded else "table"
+    raise SatlabError(
+        f"The baseline {name} is not an arm of this {source}. {suggest(name, labels)}"
+    )
+
+
+def _by_cell(arms: list[Arm], pairs: Sequence[tuple[str, str]]) -> dict[Arm, list[Arm]]:
+    """Group the arms by the baselines that their sweeps gave them, where those have a run."""
+    by_hash = {arm.hash: arm for arm in arms}
+    groups: dict[Arm, list[Arm]] = {by_hash[base]: [] for _, base in pairs if base in by_hash}
+    if not groups:
+        labels = ", ".join(arm.label for arm in arms)
+        raise SatlabError(f"The sweep's baseline has no run yet. Give baseline= one of: {labels}.")
+    for own, base in pairs:
+        if own != base and own in by_hash and base in by_hash:
+            groups[by_hash[base]].append(by_hash[own])
+    placed = {arm_hash for both in pairs for arm_hash in both}
+    # Arms from outside the sweeps go to the baseline that is nearest in compute.
+    for arm in (arm for arm in arms if arm.hash not in placed):
+        groups[min(groups, key=lambda base: abs(math.log(base.flops / arm.flops)))].append(arm)
+    return groups
+
+
+def _pairing(results: Results, groups: Mapping[Arm, list[Arm]]) -> Pairing:
+    pairs = [(arm, baseline) for baseline, arms in groups.items() for arm in arms]
+    placed = {*groups, *(arm for arm, _ in pairs)}
+    absent = list(_without_runs(results))
+    for arm in results.arms:
+        if arm not in placed:
+            absent.append(Absent(arm.label, "its baseline has no run", None))
+    return Pairing(list(groups), pairs, absent)
+
+
+def _without_runs(results: Results) -> Iterator[Absent]:
+    known = {run.record.arm_hash for arm in results.arms for run in arm.runs}
+    for sweep in results.sweeps:
+        for role in sweep.roles:
+            if role.arm_hash not in known:
+                known.add(role.arm_hash)
+                claim = sweep.claims.get(role.label) or sweep.claims.get(role.name)
+                yield Absent(role.label, role.held_back or "it has no run yet", claim)
+
+
+def _by_nearest_size(results: Results, name: str | None) -> Pairing:
+    """Pair the sizes that are each other's nearest, since matched arms differ a little."""
+    baseline = _pick(results, dict.fromkeys(results.series, ()), name)
+    theirs = results.series[baseline]
+    others = [series for series in results.series if series != baseline]
+    pairs, notes = [], []
+    for ours in (results.series[series] for series in others):
+        for arm in ours:
+            base = _nearest(arm, theirs)
+            if _nearest(base, ours) is arm and _distance(arm, base) <= math.log(PAIRED_WITHIN):
+                pairs.append((arm, base))
+            else:
+                notes.append(
+                    f"{arm.label} is not compared, since {baseline} has no run within "
+                    f"{PAIRED_WITHIN} times its counts. To pair runs by compute alone, give only "
+                    "flops."
+                )
+    return Pairing(theirs, pairs, series=[(series, baseline) for series in others], notes=notes)
+
+
+def _nearest(arm: Arm, among: Sequence[Arm]) -> Arm:
+    return min(among, key=lambda other: _distance(arm, other))
+
+
+def _distance(arm: Arm, other: Arm) -> float:
+    assert arm.scale and other.scale
+    return max(abs(math.log(ratio)) for ratio in arm.scale.ratios(other.scale))

@@ -1,4 +1,9 @@
-"""Compare a study's arms and write its report. The command and `satlab.compare` both come here."""
+"""`compare`, from its options to its report. The command and `satlab.compare` both come here.
+
+run folders ─┐
+             ├─> results -> baselines -> verdicts -> caveats, scaling, forecasts -> report
+a CSV file ──┘
+"""
 
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -10,16 +15,22 @@ from satlab.log import log
 from satlab.lookup import find_command
 from satlab.runs.study import study_command, study_path
 from satlab.spec.config import Text
-from satlab.study.findings import find
-from satlab.study.ladders.outlook import AtSize, Wanted
-from satlab.study.ladders.stored import store_forecasts
-from satlab.study.metric import LOSS, Metric
-from satlab.study.outside.report import report_table
+from satlab.study.baselines import choose_baselines
+from satlab.study.caveats import direction_notes, notes_on
+from satlab.study.confounds import check_tests
+from satlab.study.extrapolation import AtSize, Target, extrapolate
+from satlab.study.from_runs import from_runs
+from satlab.study.from_table import from_table
+from satlab.study.looks import record_look
 from satlab.study.report.files import write_report
+from satlab.study.report.findings import Findings
 from satlab.study.report.pages import OVERVIEW, check_report_folder
-from satlab.study.sequential import MIN_SEEDS
-from satlab.study.statistics import MAX_SEEDS
-from satlab.study.terminal import render
+from satlab.study.report.terminal import render
+from satlab.study.results import LOSS, Metric, Results
+from satlab.study.scaling import fit_scaling
+from satlab.study.statistics import MAX_SEEDS, MIN_SEEDS
+from satlab.study.stored_forecasts import store_forecasts
+from satlab.study.verdicts import reach_verdicts
 
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 ONLY_FOR_TABLES = {"max_seeds"}
@@ -48,14 +59,14 @@ class CompareOptions(BaseModel):
     forecast_params: Amount | None = Field(None, alias="forecast.params")
     forecast_tokens: Amount | None = Field(None, alias="forecast.tokens")
 
-    def wanted(self, at_size: AtSize) -> Wanted:
+    def target(self, at_size: AtSize) -> Target:
         size, flops, params = self.forecast_size, self.forecast_flops, self.forecast_params
         if sum(map(bool, (size, flops, params))) > 1 or (flops and self.forecast_tokens):
             raise SatlabError(
                 "Name the run to forecast in one way: forecast.flops, or else forecast.size or "
                 "forecast.params, which may have forecast.tokens beside them."
             )
-        return Wanted(at_size, size, flops, params, self.forecast_tokens)
+        return Target(at_size, size, flops, params, self.forecast_tokens)
 
     def chosen_metrics(self) -> list[Metric]:
         if self.tokens and self.flops:
@@ -85,37 +96,60 @@ class Compared(NamedTuple):
 
 
 def compare_study(options: CompareOptions, command_line: str, at_size: AtSize) -> Compared:
-    """The report quotes `command_line`."""
+    """Compare a study or a table, log the verdicts, and write a report that quotes the command."""
     options.check_keys()
-    wanted = options.wanted(at_size)
-    metrics, out = options.chosen_metrics(), Path(options.out).expanduser() if options.out else None
+    target, metrics = options.target(at_size), options.chosen_metrics()
+    out = Path(options.out).expanduser() if options.out else None
     if options.table:
         table = Path(options.table).expanduser()
-        out = out or table.with_name(f"{table.stem}-report")
+        out = home = out or table.with_name(f"{table.stem}-report")
         check_report_folder(out)
-        settings = (options.primary, options.baseline, options.margin, options.max_seeds)
-        return Compared(report_table(table, out, metrics, *settings, wanted, command_line), out)
-    study = study_path(options.runs_dir, options.study)
-    if (command := study_command(study)) != "train":
-        if options.model_fields_set - {"study", "runs_dir"}:
-            raise SatlabError(
-                f"{study} is from `satlab {command}`, whose report takes no other key."
-            )
-        log.info(text := str(find_command(command).compare(study)))
-        return Compared(text, study)
-    out = out or study
-    check_report_folder(out, OVERVIEW)
-    if options.dashboard:
-        from satlab.study import dashboard  # loads wandb
+        results = from_table(table, [metric.name for metric in metrics], options.max_seeds)
+    else:
+        home = study_path(options.runs_dir, options.study)
+        if (command := study_command(home)) != "train":
+            return _report_of_command(command, home, options)
+        out = out or home
+        check_report_folder(out, OVERVIEW)
+        if options.dashboard:
+            from satlab.study import dashboard  # loads wandb
 
-        dashboard.check_dashboard_file(study)
-    findings = find(
-        study, metrics, options.primary, options.baseline, options.margin, options.tests, wanted
-    )
+            dashboard.check_dashboard_file(home)
+        results = from_runs(home, metrics)
+
+    findings = _analyse(results, metrics, options, target, home)
     log.info(text := render(findings))
-    write_report(study, out, findings, command_line)
-    store_forecasts(study, findings.outlook.unsaved)
-    log.info(f"\nReport: {out / 'report.html'}\nLoss curves: {out / OVERVIEW}")
+    write_report(findings, out, command_line)
+    store_forecasts(home, findings.extrapolation.unsaved)
+    curves = f"\nLoss curves: {out / OVERVIEW}" if results.is_recorded else ""
+    log.info(f"\nReport: {out / 'report.html'}{curves}")
     if options.dashboard:
-        log.info(dashboard.save_dashboard(study, findings.main))
+        log.info(dashboard.save_dashboard(home, findings.main))
     return Compared(text, out)
+
+
+def _analyse(
+    results: Results, metrics: list[Metric], options: CompareOptions, target: Target, home: Path
+) -> Findings:
+    """Find all that a report shows. `home` is the folder that keeps the earlier forecasts."""
+    check_tests([*options.tests, *(key for sweep in results.sweeps for key in sweep.tests)])
+    pairing = choose_baselines(results, options.baseline)
+    comparisons = reach_verdicts(
+        results, pairing, metrics, options.primary, options.margin, options.tests
+    )
+    main, notes, has_grown = comparisons[0], [], False
+    for comparison in comparisons:
+        changed = record_look(comparison)
+        has_grown |= bool(changed)
+        notes += notes_on(comparison, changed, options.margin if comparison is main else None)
+    scaling, extrapolation = fit_scaling(main), extrapolate(main, target, home)
+    notes += [*extrapolation.notes, *scaling.notes, *direction_notes(comparisons)]
+    return Findings(comparisons, scaling, extrapolation, list(dict.fromkeys(notes)), has_grown)
+
+
+def _report_of_command(command: str, study: Path, options: CompareOptions) -> Compared:
+    """A study that another command made, such as `distill`, gets that command's own report."""
+    if options.model_fields_set - {"study", "runs_dir"}:
+        raise SatlabError(f"{study} is from `satlab {command}`, whose report takes no other key.")
+    log.info(text := str(find_command(command).compare(study)))
+    return Compared(text, study)

@@ -3,14 +3,15 @@
 import json
 from collections.abc import Collection, Iterator
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from satlab.errors import SatlabError, suggest
 from satlab.spec.config import RunConfig
-from satlab.study.arms import Arm
-from satlab.study.differences import is_matched, other_differences
-from satlab.study.execution import execution_differences
-from satlab.study.metric import Metric
+from satlab.study.differences import execution_differences, is_matched, other_differences
+from satlab.study.results import BITS, LOSS, Arm, Metric, Run
+
+# The settings with which an evaluation was run. Its figures compare only where these agree.
+EVAL_SETTINGS = ("limit", "shots", "items", "versions", "text")
 
 
 class Confound(NamedTuple):
@@ -24,7 +25,7 @@ class Confound(NamedTuple):
 def find_confounds(
     arm: Arm, baseline: Arm, metric: Metric, tests: Collection[str]
 ) -> list[Confound]:
-    """The architecture and the way of matching are always under test, and so are `tests`."""
+    """List what differs unintentionally. `arch`, `match` and the keys in `tests` are intended."""
     intended = {*tests, *_swept_apart(arm, baseline)}
     found = [
         *_settings(arm, baseline, metric),
@@ -32,7 +33,9 @@ def find_confounds(
         *_matching(arm, baseline, intended),
         *_circumstances(arm, baseline, metric),
     ]
-    unintended = [one for one in found if not any(_covers(key, one.key) for key in intended)]
+    unintended = [
+        confound for confound in found if not any(_covers(key, confound.key) for key in intended)
+    ]
     return [*unintended, *_unaudited(arm, baseline)]
 
 
@@ -66,7 +69,7 @@ def _covers(intended: str, key: str) -> bool:
 
 
 def _swept_apart(arm: Arm, baseline: Arm) -> set[str]:
-    """Keys of the grid, where the two are from different cells."""
+    """Returns the keys of the grid in which the cells of the two arms differ."""
     apart = [
         {key for key in ours.cell.keys() & theirs.cell.keys() if ours.cell[key] != theirs.cell[key]}
         | (ours.cell.keys() ^ theirs.cell.keys())
@@ -77,10 +80,12 @@ def _swept_apart(arm: Arm, baseline: Arm) -> set[str]:
 
 def _settings(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound]:
     ours, theirs = (side.tuning.values.keys() if side.tuning else set() for side in (arm, baseline))
-    for one in other_differences(arm, baseline):
-        detail = f"{one.ours} against {one.theirs}"
-        if one.key.replace(".options.", ".") not in ours & theirs:
-            yield Confound(one.key, f"{detail}, not tuned" if one.key == "optim.lr" else detail)
+    for setting in other_differences(arm, baseline):
+        detail = f"{setting.ours} against {setting.theirs}"
+        if setting.key.replace(".options.", ".") not in ours & theirs:
+            yield Confound(
+                setting.key, f"{detail}, not tuned" if setting.key == "optim.lr" else detail
+            )
     for key in sorted(ours ^ theirs):
         yield Confound(key, f"tuned only for {arm.label if key in ours else baseline.label}")
 
@@ -109,7 +114,7 @@ def _tuning(arm: Arm, baseline: Arm) -> Iterator[Confound]:
 
 
 def _matching(arm: Arm, baseline: Arm, intended: Collection[str]) -> Iterator[Confound]:
-    ours, theirs = arm.first, baseline.first
+    ours, theirs = arm.record, baseline.record
     depths = {len(side.definition["model"]["layers"]) for side in (ours, theirs)}
     by_depth = ours.match["measure"] == "layers" and len(depths) == 1
     is_resized = any(key.partition(".")[0] in ("size", "rung") for key in intended)
@@ -121,7 +126,7 @@ def _matching(arm: Arm, baseline: Arm, intended: Collection[str]) -> Iterator[Co
         )
         return
     for side in (arm, baseline):
-        match = side.first.match
+        match = side.record.match
         if abs(match["mismatch"]) > side.config.match.tolerance:
             detail = f"{match['mismatch']:+.1%} {match['measure']} against {match['reference']}"
             yield Confound("match", f"{side.label} has {detail}")
@@ -132,7 +137,7 @@ def _circumstances(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound
     records = [run.record for run in runs]
     if len({record.precision for record in records}) > 1:
         yield Confound("trainer.precision", "the runs mix float32 and bf16")
-    codes = {code.source_sha256 for one in records for code in (one.code, *one.resumed_with)}
+    codes = {code.source_sha256 for r in records for code in (r.code, *r.resumed_with)}
     if len(codes) > 1:
         yield Confound("code", f"{len(codes)} versions of satlab trained the runs")
     for library in sorted({name for record in records for name in record.plugin_libraries}):
@@ -140,8 +145,14 @@ def _circumstances(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound
         if len(versions) > 1:
             yield Confound(f"libraries.{library}", " and ".join(sorted(versions)))
     if metric.is_of_speed:
-        for one in execution_differences(arm, baseline):
-            yield Confound(one.key, f"{one.ours} against {one.theirs}")
-    settings = {json.dumps(own, sort_keys=True) for run in runs if (own := metric.settings(run))}
+        for setting in execution_differences(arm, baseline):
+            yield Confound(setting.key, f"{setting.ours} against {setting.theirs}")
+    evaluated = (_eval_settings(run, metric) for run in runs)
+    settings = {json.dumps(own, sort_keys=True) for own in evaluated if own}
     if len(settings) > 1:
         yield Confound("eval", f"measured with {' and with '.join(sorted(settings))}")
+
+
+def _eval_settings(run: Run, metric: Metric) -> dict[str, Any]:
+    finding = {} if metric.name in (LOSS, BITS) else run.evaluation(metric.name)
+    return {key: finding[key] for key in EVAL_SETTINGS if key in finding}

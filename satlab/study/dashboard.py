@@ -10,9 +10,9 @@ import wandb_workspaces.workspaces as workspaces
 
 from satlab.errors import summarise
 from satlab.outputs import check_outputs, predates_ledger, write_outputs
-from satlab.study.comparison import Comparison
 from satlab.study.report.formats import as_markdown
 from satlab.study.report.tables import verdict_table
+from satlab.study.verdicts import Comparison
 
 DASHBOARD_FILE = "dashboard.json"
 MAX_RUNS = 1000
@@ -28,7 +28,7 @@ def _unlisted_dashboard(study: Path) -> list[str]:
 
 
 def save_dashboard(study: Path, comparison: Comparison) -> str:
-    """Saves its definition, publishes it if W&B can be reached, and says which."""
+    """Save the workspace's definition, publish it if W&B can be reached, and say which."""
     workspace = build_workspace(study.name, comparison)
     path = study / DASHBOARD_FILE
     definition = workspace._to_model().model_dump_json(by_alias=True, exclude_none=True, indent=2)
@@ -62,16 +62,14 @@ def build_workspace(study: str, comparison: Comparison) -> workspaces.Workspace:
 
     logged = (
         key
-        for arm in comparison.arms
+        for arm in comparison.results.arms
         for last in arm.runs[0].folder.metrics.read(most=2)
         for key in last
     )
     keys = list(dict.fromkeys(logged))
     sections: dict[str, list[Any]] = {
-        "Verdicts": [
-            panels.MarkdownPanel(markdown=as_markdown(verdict_table(comparison.contrasts)))
-        ]
-        if comparison.rows
+        "Verdicts": [panels.MarkdownPanel(markdown=as_markdown(verdict_table(comparison.verdicts)))]
+        if comparison.verdicts
         else [],
         "Loss": [
             lines(f"by_{axis}/{loss}", axis, f"{loss} against {axis}")
@@ -89,7 +87,9 @@ def build_workspace(study: str, comparison: Comparison) -> workspaces.Workspace:
             if re.match(r"gates/(?!\w+_(dead|saturated)/)", key)
         ],
     }
-    logger = next((arm.config.logger for arm in comparison.arms if arm.config.logger.project), None)
+    logger = next(
+        (arm.config.logger for arm in comparison.results.arms if arm.config.logger.project), None
+    )
     return workspaces.Workspace(
         entity=(logger and logger.entity) or "",
         project=(logger and logger.project) or "satlab",

@@ -1,57 +1,35 @@
-"""Fit loss = floor + scale * FLOPs^-exponent over an arm's sizes or budgets.
+"""How an arm's loss, and its gap to its baseline, change with compute over the sizes that ran.
 
-Each seed has a fit of its own, and intervals are over seeds, as the verdicts' are.
+A seed's runs at several sizes are not independent. So each seed gives one fit or one slope, and
+intervals are over seeds, as the verdicts' are.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import minimize_scalar, nnls
 
-from satlab.study.arms import Arm
-from satlab.study.comparison import Comparison
-from satlab.study.metric import Metric
-from satlab.study.statistics import Paired
+from satlab.study.differences import same_validation
+from satlab.study.laws import (
+    EXPONENTS,
+    MIN_POINTS,
+    MIN_RANGE,
+    LadderPair,
+    Law,
+    Rung,
+    fit_by_seed,
+    log_multiples,
+)
+from satlab.study.results import LOSS, Arm, Seed
+from satlab.study.statistics import ALPHA, Judgement, Paired, judge
+from satlab.study.verdicts import Comparison
 
-MIN_POINTS = 4  # one more than the law has parameters
-MIN_RANGE = 4
-EXPONENTS = np.geomspace(0.005, 2, 40)
-RECIPE = {
-    "arch", "match", "param", "data", "tokenizer", "optim", "schedule", "objective",
-    "mask_documents", "z_loss",
-}  # fmt: skip
-WITH_SIZE = {"optim": {"lr", "adam_lr"}, "data": {"max_tokens", "workers"}}
-# Branches share their steps of warm-up, which are then another share of each budget.
-WITH_BUDGET = WITH_SIZE | {"schedule": {"warmup"}}
-
-Array = NDArray[np.float64]
-
-
-class Law(NamedTuple):
-    floor: float
-    scale: float  # the loss above the floor at `unit` FLOPs
-    exponent: float
-    unit: float
-    residual: float  # root mean square
-
-    def loss(self, flops: ArrayLike) -> Array:
-        return (
-            self.floor + self.scale * (np.asarray(flops, np.float64) / self.unit) ** -self.exponent
-        )
-
-    def flops(self, loss: float) -> float:
-        """Infinite for a loss that it never reaches."""
-        if loss <= self.floor:
-            return np.inf
-        with np.errstate(over="ignore"):
-            return float(
-                self.unit * np.float64(self.scale / (loss - self.floor)) ** (1 / self.exponent)
-            )
+Direction = Literal["grows", "shrinks", "unresolved"]
+# A compute multiple that keeps this share of its logarithm over a ladder counts as constant.
+KEPT_SHARE = 0.9
 
 
 class Estimate(NamedTuple):
@@ -60,7 +38,9 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Curve:
+class ScalingFit:
+    """One series' law in compute for each seed, or the reason why it has none."""
+
     name: str
     arms: list[Arm]  # by compute
     laws: dict[int, Law]  # by seed
@@ -68,7 +48,7 @@ class Curve:
 
     @property
     def is_at_bound(self) -> bool:
-        """Seeds that are all held at one bound would look as if they agreed."""
+        """Whether any fit ends at a bound, where the seeds would look as if they agreed."""
         return any(
             law.floor == 0 or not EXPONENTS[1] < law.exponent < EXPONENTS[-2]
             for law in self.laws.values()
@@ -84,33 +64,82 @@ class Curve:
         )
 
 
-class Equivalence(NamedTuple):
+class Multiple(NamedTuple):
+    """The compute that a baseline needs for an arm's loss, over the arm's own."""
+
     arm: Arm
     baseline: str
-    ratio: Estimate | None  # the baseline's compute for the arm's loss, over the arm's
+    ratio: Estimate | None
     is_extrapolated: bool
 
 
 @dataclass(frozen=True)
 class Scaling:
-    curves: list[Curve]
-    equivalences: list[Equivalence]
+    """The law in compute of each series, and the multiples of compute that follow from them."""
+
+    fits: list[ScalingFit]
+    multiples: list[Multiple]
+
+    @property
+    def notes(self) -> Iterator[str]:
+        for fit in self.fits:
+            if fit.refusal:
+                yield f"{fit.name} has no scaling fit: {fit.refusal}."
+            elif fit.is_at_bound:
+                yield f"The fit of {fit.name} ends at a bound, so its parameters have no interval."
 
 
-def fit_law(flops: Sequence[float], losses: Sequence[float]) -> Law:
-    """Least squares. For a given exponent, the other two are linear, and not negative."""
-    amounts = np.array(flops, np.float64)
-    unit = float(np.exp(np.log(amounts).mean()))
+def fit_scaling(comparison: Comparison) -> Scaling:
+    """Fit the final validation loss of each series whose runs satlab has recorded."""
+    results = comparison.results
+    if not results.is_recorded:
+        return Scaling([], [])
+    fits = [_fit_series(name, arms) for name, arms in results.series.items()]
+    pairs = [(v.arm, v.baseline) for v in comparison.verdicts if v.is_comparable]
+    multiples = []
+    for own, base in permutations((fit for fit in fits if fit.laws), 2):
+        compared = {arm for arm, baseline in pairs if baseline in base.arms}
+        same_tokens = own.arms[0].record.val_fingerprint == base.arms[0].record.val_fingerprint
+        if not same_tokens or not compared.issuperset(own.arms):
+            continue
+        for arm in own.arms:
+            ratio = estimate_multiple(own.laws, base.laws, arm.flops)
+            within = ratio and base.arms[0].flops <= ratio.mean * arm.flops <= base.arms[-1].flops
+            multiples.append(Multiple(arm, base.name, ratio, not within))
+    return Scaling(fits, multiples)
 
-    def solve(exponent: float) -> tuple[Array, float]:
-        columns = np.column_stack((np.ones(len(flops)), (amounts / unit) ** -exponent))
-        return nnls(columns, np.array(losses))
 
-    best = int(np.argmin([solve(exponent)[1] for exponent in EXPONENTS]))
-    bounds = EXPONENTS[max(0, best - 1)], EXPONENTS[min(len(EXPONENTS) - 1, best + 1)]
-    exponent = minimize_scalar(lambda x: solve(x)[1] ** 2, bounds=bounds, options={"xatol": 1e-9}).x
-    (floor, scale), norm = solve(exponent)
-    return Law(float(floor), float(scale), float(exponent), unit, norm / len(flops) ** 0.5)
+def rung_of(arm: Arm, metric: str) -> Rung:
+    assert arm.scale
+    return Rung(arm.scale, arm.final(metric))
+
+
+def series_obstacle(arms: Sequence[Arm]) -> str | None:
+    """Says why no one law can describe these recorded arms, if that is so."""
+    if len({(arm.record.params, arm.flops) for arm in arms}) < len(arms):
+        return "several of its arms have the same size and budget"
+    if not all(same_validation(arm, arms[0])[0] for arm in arms):
+        return "its runs are scored on different tokens"
+    return None
+
+
+def _fit_series(name: str, arms: list[Arm]) -> ScalingFit:
+    rungs = [rung_of(arm, LOSS) for arm in arms]
+    seeds = sorted(set.intersection(*(set(rung.losses) for rung in rungs)))
+    laws, refusal = {}, None
+    if (points := len({arm.flops for arm in arms})) < MIN_POINTS:
+        refusal = f"it has {points} sizes or budgets, and a fit needs {MIN_POINTS}"
+    elif obstacle := series_obstacle(arms):
+        refusal = obstacle
+    elif arms[-1].flops < MIN_RANGE * arms[0].flops:
+        refusal = f"its largest run has less than {MIN_RANGE} times the compute of its smallest"
+    elif not seeds:
+        refusal = "no seed has finished at every size or budget"
+    else:
+        laws = fit_by_seed(rungs, seeds)
+        if not all(law.scale > 0 for law in laws.values()):
+            laws, refusal = {}, "its loss does not fall with compute"
+    return ScalingFit(name, arms, laws, refusal)
 
 
 def estimate(by_seed: dict[int, float]) -> Estimate:
@@ -118,77 +147,101 @@ def estimate(by_seed: dict[int, float]) -> Estimate:
     return Estimate(paired.mean, paired.interval() if len(by_seed) > 1 else None)
 
 
-def compute_ratio(arm: dict[int, Law], baseline: dict[int, Law], flops: float) -> Estimate | None:
-    """The ratio uses both fits, so what the law misses cancels. It is None if the baseline's fit
-    never gets there."""
-    seeds = sorted(arm.keys() & baseline.keys())
-    ratios = [baseline[seed].flops(float(arm[seed].loss(flops))) / flops for seed in seeds]
-    if not seeds or not all(0 < ratio < 1e6 for ratio in ratios):
+def estimate_multiple(
+    arm: Mapping[Seed, Law], baseline: Mapping[Seed, Law], flops: float
+) -> Estimate | None:
+    """Returns the geometric mean of the seeds' compute multiples at one budget, if in reach."""
+    if not (logs := log_multiples(arm, baseline, [flops])):
         return None
-    mean, interval = estimate(dict(zip(seeds, np.log(ratios).tolist(), strict=True)))
+    mean, interval = estimate({seed: log for seed, (log,) in logs.items()})
     return Estimate(
         float(np.exp(mean)), interval and (float(np.exp(interval[0])), float(np.exp(interval[1])))
     )
 
 
-def fit_scaling(comparison: Comparison) -> Scaling:
-    curves = [_fit_curve(name, arms) for name, arms in series_of(comparison.arms)]
-    pairs = [(row.arm, row.baseline) for row in comparison.rows if row.is_comparable]
-    equivalences = []
-    for curve, base in permutations((one for one in curves if one.laws), 2):
-        compared = {arm for arm, baseline in pairs if baseline in base.arms}
-        same_tokens = curve.arms[0].first.val_fingerprint == base.arms[0].first.val_fingerprint
-        for arm in curve.arms if same_tokens and compared.issuperset(curve.arms) else ():
-            ratio = compute_ratio(curve.laws, base.laws, arm.flops)
-            within = ratio and base.arms[0].flops <= ratio.mean * arm.flops <= base.arms[-1].flops
-            equivalences.append(Equivalence(arm, base.name, ratio, not within))
-    return Scaling(curves, equivalences)
+@dataclass(frozen=True)
+class MultipleTrend:
+    """The compute multiple at each rung of a ladder, and how it changes along them."""
+
+    by_rung: list[float]
+    slope: Paired  # of its logarithm, for ten times the compute
+
+    @property
+    def trend(self) -> Literal["rises", "falls", "unresolved"]:
+        if self.slope.p_value() >= ALPHA:
+            return "unresolved"
+        return "rises" if self.slope.mean > 0 else "falls"
 
 
-def series_of(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Arm]]]:
-    """Arms of one name and recipe, at several sizes or budgets."""
-    series: dict[tuple[str, str], list[Arm]] = {}
-    for key, own in _by_recipe(arms, WITH_BUDGET).items():
-        has_twins = len({arm.flops for arm in own}) < len(own)
-        series |= _by_recipe(own, WITH_SIZE) if has_twins else {key: own}
-    ladders = {key: own for key, own in series.items() if len({arm.flops for arm in own}) > 1}
-    uses = Counter(name for name, _ in ladders)
-    for (name, _), own in ladders.items():
-        own.sort(key=lambda arm: arm.flops)
-        yield name if uses[name] == 1 else f"{own[0].label} and larger", own
+@dataclass(frozen=True)
+class Trend:
+    """Whether an arm's gap to its baseline grows or shrinks with compute."""
+
+    pair: LadderPair
+    pooled: Judgement  # the mean gap over the rungs
+    slope: Judgement  # of the gap, for ten times the compute
+    direction: Direction  # of the gap's size
+    is_crossing: bool
+    multiple: MultipleTrend | None
+
+    @property
+    def fits_constant_multiple(self) -> bool:
+        """Whether a constant advantage in compute would explain the shrinking gap."""
+        if self.direction != "shrinks" or self.is_crossing or not self.multiple:
+            return False
+        first, last = (abs(math.log(self.multiple.by_rung[end])) for end in (0, -1))
+        return self.multiple.trend == "unresolved" or last >= KEPT_SHARE * first
 
 
-def _by_recipe(arms: Sequence[Arm], free: dict[str, set[str]]) -> dict[tuple[str, str], list[Arm]]:
-    found = defaultdict(list)
-    for arm in arms:
-        name = arm.roles[0].name if arm.roles else arm.first.arm.partition(",")[0]
-        found[name, arm.config.model_dump_json(include=RECIPE, exclude=free)].append(arm)
-    return found
+def find_trends(pairs: Sequence[LadderPair], margin: float | None = None) -> list[Trend]:
+    """Test each pair's trend. The slopes are one family for Holm, and the pooled gaps another."""
+    pairs = [pair for pair in pairs if pair.arm.seeds and len(set(_decades(pair))) > 1]
+    pooled = [
+        Paired({seed: float(np.mean(pair.gaps(seed))) for seed in pair.arm.seeds}, margin)
+        for pair in pairs
+    ]
+    slopes = [_slopes(pair, {seed: pair.gaps(seed) for seed in pair.arm.seeds}) for pair in pairs]
+    return [
+        Trend(pair, gap, slope, *_direction(pair, slope), _multiple_trend(pair))
+        for pair, gap, slope in zip(pairs, judge(pooled), judge(slopes), strict=True)
+    ]
 
 
-def series_obstacle(arms: Sequence[Arm]) -> str | None:
-    """Why no one law can describe these arms."""
-    if len({(arm.first.params, arm.flops) for arm in arms}) < len(arms):
-        return "several of its arms have the same size and budget"
-    texts = {(a.first.val_fingerprint, a.first.definition.get("mask_documents")) for a in arms}
-    return "its runs are scored on different tokens" if len(texts) > 1 else None
+def _decades(pair: LadderPair) -> list[float]:
+    return [math.log10(rung.scale.flops) for rung in pair.baseline.rungs]
 
 
-def _fit_curve(name: str, arms: list[Arm]) -> Curve:
-    losses = [Metric().values(arm) for arm in arms]
-    seeds = sorted(set.intersection(*map(set, losses)))
-    flops = [arm.flops for arm in arms]
-    laws, refusal = {}, None
-    if (points := len(set(flops))) < MIN_POINTS:
-        refusal = f"it has {points} sizes or budgets, and a fit needs {MIN_POINTS}"
-    elif obstacle := series_obstacle(arms):
-        refusal = obstacle
-    elif flops[-1] < MIN_RANGE * flops[0]:
-        refusal = f"its largest run has less than {MIN_RANGE} times the compute of its smallest"
-    elif not seeds:
-        refusal = "no seed has finished at every size or budget"
-    else:
-        laws = {seed: fit_law(flops, [own[seed] for own in losses]) for seed in seeds}
-        if not all(law.scale > 0 for law in laws.values()):
-            laws, refusal = {}, "its loss does not fall with compute"
-    return Curve(name, arms, laws, refusal)
+def _slopes(pair: LadderPair, by_seed: dict[int, list[float]]) -> Paired:
+    at = _decades(pair)
+    return Paired({seed: float(np.polyfit(at, own, 1)[0]) for seed, own in by_seed.items()})
+
+
+def _direction(pair: LadderPair, slope: Judgement) -> tuple[Direction, bool]:
+    """A slope says what the gap's size does only together with the gap's sign at either end.
+
+    The ends are the measured ones, since a line through a fading gap would overshoot zero.
+    """
+    if slope.outcome not in ("lower", "higher"):
+        return "unresolved", False
+    sign = math.copysign(1, slope.paired.mean)
+    ends = {
+        seed: (-sign * pair.gaps(seed)[0], sign * pair.gaps(seed)[-1]) for seed in pair.arm.seeds
+    }
+    first, last = (Paired({seed: both[end] for seed, both in ends.items()}) for end in (0, 1))
+    began_apart, ends_apart = first.interval()[0] > 0, last.interval()[0] > 0
+    is_crossing = began_apart and ends_apart
+    growth = Paired({seed: after - before for seed, (before, after) in ends.items()})
+    if is_crossing and growth.p_value() >= ALPHA:
+        return "unresolved", True
+    if growth.mean > 0:
+        return "grows" if ends_apart else "unresolved", is_crossing
+    return "shrinks" if began_apart else "unresolved", is_crossing
+
+
+def _multiple_trend(pair: LadderPair) -> MultipleTrend | None:
+    if len({rung.scale.flops for rung in pair.baseline.rungs}) < MIN_POINTS:
+        return None
+    own, base = (fit_by_seed(side.rungs, pair.arm.seeds) for side in pair)
+    if not (logs := log_multiples(own, base, [rung.scale.flops for rung in pair.arm.rungs])):
+        return None
+    return MultipleTrend(np.exp(np.mean(list(logs.values()), axis=0)).tolist(), _slopes(pair, logs))

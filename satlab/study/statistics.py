@@ -1,17 +1,34 @@
-"""Differences paired by seed, and their verdicts as one family."""
+"""The tests behind a verdict, on differences that are paired by seed.
+
+With a fixed number of seeds, `judge` applies Holm's procedure to paired t-tests.
+
+Where seeds are added until a verdict appears, `judge_look` tests after every round at one level,
+as in Pocock's design. The level is set so that the intervals of all looks hold at once. A verdict
+is read off the interval, so it can only be false if an interval fails.
+
+`text_variance` estimates how much of a difference is due to the validation text.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean, stdev
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import stats
+
+from satlab.runs.record import Stretches
 
 ALPHA = 0.05
 POWER = 0.8
+MIN_SEEDS = 3  # before the first look of a sequential test
 MAX_SEEDS = 1000
+SAMPLES, QUANTILES, REFINEMENTS = 40_000, 64, 3
+# The simulation's error is about 0.3% of the level, which this share leaves room for.
+SAFETY = 0.99
 
 Outcome = Literal[
     "lower", "higher", "equivalent", "unresolved", "one seed", "too few seeds", "no variation"
@@ -21,7 +38,9 @@ DECIDED = ("lower", "higher", "equivalent")
 
 @dataclass(frozen=True)
 class Paired:
-    by_seed: dict[int, float]  # arm minus baseline
+    """The differences of an arm from its baseline, one for each seed."""
+
+    by_seed: dict[Any, float]
     margin: float | None = None
     slack: float = 0.0  # an error that all seeds may share, so that no number of them removes it
 
@@ -31,19 +50,19 @@ class Paired:
 
     @property
     def spread(self) -> float:
-        """0 for one seed."""
+        """The standard deviation of the differences, or 0 if there is only one."""
         return stdev(self.by_seed.values()) if len(self.by_seed) > 1 else 0.0
 
     @property
     def is_testable(self) -> bool:
-        """Equal differences, as of a coarse accuracy, say nothing about the noise."""
+        """Whether the differences vary. Equal ones, as of a coarse accuracy, show no noise."""
         return self.spread > 1e-9 * abs(self.mean)
 
     def p_value(self) -> float:
         return 2 * self._beyond(max(0, abs(self.mean) - self.slack)) if self.is_testable else 1.0
 
     def p_equivalent(self) -> float:
-        """The larger of two one-sided tests', against the margin on either side."""
+        """Returns the larger p-value of two one-sided tests, against the margin on either side."""
         return self._beyond(self.margin - abs(self.mean) - self.slack) if self.margin else 1.0
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
@@ -52,7 +71,7 @@ class Paired:
         return self.mean - half - self.slack, self.mean + half + self.slack
 
     def seeds_needed(self, alpha: float) -> int | None:
-        """The seeds that give 80% power, if the mean and the spread are as they look now."""
+        """Estimate the seeds for 80% power, if the mean and the spread are as they look now."""
         seeds = np.arange(len(self.by_seed) + 1, MAX_SEEDS + 1)
         t, error = stats.t(seeds - 1), self.spread / np.sqrt(seeds)
         power = stats.nct.sf(
@@ -70,6 +89,8 @@ class Paired:
 
 @dataclass(frozen=True)
 class Judgement:
+    """The outcome of testing one set of differences."""
+
     paired: Paired
     outcome: Outcome
     alpha: float  # at which it was tested
@@ -99,26 +120,122 @@ class Judgement:
 
 
 def pair(
-    arm: Mapping[int, float], baseline: Mapping[int, float], margin: float | None = None
+    arm: Mapping[Any, float], baseline: Mapping[Any, float], margin: float | None = None
 ) -> Paired | None:
-    seeds = sorted(arm.keys() & baseline.keys())
-    return Paired({seed: arm[seed] - baseline[seed] for seed in seeds}, margin) if seeds else None
+    """Returns the differences on the seeds that both sides have, or None if they share none."""
+    gaps = {seed: value - baseline[seed] for seed, value in arm.items() if seed in baseline}
+    return Paired(gaps, margin) if gaps else None
 
 
 def judge(family: Sequence[Paired], pending: int = 0) -> list[Judgement]:
-    """Holm's procedure on paired t-tests. Those that it leaves are tested for equivalence, at the
-    level at which it stopped. `pending` counts the family's comparisons that have no seeds yet."""
-    p_values, judgements = [one.p_value() for one in family], {}
+    """Apply Holm's procedure to paired t-tests.
+
+    Those that it leaves are tested for equivalence, at the level at which it stopped. `pending`
+    counts the family's comparisons that have no seeds yet.
+    """
+    p_values, judgements = [paired.p_value() for paired in family], {}
     left, p_holm = len(family) + pending, 0.0
     for rank, number in enumerate(sorted(range(len(family)), key=p_values.__getitem__)):
-        one, alpha = family[number], ALPHA / left
+        paired, alpha = family[number], ALPHA / left
         p_holm = max(p_holm, min(1.0, p_values[number] * (len(family) + pending - rank)))
         outcome: Outcome
-        if not one.is_testable:
-            outcome = "one seed" if len(one.by_seed) == 1 else "no variation"
+        if not paired.is_testable:
+            outcome = "one seed" if len(paired.by_seed) == 1 else "no variation"
         elif p_holm < ALPHA:
-            outcome, left = "lower" if one.mean < 0 else "higher", left - 1
+            outcome, left = "lower" if paired.mean < 0 else "higher", left - 1
         else:
-            outcome = "equivalent" if one.p_equivalent() < alpha else "unresolved"
-        judgements[number] = Judgement(one, outcome, alpha, p_holm if one.is_testable else None)
+            outcome = "equivalent" if paired.p_equivalent() < alpha else "unresolved"
+        judgements[number] = Judgement(
+            paired, outcome, alpha, p_holm if paired.is_testable else None
+        )
     return [judgements[number] for number in range(len(family))]
+
+
+def judge_look(paired: Paired, level: float, min_seeds: int) -> Judgement:
+    """Read the outcome of one look of the sequential test off its confidence interval."""
+    outcome: Outcome
+    if len(paired.by_seed) < min_seeds:
+        outcome = "too few seeds"
+    elif not paired.is_testable:
+        outcome = "no variation"
+    else:
+        low, high = paired.interval(level)
+        if low > 0 or high < 0:
+            outcome = "lower" if high < 0 else "higher"
+        elif paired.margin and -paired.margin < low and high < paired.margin:
+            outcome = "equivalent"
+        else:
+            outcome = "unresolved"
+    return Judgement(paired, outcome, level, p_holm=None, is_sequential=True)
+
+
+def planned_level(min_seeds: int, max_seeds: int, comparisons: int) -> float:
+    """Returns the level of each look, for so many comparisons that share the 5% equally."""
+    return level_of_each_look(min_seeds, max_seeds, ALPHA / comparisons)
+
+
+@cache
+def level_of_each_look(min_seeds: int, max_seeds: int, alpha: float = ALPHA) -> float:
+    """Find the level at which equal arms fail any look from `min_seeds` on with chance `alpha`."""
+    looks = np.arange(min_seeds, max_seeds + 1)
+    if len(looks) == 1:
+        return alpha
+    # NumPy promises to keep this generator's stream.
+    draws = np.random.RandomState(0).standard_normal((SAMPLES, max_seeds))
+    level = alpha / len(looks) ** 0.7
+    for _ in range(REFINEMENTS):
+        level = alpha / (len(looks) * _share_of_first_failures(draws, looks, level))
+    return max(SAFETY * level, alpha / len(looks))
+
+
+def _share_of_first_failures(draws: np.ndarray, looks: np.ndarray, level: float) -> float:
+    """Estimate the chance that any look fails, over the sum of each one's chance.
+
+    Plain simulation would see too few failures at a small level. So each sample is made to fail one
+    look, and weighs 1 / (the number of looks that it fails), as in arXiv 1710.06965.
+    """
+    tails = (np.arange(QUANTILES) + 0.5) / QUANTILES * level / 2
+    limits = _cosine(stats.t.isf(level / 2, looks - 1), looks)
+    shares = []
+    for seeds, rows in zip(looks, np.array_split(draws, len(looks)), strict=True):
+        # A t-statistic is a function of the angle between the sample and (1, ..., 1).
+        cosine = np.resize(_cosine(stats.t.isf(tails, seeds - 1), seeds), (len(rows), 1))
+        first = rows[:, :seeds] - rows[:, :seeds].mean(1, keepdims=True)
+        first *= np.sqrt(1 - cosine**2) / np.linalg.norm(first, axis=1, keepdims=True)
+        length = np.linalg.norm(rows[:, :seeds], axis=1, keepdims=True)
+        sample = np.hstack((length * (first + cosine / np.sqrt(seeds)), rows[:, seeds:]))
+        sums, squares = (np.cumsum(power, axis=1)[:, looks - 1] for power in (sample, sample**2))
+        failures = (sums**2 > limits**2 * looks * squares).sum(1)
+        shares.append(np.mean(1 / np.maximum(failures, 1)))
+    return float(np.mean(shares))
+
+
+def _cosine(t: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    return t / np.sqrt(seeds - 1 + t**2)
+
+
+def text_variance(
+    arm: Sequence[Sequence[Stretches]], baseline: Sequence[Sequence[Stretches]]
+) -> float | None:
+    """Estimate the variance of the mean difference over other texts.
+
+    Each side is indexed by seed and then by source. The differences form a table of seeds by
+    stretches of text. A two-way analysis of variance splits it into what a seed adds everywhere,
+    what a stretch adds on every seed, and the rest.
+    """
+    variance = 0.0
+    for number, source in enumerate(arm[0]):
+        if len(source.tokens) < 2:
+            return None
+        ours, theirs = (np.array([run[number].nats for run in side]) for side in (arm, baseline))
+        variance += source.weight**2 * _between_stretches(ours - theirs, np.array(source.tokens))
+    return variance
+
+
+def _between_stretches(nats: NDArray[np.float64], tokens: NDArray[np.int64]) -> float:
+    seeds, stretches = nats.shape
+    # Stretches may differ in their scored tokens, so each counts by its nats beyond its share.
+    excess = (nats - nats.sum(1, keepdims=True) * tokens / tokens.sum()) / tokens.mean()
+    shared = excess.mean(0)
+    noise = np.sum((excess - shared) ** 2) / ((seeds - 1) * (stretches - 1))
+    return max(0.0, float(shared.var(ddof=1) - noise / seeds)) / stretches

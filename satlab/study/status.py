@@ -27,7 +27,7 @@ class RunState:
 
 
 def study_status(study: Path) -> tuple[list[RunState], list[str]]:
-    """The runs, and any warnings."""
+    """Returns the state of each run, and any warnings."""
     submitted, warnings = submissions(study), []
     try:
         in_queue: dict[str, JobState] | None = job_states(list(submitted.values()))
@@ -39,13 +39,16 @@ def study_status(study: Path) -> tuple[list[RunState], list[str]]:
             states.append(_begun(folder, submitted, in_queue or {}))
         except SatlabError as error:
             states.append(RunState(folder.path.name, note=str(error)))
-    for one in submitted.values():
-        state = RunState(one.arm, one.seed, "submitted", 0, one.steps, note=f"job {one.job}")
-        if in_queue is not None and one.job in in_queue:
-            state.state, state.note = _queue_state(in_queue[one.job])
+    for submission in submitted.values():
+        job = submission.job
+        state = RunState(
+            submission.arm, submission.seed, "submitted", 0, submission.steps, note=f"job {job}"
+        )
+        if in_queue is not None and job in in_queue:
+            state.state, state.note = _queue_state(in_queue[job])
         elif in_queue is not None:
             state.state = "failed"
-            state.note = f"job {one.job} left no run; see {study / one.log}"
+            state.note = f"job {job} left no run; see {study / submission.log}"
         states.append(state)
     return sorted(states, key=lambda state: (state.arm, state.seed or 0)), warnings
 
@@ -53,12 +56,12 @@ def study_status(study: Path) -> tuple[list[RunState], list[str]]:
 def _begun(
     folder: RunFolder, submitted: dict[tuple[int, str], Submission], in_queue: dict[str, JobState]
 ) -> RunState:
-    """Takes the run out of `submitted`."""
+    """Find the state of a run that has a folder, and take it out of `submitted`."""
     record = folder.read_any_record()
     owner = holder(folder.home, record.seed, record.arm_hash)
     record = folder.read_any_record()  # it may have ended just before its claim was tried
     job, metrics = submitted.pop((record.seed, record.arm_hash), None), folder.metrics.read()
-    validated = [one["val_loss"] for one in metrics if "val_loss" in one]
+    validated = [line["val_loss"] for line in metrics if "val_loss" in line]
     state = RunState(
         record.arm,
         record.seed,
@@ -90,7 +93,7 @@ def _queue_state(job: JobState) -> tuple[str, str]:
 
 
 def _seconds_per_step(metrics: list[Record]) -> float | None:
-    recent = [one for one in metrics[-RECENT_RECORDS:] if "train_seconds" in one]
+    recent = [line for line in metrics[-RECENT_RECORDS:] if "train_seconds" in line]
     if len(recent) < 2:
         return None
     first, last = recent[0], recent[-1]

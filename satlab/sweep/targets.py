@@ -4,11 +4,11 @@ from satlab.config.compose import Composer, composer_for
 from satlab.spec.config import Match, Pin, RunConfig, Size
 from satlab.spec.counts import count
 from satlab.spec.matching import match
-from satlab.study.arms import Arm
-from satlab.study.ladders.ladder import Scale
+from satlab.study.results import Arm, Scale
 
 
 def scale_at_size(arm: Arm | None, name: str, tokens: float | None) -> Scale:
+    """Count an arm, or else vanilla, at the named size with these tokens or the size's own."""
     with composer_for(None) as composer:
         size = composer.size(name, "forecast.size")
         tokens = tokens or size.preset.budget_tokens
@@ -19,14 +19,14 @@ def scale_at_size(arm: Arm | None, name: str, tokens: float | None) -> Scale:
         elif arm.config.arch.plugins or arm.config.objective.target:
             params, flops = _estimated_counts(composer, arm, size)
         else:
-            params, flops = counts_at_size(composer, arm.config, size, arm.first.causal_flops)
+            params, flops = counts_at_size(composer, arm.config, size, arm.record.causal_flops)
     return Scale(flops * tokens, params, tokens)
 
 
 def counts_at_size(
     composer: Composer, config: RunConfig, size: Size, is_causal: bool = True
 ) -> tuple[float, float]:
-    """The parameters and the FLOPs per token. Context and vocabulary stay, as the loss needs."""
+    """Returns the parameters and FLOPs per token. Context and vocabulary stay as they are."""
     unpinned: Match = config.match.model_copy(update={"pin": Pin()})
     resized = config.model_copy(update={"size": size, "match": unpinned})
     model = match(resized, composer.reference(config.match.reference), None).model
@@ -39,7 +39,7 @@ def _estimated_counts(composer: Composer, arm: Arm, size: Size) -> tuple[float, 
     options = arm.config.match.model_copy(update={"reference": "vanilla"})
     plain = arm.config.model_copy(update={"arch": composer.reference("vanilla"), "match": options})
     small, large = (
-        counts_at_size(composer, plain, arm.config.size, arm.first.causal_flops),
-        counts_at_size(composer, plain, size, arm.first.causal_flops),
+        counts_at_size(composer, plain, arm.config.size, arm.record.causal_flops),
+        counts_at_size(composer, plain, size, arm.record.causal_flops),
     )
-    return arm.first.params * large[0] / small[0], arm.first.counted_flops * large[1] / small[1]
+    return arm.record.params * large[0] / small[0], arm.record.counted_flops * large[1] / small[1]

@@ -34,7 +34,7 @@ def store(train, templates, tmp_path_factory):
             (folder / "run.json").write_text(json.dumps(record | fields))
             *earlier, last = metrics_of(folder)
             last |= {key: (record | fields)[key] for key in ("val_loss", "val_bits_per_byte")}
-            lines = (json.dumps(one) + "\n" for one in (*earlier, last))
+            lines = (json.dumps(line) + "\n" for line in (*earlier, last))
             (folder / "metrics.jsonl").write_text("".join(lines))
             folders.append(folder)
         return folders

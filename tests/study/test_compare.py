@@ -17,8 +17,10 @@ def row(out, label):
 def confounds(out, label):
     """Their keys."""
     section = out.partition("\nConfounds\n")[2].partition("\n\n")[0]
-    line = next((one for one in section.splitlines() if one.startswith(f"  {label} against")), ": ")
-    return [one.split()[0] for one in line.partition(": ")[2].split("; ") if one]
+    line = next(
+        (text for text in section.splitlines() if text.startswith(f"  {label} against")), ": "
+    )
+    return [part.split()[0] for part in line.partition(": ")[2].split("; ") if part]
 
 
 def test_verdicts_and_runs_left_out(compare, store):
@@ -143,7 +145,9 @@ def test_runs_compare_at_equal_tokens_or_flops_but_not_beyond_their_records(comp
     cheap, dear = train("val_every=2"), train("arm=dear", "size.d_ff=200", "val_every=2")
 
     def loss_at(folder, axis, amount):
-        points = [(one[axis], one["val_loss"]) for one in metrics_of(folder) if "val_loss" in one]
+        points = [
+            (line[axis], line["val_loss"]) for line in metrics_of(folder) if "val_loss" in line
+        ]
         return np.interp(amount, *np.transpose(points))
 
     for axis, given, amount in (

@@ -9,12 +9,13 @@ import pytest
 from scipy import stats
 
 from benchmarks.ladders import DESIGNS, TRUTHS, coverage, false_trends, in_compute
-from satlab.study.ladders import laws, stored
-from satlab.study.ladders.forecast import make_forecasts
-from satlab.study.ladders.ladder import Ladder, Pair, Rung, Scale
-from satlab.study.ladders.outlook import Wanted
-from satlab.study.ladders.trends import find_trends
+from satlab.study.extrapolation import Target
+from satlab.study.forecast import make_forecasts, relative_error
+from satlab.study.laws import Ladder, LadderPair, Rung, fit_ladder
 from satlab.study.report.files import write_report
+from satlab.study.results import Scale
+from satlab.study.scaling import find_trends
+from satlab.study.stored_forecasts import StoredForecast, not_yet_kept, score_forecasts
 
 # The last C4 validation losses of the OLMo ladder (arXiv 2412.04403, allenai/OLMo-ladder), by
 # parameters, at 20, 40, 100 and 200 tokens per parameter.
@@ -57,7 +58,9 @@ def pair_of(arm):
     rungs = {name: {} for name in "ab"}
     for name, seed, n, d, loss in rows_of(arm):
         rungs[name].setdefault(Scale(6 * n * d, n, d), {})[seed] = loss
-    return Pair(*(Ladder.of(name, [Rung(*one) for one in rungs[name].items()]) for name in "ba"))
+    return LadderPair(
+        *(Ladder.of(name, [Rung(*rung) for rung in rungs[name].items()]) for name in "ba")
+    )
 
 
 def with_gap(at_smallest, per_doubling):
@@ -71,7 +74,7 @@ def twice_the_compute(n, d):
 def test_the_law_in_parameters_and_tokens_finds_itself():
     truth = TRUTHS["A law in parameters and tokens"]
     ladder = Ladder.of("", [Rung(s, {0: truth(s.params, s.tokens)}) for s, _ in olmo().rungs])
-    predict = laws.fit(ladder, "parameters and tokens")
+    predict = fit_ladder(ladder, "parameters and tokens")
     assert predict(Scale(0, 7e10, 1.4e12)) == pytest.approx(truth(7e10, 1.4e12), rel=1e-4)
 
 
@@ -80,7 +83,7 @@ def test_olmos_largest_size_is_predicted_without_being_seen():
     assert found.held_out_error <= 0.011
     assert found.loss.high - found.loss.value > found.held_out_error * found.loss.value
     # A law that was chosen on the largest size would have less than half of this error.
-    assert found.held_out_error > 2 * laws.relative_error(olmo(), "compute")
+    assert found.held_out_error > 2 * relative_error(olmo(), "compute")
     assert forecast_of(olmo(largest_off_by=0.05)).held_out_error > found.held_out_error + 0.015
 
 
@@ -128,7 +131,7 @@ def test_a_table_is_forecast_and_later_scored(satlab):
         return " ".join(result.out.split()), json.loads(Path("t-report/report.json").read_text())
 
     out, report = compare(SIZES, "forecast.params=3.2e8")
-    assert [(one["arm"], one["trend"]) for one in report["trends"]] == [("b", "shrinks")]
+    assert [(trend["arm"], trend["trend"]) for trend in report["trends"]] == [("b", "shrinks")]
     assert "as it does for a constant multiple of compute" in out
     assert len(report["tables"]["verdicts"]) == len(SIZES)
     base, own = report["forecasts"]
@@ -136,7 +139,7 @@ def test_a_table_is_forecast_and_later_scored(satlab):
     assert own["differences"][0]["compute_multiple"] == pytest.approx(2, rel=0.1)
 
     scores = compare((*SIZES, 3.2e8))[1]["tables"]["scores"]
-    assert [one["of"] for one in scores] == ["loss", "loss", "difference from a"]
+    assert [score["of"] for score in scores] == ["loss", "loss", "difference from a"]
     assert scores[0]["error"] == pytest.approx(
         base["loss"] - in_compute(3.2e8, 6.4e9) - NOISE[0, 4].mean()
     )
@@ -280,7 +283,7 @@ def test_a_larger_model_on_fewer_tokens_is_far_from_the_ladder():
 
     (near,), (far,) = forecast(4e9, 5e11)[0], forecast(2e11, 1e10)[0]
     assert far.loss.high - far.loss.low > 3 * (near.loss.high - near.loss.low)
-    assert len(stored.not_yet_kept([], "val_loss", [far])) == 1
+    assert len(not_yet_kept([], "val_loss", [far])) == 1
     assert "316 times the parameters" in forecast(1e12, 2e9)[1]["olmo"]
 
 
@@ -289,10 +292,10 @@ def test_a_targets_flops_follow_the_ladder_and_do_not_decide_its_score():
         return Scale(40 * n**0.9 * 20 * n, n, 20 * n)
 
     ladder = Ladder.of("a", [Rung(scale(n), {0: in_compute(n, 20 * n)}) for n in SIZES])
-    target = Wanted(None, params=6.4e8).scale(ladder, None)
+    target = Target(None, params=6.4e8).scale(ladder, None)
     assert target == pytest.approx(scale(6.4e8))
-    made = stored.Stored(
+    made = StoredForecast(
         made="2026-01-01", metric="", arm="a", target=target, largest_fitted=1, forecast=(3, 2, 4)
     )
     real = Rung(target._replace(flops=1.2 * target.flops), {0: 2.5})
-    assert [one.error for one in stored.score([made], {"a": [real]})] == [0.5]
+    assert [score.error for score in score_forecasts([made], {"a": [real]})] == [0.5]

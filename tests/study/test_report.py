@@ -16,11 +16,12 @@ from markdown_it import MarkdownIt
 from matplotlib.image import imread
 
 from satlab.study import dashboard
-from satlab.study.arms import load_arms
-from satlab.study.comparison import pair_up
-from satlab.study.histories import History
-from satlab.study.metric import Metric
+from satlab.study.baselines import choose_baselines
+from satlab.study.from_runs import from_runs
 from satlab.study.report import figures
+from satlab.study.report.histories import History
+from satlab.study.results import Metric
+from satlab.study.verdicts import reach_verdicts
 from tests.helpers import SMALL, metrics_of, record_of
 from tests.training.test_wandb import history_of
 
@@ -47,9 +48,9 @@ def test_labels_stay_text_in_every_format(odd_study):
     assert cells(read("report.html")) >= set(LABELS)
     assert "<script" not in read("report.html")
     assert cells(MarkdownIt("js-default", {"html": True}).render(read("report.md"))) >= set(LABELS)
-    verdicts = {one["arm"]: one for one in json.loads(read("report.json"))["tables"]["verdicts"]}
+    verdicts = {row["arm"]: row for row in json.loads(read("report.json"))["tables"]["verdicts"]}
     assert set(verdicts) == set(LABELS)
-    rows = {one["arm"]: one for one in csv.DictReader(read("report/verdicts.csv").splitlines())}
+    rows = {row["arm"]: row for row in csv.DictReader(read("report/verdicts.csv").splitlines())}
     assert set(rows) == {f"'{LABELS[0]}", *LABELS[1:]}
     assert float(rows[f"'{LABELS[0]}"]["low"]) == verdicts[LABELS[0]]["low"]
     latex = read("report/verdicts.tex")
@@ -118,16 +119,15 @@ def test_a_real_sweep_gives_its_figures_claims_and_command(satlab):
     assert Path("kept", link).is_file()
     assert imread("runs/two/loss_curves.png").std() > 0
 
-    arms = load_arms(Path("runs/two"))
-    (group,) = pair_up(arms, [], {arms[0]: arms[1:]}, Metric()).groups
-    _, by_flops, _, paired = figures.curves(
-        group, {a: list(map(History.of, a.runs)) for a in arms}
-    ).axes
+    results = from_runs(Path("runs/two"))
+    (comparison,) = reach_verdicts(results, choose_baselines(results), [Metric()])
+    histories = {arm: list(map(History.of, arm.runs)) for arm in results.arms}
+    _, by_flops, _, paired = figures.curves(comparison.groups[0], histories).axes
     losses = {
         arm: np.array([[r["train_loss"] for r in metrics_of(run)] for run in runs[arm]])
         for arm in runs
     }
-    flops = [one["flops"] for one in metrics_of(runs["vanilla"][0])]
+    flops = [line["flops"] for line in metrics_of(runs["vanilla"][0])]
     np.testing.assert_allclose(by_flops.lines[1].get_data(), [flops, losses["vanilla"].mean(0)])
     np.testing.assert_allclose(
         paired.lines[0].get_ydata(), (losses["vanilla"] - losses["san"]).mean(0)
@@ -141,7 +141,9 @@ def test_the_dashboard_is_saved_offline_and_published_with_a_key(compare, train,
     gated = train("study=a+b", "arch=satformer", "logger=wandb")
     assert "wandb login" in compare("study=a+b", "dashboard=true").out
     view = json.loads(Path("runs/a+b/dashboard.json").read_text())["spec"]["section"]
-    sections = {one["name"]: one["panels"] for one in view["panelBankConfig"]["sections"]}
+    sections = {
+        section["name"]: section["panels"] for section in view["panelBankConfig"]["sections"]
+    }
     assert list(sections) == ["Verdicts", "Loss", "Throughput", "Gates"]
     assert "no verdict from one seed" in json.dumps(sections.pop("Verdicts"))
     logged = set().union(*history_of(gated))
@@ -159,4 +161,4 @@ def test_the_dashboard_is_saved_offline_and_published_with_a_key(compare, train,
         lambda self: saved.append(self) or SimpleNamespace(url="there"),
     )
     assert "Dashboard: there" in compare("study=a+b", "dashboard=true").out
-    assert [(one.entity, one.project) for one in saved] == [("lab", "satlab")]
+    assert [(workspace.entity, workspace.project) for workspace in saved] == [("lab", "satlab")]

@@ -10,7 +10,8 @@ from scipy import stats
 import satlab as package
 from benchmarks.verdicts import CASES, Case, simulate, summary
 from satlab.runs.sweeps import read_sweeps
-from satlab.study.sequential import level_of_each_look
+from satlab.study.statistics import level_of_each_look
+from satlab.sweep import deciding
 from tests.helpers import SMALL, press_ctrl_c
 from tests.study.test_compare import row
 
@@ -92,7 +93,7 @@ def test_seeds_go_only_where_they_are_needed(satlab, compare, rounds):
     command = ["train", *ARMS, *QUICK, "seeds.max=6"]
     assert satlab(*command).code == 0
     assert len(rounds[0].split()) == 12
-    assert [set(one.split()) for one in rounds[1:]] == [
+    assert [set(runs.split()) for runs in rounds[1:]] == [
         {"van3", "res3", "san3"},
         {"van4", "san4"},
         {"van5", "san5"},
@@ -125,7 +126,7 @@ def test_a_round_can_have_several_seeds_and_a_limit_in_flops(satlab, rounds):
     assert "Raise that" in satlab("train", *ARMS, *QUICK, "seeds.max=8", "seeds.flops=1").err
     limits = ["seeds.max=8", "seeds.per_round=2", f"seeds.flops={most * 0.65}"]
     assert "so this is the end" in satlab("train", *ARMS, *QUICK, *limits).out
-    assert [len(one.split()) for one in rounds] == [12, 6, 2]
+    assert [len(runs.split()) for runs in rounds] == [12, 6, 2]
 
 
 @pytest.mark.slow

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from satlab.study.scaling import Law, compute_ratio, estimate, fit_law
+from satlab.study.laws import Law, fit_law
+from satlab.study.scaling import estimate, estimate_multiple
 from satlab.study.statistics import Paired, judge, pair
 
 
@@ -24,9 +25,9 @@ def test_holm_steps_down_and_stops_at_the_first_that_fails():
         return paired(stats.t.isf(p / 2, 2) / 3**0.5 + np.array([-1, 0, 1]))
 
     found = judge(list(map(with_p, [0.01, 0.04, 0.03, 0.005])))
-    assert [one.p_holm for one in found] == pytest.approx([0.03, 0.06, 0.06, 0.02])
-    assert [one.outcome for one in found] == ["higher", "unresolved", "unresolved", "higher"]
-    assert [one.interval[0] > 0 for one in found] == [True, False, False, True]
+    assert [judged.p_holm for judged in found] == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert [judged.outcome for judged in found] == ["higher", "unresolved", "unresolved", "higher"]
+    assert [judged.interval[0] > 0 for judged in found] == [True, False, False, True]
     assert judge([with_p(0.03)], pending=1)[0].outcome == "unresolved"
 
 
@@ -35,14 +36,14 @@ def test_equivalence_is_two_one_sided_tests():
     sides = (
         stats.ttest_1samp(gaps, m, alternative=a) for m, a in ((-0.005, "greater"), (0.005, "less"))
     )
-    assert paired(gaps, 0.005).p_equivalent() == pytest.approx(max(one.pvalue for one in sides))
+    assert paired(gaps, 0.005).p_equivalent() == pytest.approx(max(side.pvalue for side in sides))
     outcomes = [judge([paired(gaps, margin)])[0].outcome for margin in (0.005, 0.004, None)]
     assert outcomes == ["equivalent", "unresolved", "unresolved"]
 
 
 def test_one_seed_and_equal_differences_give_no_verdict():
     found = judge([paired([-1.0], 5), paired([0.3 - 0.2, 0.4 - 0.3], 5)])
-    assert [(one.outcome, one.interval) for one in found] == [
+    assert [(judged.outcome, judged.interval) for judged in found] == [
         ("one seed", None),
         ("no variation", None),
     ]
@@ -79,11 +80,11 @@ def simulate(truths, noise, studies):
             [paired(arm + truth - baseline, 1) for arm, truth in zip(arms, truths, strict=True)]
         )
         wrong = False
-        for one, truth in zip(family, truths, strict=True):
-            low, high = one.interval
+        for judged, truth in zip(family, truths, strict=True):
+            low, high = judged.interval
             covered.append(low < truth < high)
             wrong |= {"lower": truth >= 0, "higher": truth <= 0, "equivalent": abs(truth) >= 1}.get(
-                one.outcome, False
+                judged.outcome, False
             )
         mistaken.append(wrong)
     return np.mean(covered), np.mean(mistaken)
@@ -110,8 +111,8 @@ def test_a_scaling_fit_finds_its_law_and_the_compute_to_match():
     truth, twice_as_good = (Law(1.7, 0.9, 0.15, unit, 0) for unit in (1e19, 5e18))
     fits = [fit_law(flops, law.loss(flops)) for law in (truth, twice_as_good)]
     assert (fits[0].floor, fits[0].exponent) == pytest.approx((1.7, 0.15), rel=1e-4)
-    assert compute_ratio({0: fits[1]}, {0: fits[0]}, 1e20).mean == pytest.approx(2, rel=1e-4)
-    assert compute_ratio({0: truth._replace(floor=0)}, {0: truth}, 1e21) is None
+    assert estimate_multiple({0: fits[1]}, {0: fits[0]}, 1e20).mean == pytest.approx(2, rel=1e-4)
+    assert estimate_multiple({0: truth._replace(floor=0)}, {0: truth}, 1e21) is None
 
     draws, covered = np.random.default_rng(0), []
     for _ in range(150):
@@ -120,6 +121,6 @@ def test_a_scaling_fit_finds_its_law_and_the_compute_to_match():
             for law in (truth, twice_as_good)
         )
         exponent = estimate({seed: law.exponent for seed, law in base.items()}).interval
-        ratio = compute_ratio(arm, base, 1e20).interval
+        ratio = estimate_multiple(arm, base, 1e20).interval
         covered += [exponent[0] < 0.15 < exponent[1], ratio[0] < 2 < ratio[1]]
     assert np.mean(covered) == pytest.approx(0.95, abs=0.04)

@@ -9,7 +9,7 @@ from scipy import stats
 
 import satlab as package
 from satlab import SatlabError
-from satlab.study.outside.reading import read_table
+from satlab.study.from_table import from_table
 
 A, B = [3.0, 3.25, 3.5], [2.875, 3.1, 3.41]
 CLEAN = "arm,seed,val_loss\n" + "".join(
@@ -31,7 +31,7 @@ SAVED = {
 
 
 def results_in(path, metric="val_loss"):
-    return read_table(path, [metric]).results(metric, str(path))
+    return {arm.label: arm.final(metric) for arm in from_table(path, [metric]).arms}
 
 
 def frame_of(**arms):

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from satlab.data.prepare import prepare
 from satlab.evaluation import load_model
 from satlab.runs.record import Stretches
-from satlab.study.text_error import text_variance
+from satlab.study.statistics import text_variance
 from tests.helpers import SMALL, plan_of, record_of
 
 NOTE = "may not hold on other text"
 
 
 def as_runs(losses, tokens, weight=1.0):
-    return [[Stretches(weight=weight, tokens=tokens, nats=list(one * tokens))] for one in losses]
+    return [[Stretches(weight=weight, tokens=tokens, nats=list(run * tokens))] for run in losses]
 
 
 def test_stretches_are_the_losses_of_equal_parts_of_the_text(satlab, train):
@@ -54,7 +54,7 @@ def test_a_verdict_that_rests_on_one_stretch_gets_a_note(compare, store):
     def arm(label, gaps):
         for seed in range(3):
             losses = 3 + np.array([gaps]) * (1 + seed / 100)
-            stretches = [one.model_dump() for one in as_runs(losses, [10] * 4)[0]]
+            stretches = [source.model_dump() for source in as_runs(losses, [10] * 4)[0]]
             store(label, {seed: losses.mean()}, val_stretches=stretches)
 
     arm("vanilla", [0, 0, 0, 0])

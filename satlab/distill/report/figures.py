@@ -22,9 +22,9 @@ class Point(NamedTuple):
 
 
 def bleu_against_cost(points: Sequence[Point]) -> Figure:
-    """The teacher comes first."""
+    """Plot BLEU against size and against speed. The first point is the teacher's."""
     families: defaultdict[str, list[Point]] = defaultdict(list)
-    for point in sorted(points[1:], key=lambda one: one.result.score.params):
+    for point in sorted(points[1:], key=lambda point: point.result.score.params):
         families[point.result.family].append(point)
     named = {"teacher": [points[0]]} | dict(sorted(families.items()))
     figure = Figure(figsize=(12, 4.4 + 0.11 * len(named)), layout="constrained")
@@ -33,8 +33,8 @@ def bleu_against_cost(points: Sequence[Point]) -> Figure:
     for number, own in enumerate(named.values()):
         colour = style_of(number)["color"]
         marker = MARKERS[number // len(COLOURS) % len(MARKERS)]
-        values, lows, highs = zip(*(one.bleu for one in own), strict=True)
-        sizes, speeds = [one.result.score.params for one in own], [one.speed for one in own]
+        values, lows, highs = zip(*(point.bleu for point in own), strict=True)
+        sizes, speeds = [point.result.score.params for point in own], [point.speed for point in own]
         for axes, along, line in ((by_size, sizes, "-"), (by_speed, speeds, "")):
             axes.vlines(along, lows, highs, color=colour, linewidth=1)
             style = {"color": colour, "marker": marker, "linestyle": line, "linewidth": 1}
@@ -60,6 +60,6 @@ def loss_by_layer(measured: Sequence[tuple[Result, Losses]]) -> Figure:
     axes.axhline(0, **style_of(0))
     axes.set(xlabel="the layer that is replaced", ylabel="nats above the teacher")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    labels = [f"{one.label}, seed {one.record.seed}" for one, _ in measured]
+    labels = [f"{result.label}, seed {result.record.seed}" for result, _ in measured]
     figure.legend(handles, labels, loc="outside right center")
     return figure

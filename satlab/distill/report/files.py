@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from tabulate import tabulate
-
 from satlab.distill.report.results import load_results
 from satlab.distill.report.sections import Section, language_section, translation_section
 from satlab.runs.sweeps import read_sweeps
 from satlab.study.report.figures import styled
+from satlab.study.report.formats import as_titled_text
 from satlab.study.report.pages import ReportDraft
-from satlab.study.report.tables import Table
+from satlab.study.report.prose import claims
 
+TEMPLATE = Path(__file__).with_name("distillation")
 ONLY_IN_FILES = ("low", "high", "claimed")
 
 
@@ -30,37 +30,31 @@ def report_distillation(study: Path) -> str:
             elif group[0].score.losses:
                 sections.append(language_section(group, len(sections) + 1))
             else:
-                labels = ", ".join(dict.fromkeys(one.label for one in group))
+                labels = ", ".join(dict.fromkeys(result.label for result in group))
                 notes.append(f"Not shown, since their teacher is gone or trained anew: {labels}.")
         draft = ReportDraft(table for section in sections for table in section.tables)
         shown = [
             {
-                "tables": [table.name for table in one.tables],
-                "lines": one.lines,
+                "tables": [table.name for table in section.tables],
+                "lines": section.lines,
                 "pictures": [
-                    draft.add_figure(name, figure, one.tables[0].title)
-                    for name, figure in one.figures.items()
+                    draft.add_figure(name, figure, section.tables[0].title)
+                    for name, figure in section.figures.items()
                 ],
             }
-            for one in sections
+            for section in sections
         ]
     words = {
         "study": study.name,
-        "claims": list(dict.fromkeys(sweep.claim for sweep in sweeps if sweep.claim)),
+        "claims": claims(sweeps),
         "notes": list(dict.fromkeys(notes)),
         "commands": list(dict.fromkeys(sweep.command for sweep in sweeps)),
     }
-    draft.add_pages(Path(__file__).with_name("distillation"), words | {"sections": shown})
-    methods = {one.tables[0].name: one.lines for one in sections}
-    draft.save(study, words | {"methods": methods})
-    parts = ["\n".join([_for_terminal(one.tables[0]), "", *one.lines]) for one in sections]
+    methods = {section.tables[0].name: section.lines for section in sections}
+    draft.save(study, TEMPLATE, words, {"sections": shown}, {"methods": methods})
+    parts = [
+        "\n".join([as_titled_text(section.tables[0].without(ONLY_IN_FILES)), "", *section.lines])
+        for section in sections
+    ]
     ending = [*(f"Note: {note}" for note in words["notes"]), f"Report: {study / 'report.html'}"]
     return "\n\n".join([*parts, "\n".join(ending)])
-
-
-def _for_terminal(table: Table) -> str:
-    kept = [n for n, header in enumerate(table.headers) if header not in ONLY_IN_FILES]
-    rows = [[row[n] for n in kept] for row in table.cells()]
-    align = ["right" if table.columns[n].form else "left" for n in kept]
-    body = tabulate(rows, [table.headers[n] for n in kept], disable_numparse=True, colalign=align)
-    return f"{table.title}\n{body}"

@@ -29,16 +29,9 @@ class Result:
 
     @property
     def family(self) -> str:
-        """The same for students that differ only in size."""
-        parts = []
-        for one in self.students:
-            kind = {"encoder": one.method.upper(), "decoder": "self-attention", "cross": "causal"}
-            name = (
-                "mean" if one.form == "mean" else "paper's" if one.sees_future else kind[one.site]
-            )
-            parts.append(f"{one.site} ({name})")
+        """A name that students share if they differ only in size."""
         control = {"finetune": ", fine-tuned", "scratch": ", from scratch"}
-        return " + ".join(parts) + control.get(self.record.stage, "")
+        return " + ".join(map(_kind, self.students)) + control.get(self.record.stage, "")
 
     @cached_property
     def unexplained(self) -> dict[int, float]:
@@ -48,8 +41,18 @@ class Result:
         return {int(layer): last[f"{name}/{layer}"] for name, _, layer in shares}
 
 
+def _kind(student: Students) -> str:
+    by_site = {"encoder": student.method.upper(), "decoder": "self-attention", "cross": "causal"}
+    name = by_site[student.site]
+    if student.form == "mean":
+        name = "mean"
+    elif student.sees_future:
+        name = "paper's"
+    return f"{student.site} ({name})"
+
+
 def load_results(study: Path, sweeps: Sequence[Sweep]) -> tuple[list[list[Result]], list[str]]:
-    """The groups, each with any teacher first, and a note on each run that is in none."""
+    """Returns the groups, each with any teacher first, and a note on each run that is in none."""
     roles = [(role, sweep) for sweep in reversed(sweeps) for role in sweep.roles]
     labels = list(dict.fromkeys(role.label for role, _ in roles))
     order = {role.arm_hash: labels.index(role.label) for role, _ in reversed(roles)}
@@ -76,12 +79,12 @@ def load_results(study: Path, sweeps: Sequence[Sweep]) -> tuple[list[list[Result
                 f"{record.arm}, seed {record.seed}: {state}. {record.reason or ''}".strip()
             )
 
-    def rank(one: Result) -> tuple[bool, int, str, int]:
+    def rank(result: Result) -> tuple[bool, int, str, int]:
         return (
-            bool(one.students),
-            order.get(one.record.arm_hash, len(roles)),
-            one.label,
-            one.record.seed,
+            bool(result.students),
+            order.get(result.record.arm_hash, len(roles)),
+            result.label,
+            result.record.seed,
         )
 
     ordered = [_told_apart(sorted(group, key=rank)) for group in groups.values()]
@@ -89,9 +92,11 @@ def load_results(study: Path, sweeps: Sequence[Sweep]) -> tuple[list[list[Result
 
 
 def _told_apart(group: list[Result]) -> list[Result]:
-    uses = Counter((one.label, one.record.seed) for one in group)
+    uses = Counter((result.label, result.record.seed) for result in group)
     shared = {label for (label, _), count in uses.items() if count > 1}
     return [
-        replace(one, label=f"{one.label}-{one.record.arm_hash}") if one.label in shared else one
-        for one in group
+        replace(result, label=f"{result.label}-{result.record.arm_hash}")
+        if result.label in shared
+        else result
+        for result in group
     ]

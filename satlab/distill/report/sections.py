@@ -9,29 +9,31 @@ from satlab.distill.report import figures
 from satlab.distill.report.bleu import RESAMPLES, resampled_bleu, signature
 from satlab.distill.report.results import Result
 from satlab.distill.scores import TestSet
-from satlab.study.report.tables import Table, columns_from
+from satlab.study.report.formats import Table, columns_from
 
 SAMPLES = 3
 
 
 class Section(NamedTuple):
-    tables: list[Table]  # the main one first
+    tables: list[Table]  # the main result first
     lines: list[str]
     figures: dict[str, Figure]
 
 
 def translation_section(group: Sequence[Result], test: TestSet, number: int) -> Section:
     teacher = group[0]
-    decoded = [one.score.translations for one in group if one.score.translations]
-    bleus = [resampled_bleu(one.hypotheses, test.references) for one in decoded]
+    decoded = [result.score.translations for result in group if result.score.translations]
+    bleus = [resampled_bleu(own.hypotheses, test.references) for own in decoded]
     rows: list[list[Any]] = []
     points = []
-    for one, own, bleu in zip(group, decoded, bleus, strict=True):
-        share = bleu.share_of(bleus[0]) if one.students else None
-        sizes = [sum(shape.params for shape in one.students), one.score.params]
-        figures_of_run = [*bleu.interval(), *(share or [None] * 3), one.claim, *sizes]
-        rows.append([*_names(one), *figures_of_run, own.tokens_per_second, one.score.audit.outcome])
-        points.append(figures.Point(one, bleu.interval(), own.tokens_per_second))
+    for result, own, bleu in zip(group, decoded, bleus, strict=True):
+        share = bleu.share_of(bleus[0]) if result.students else None
+        sizes = [sum(shape.params for shape in result.students), result.score.params]
+        figures_of_run = [*bleu.interval(), *(share or [None] * 3), result.claim, *sizes]
+        rows.append(
+            [*_names(result), *figures_of_run, own.tokens_per_second, result.score.audit.outcome]
+        )
+        points.append(figures.Point(result, bleu.interval(), own.tokens_per_second))
     columns = columns_from(
         "arm", "seed:d", "BLEU:.1f", "low:.1f", "high:.1f", "share:.1%", "share, low:.1%",
         "share, high:.1%", "claimed", "students' parameters:,", "all parameters:,",
@@ -40,7 +42,7 @@ def translation_section(group: Sequence[Result], test: TestSet, number: int) -> 
     beam = decoded[0].beam
     decoding = "greedy" if beam == 1 else f"a beam of {beam}"
     title = f"BLEU ({decoding}) of teacher {teacher.record.arm_hash}, seed {teacher.record.seed}"
-    devices = sorted({one.device for one in decoded})
+    devices = sorted({own.device for own in decoded})
     lines = [
         *test.summary,
         f"Every arm is scored on the same {len(test.references):,} sentences, by sacreBLEU "
@@ -56,7 +58,7 @@ def translation_section(group: Sequence[Result], test: TestSet, number: int) -> 
     tables = [
         Table(f"bleu-{number}", title, columns, rows),
         _fit_table(group, number),
-        _sample_table(group, [one.hypotheses for one in decoded], test, number),
+        _sample_table(group, [own.hypotheses for own in decoded], test, number),
     ]
     return Section(
         tables, lines + _audits(group), {f"bleu-{number}": figures.bleu_against_cost(points)}
@@ -64,19 +66,19 @@ def translation_section(group: Sequence[Result], test: TestSet, number: int) -> 
 
 
 def language_section(group: Sequence[Result], number: int) -> Section:
-    measured = [(one, one.score.losses) for one in group if one.score.losses]
+    measured = [(result, result.score.losses) for result in group if result.score.losses]
     teacher = measured[0][1]
     rows: list[list[Any]] = [["teacher", None, "none", teacher.teacher, *[None] * 3, ""]]
-    for one, losses in measured:
-        (shape,) = one.students
+    for result, losses in measured:
+        (shape,) = result.students
         cases = [(str(n), loss, shape.params_per_layer) for n, loss in losses.by_layer.items()]
         if len(cases) > 1:
             cases.append(("all of these", losses.together, shape.params))
         for layer, loss, params in cases:
-            missed = one.unexplained.get(int(layer)) if layer.isdigit() else None
+            missed = result.unexplained.get(int(layer)) if layer.isdigit() else None
             change = loss - losses.teacher
             rows.append(
-                [*_names(one), layer, loss, change, missed, params, one.score.audit.outcome]
+                [*_names(result), layer, loss, change, missed, params, result.score.audit.outcome]
             )
     columns = columns_from(
         "arm", "seed:d", "layer replaced", "loss:.4f", "change:+.4f", "unexplained:.1%",
@@ -101,22 +103,26 @@ def _names(result: Result) -> list[Any]:
 
 
 def _audits(group: Sequence[Result]) -> list[str]:
-    flagged = (one for one in group if one.score.audit.outcome != "clean")
-    return list(dict.fromkeys(f"Audit of {one.label}: {one.score.audit}" for one in flagged))
+    flagged = (result for result in group if result.score.audit.outcome != "clean")
+    return list(
+        dict.fromkeys(f"Audit of {result.label}: {result.score.audit}" for result in flagged)
+    )
 
 
 def _fit_table(group: Sequence[Result], number: int) -> Table:
-    fits = [one for one in group if one.record.stage == "fit"]
-    layers = sorted({layer for one in fits for layer in one.unexplained})
+    fits = [result for result in group if result.record.stage == "fit"]
+    layers = sorted({layer for result in fits for layer in result.unexplained})
     rows = [
         [
-            f"{one.label} (with the future in view)" if one.students[0].sees_future else one.label,
-            one.record.seed,
-            one.students[0].hidden or None,
-            one.record.definition.get("optim", {}).get("lr"),
-            *map(one.unexplained.get, layers),
+            f"{result.label} (with the future in view)"
+            if result.students[0].sees_future
+            else result.label,
+            result.record.seed,
+            result.students[0].hidden or None,
+            result.record.definition.get("optim", {}).get("lr"),
+            *map(result.unexplained.get, layers),
         ]
-        for one in fits
+        for result in fits
     ]
     columns = columns_from(
         "arm", "seed:d", "hidden:,", "rate:g", *(f"layer {n}:.1%" for n in layers)
@@ -135,7 +141,8 @@ def _sample_table(
             [at + 1, "reference", None, test.references[at]],
         ]
         rows += [
-            [at + 1, *_names(one), own[at]] for one, own in zip(group, hypotheses, strict=True)
+            [at + 1, *_names(result), own[at]]
+            for result, own in zip(group, hypotheses, strict=True)
         ]
     title = "Sample translations, evenly spaced, with \ufffd for an unknown word"
     return Table(

@@ -1,6 +1,6 @@
-"""The report's figures."""
+"""The report's figures, and the style that all of them share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -11,12 +11,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from satlab.figures import render_figure
-from satlab.study.arms import Arm
-from satlab.study.comparison import Group
-from satlab.study.contrast import Contrast
-from satlab.study.histories import History
-from satlab.study.metric import Metric
+from satlab.study.report.histories import Histories, History
+from satlab.study.results import LOSS, Arm
 from satlab.study.scaling import Scaling
+from satlab.study.verdicts import Group, Verdict
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#777777", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -33,11 +31,9 @@ STYLE: Any = {
     "legend.frameon": False,
 }
 
-Histories = Mapping[Arm, list[History]]
-
 
 def styled() -> Any:
-    """Draw and render within this."""
+    """Returns the context within which every figure is drawn and rendered."""
     return matplotlib.rc_context(STYLE)
 
 
@@ -57,26 +53,26 @@ def curves(group: Group, histories: Histories) -> Figure:
     return figure
 
 
-def forest(contrasts: Sequence[Contrast]) -> Figure:
-    figure = Figure(figsize=(10, 1.2 + 0.42 * max(1, len(contrasts))), layout="constrained")
-    draw_forest(figure.subplots(), contrasts)
+def forest(verdicts: Sequence[Verdict]) -> Figure:
+    figure = Figure(figsize=(10, 1.2 + 0.42 * max(1, len(verdicts))), layout="constrained")
+    draw_forest(figure.subplots(), verdicts)
     return figure
 
 
 def overview(group: Group, histories: Histories, title: str) -> Figure:
-    height = max(4.2, 0.45 * len(group.rows)) + 0.22 * _legend_rows(group)
+    height = max(4.2, 0.45 * len(group.verdicts)) + 0.22 * _legend_rows(group)
     figure = Figure(figsize=(13, height), layout="constrained")
     figure.suptitle(title)
     losses, paired, final = figure.subplots(1, 3)
     draw_losses(losses, group, histories, "tokens")
     draw_paired(paired, group, histories)
-    draw_forest(final, [row.contrast for row in group.rows])
+    draw_forest(final, group.verdicts)
     _legend(figure, group)
     return figure
 
 
 def tuning_curves(arms: Sequence[Arm]) -> Figure:
-    """Each arm's loss against each tuned key. A cross at the top is a trial that diverged."""
+    """Plot each arm's loss against each tuned key. A cross at the top is a trial that diverged."""
     tuned = {arm.label: arm.trials for arm in arms if arm.trials}
     keys = list(dict.fromkeys(key for tuning in tuned.values() for key in tuning.values))
     figure = Figure(figsize=(4 + 4.5 * len(keys), 4.2), layout="constrained")
@@ -104,27 +100,30 @@ def tuning_curves(arms: Sequence[Arm]) -> Figure:
 
 def scaling_laws(scaling: Scaling) -> Figure:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
-    axes, fitted = figure.subplots(), [curve for curve in scaling.curves if curve.laws]
-    for number, curve in enumerate(fitted):
-        flops = np.geomspace(curve.arms[0].flops, curve.arms[-1].flops)
-        _band(axes, flops, [law.loss(flops) for law in curve.laws.values()], number)
-        points = [(arm.flops, loss) for arm in curve.arms for loss in Metric().values(arm).values()]
+    axes, fitted = figure.subplots(), [fit for fit in scaling.fits if fit.laws]
+    for number, fit in enumerate(fitted):
+        flops = np.geomspace(fit.arms[0].flops, fit.arms[-1].flops)
+        _band(axes, flops, [law.loss(flops) for law in fit.laws.values()], number)
+        points = [(arm.flops, loss) for arm in fit.arms for loss in arm.final(LOSS).values()]
         axes.plot(*np.transpose(points), ".", color=style_of(number)["color"])
     axes.set(xscale="log", xlabel="training FLOPs", ylabel="final validation loss")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter("")
     handles = [Line2D([], [], **style_of(number)) for number in range(len(fitted))]
-    figure.legend(handles, [curve.name for curve in fitted], loc="outside right center")
+    figure.legend(handles, [fit.name for fit in fitted], loc="outside right center")
     return figure
 
 
 def draw_losses(axes: Axes, group: Group, histories: Histories, axis: str) -> None:
-    """The mean and the range of the finished seeds, and each other seed on its own."""
+    """Draw the mean and the range of the finished seeds, and each other seed on its own."""
     for number, arm in enumerate(group.arms):
-        drawn = [one for one in histories[arm] if len(one.loss)]
-        per_token = arm.first.counted_flops if axis == "FLOPs" else 1
-        along = [one.seconds if axis == "seconds" else one.tokens * per_token for one in drawn]
-        whole = [n for n, one in enumerate(drawn) if one.run.record.status == "finished"]
+        drawn = [history for history in histories[arm] if len(history.loss)]
+        per_token = arm.record.counted_flops if axis == "FLOPs" else 1
+        along = [
+            history.seconds if axis == "seconds" else history.tokens * per_token
+            for history in drawn
+        ]
+        whole = [n for n, history in enumerate(drawn) if history.run.record.status == "finished"]
         for n in set(range(len(drawn))) - set(whole):
             axes.plot(along[n], drawn[n].loss, ":", color=style_of(number)["color"], linewidth=1)
         if whole:
@@ -137,19 +136,28 @@ def draw_losses(axes: Axes, group: Group, histories: Histories, axis: str) -> No
     if axis != "seconds":  # where m would read as minutes
         _short_numbers(axes)
     starts = [np.asarray(line.get_ydata()) for line in axes.lines]
-    if starts and axes.get_ylim()[1] > (top := 2 * min(one[0] for one in starts)):
-        axes.set_ylim(0.95 * min(one.min() for one in starts), top)  # a blow-up stays out of scale
+    if starts and axes.get_ylim()[1] > (top := 2 * min(history[0] for history in starts)):
+        axes.set_ylim(
+            0.95 * min(history.min() for history in starts), top
+        )  # a blow-up stays out of scale
 
 
 def draw_paired(axes: Axes, group: Group, histories: Histories) -> None:
     def finished(arm: Arm) -> dict[int, History]:
-        own = (one for one in histories[arm] if one.run.record.status == "finished")
-        return {one.run.record.seed: one for one in own if len(one.loss)}
+        own = (history for history in histories[arm] if history.run.record.status == "finished")
+        return {history.run.record.seed: history for history in own if len(history.loss)}
 
     theirs = finished(group.baseline)
-    for number, row in enumerate(group.rows, start=1):
-        pairs = [(one, theirs[seed]) for seed, one in finished(row.arm).items() if seed in theirs]
-        if pairs and row.arm.first.data_fingerprint == row.baseline.first.data_fingerprint:
+    for number, verdict in enumerate(group.verdicts, start=1):
+        pairs = [
+            (history, theirs[seed])
+            for seed, history in finished(verdict.arm).items()
+            if seed in theirs
+        ]
+        if (
+            pairs
+            and verdict.arm.record.data_fingerprint == verdict.baseline.record.data_fingerprint
+        ):
             at, reach = pairs[0][0].tokens, pairs[0][1].tokens
             at = at[(reach[0] <= at) & (at <= reach[-1])]
             gaps = [
@@ -161,12 +169,12 @@ def draw_paired(axes: Axes, group: Group, histories: Histories) -> None:
     _short_numbers(axes)
 
 
-def draw_forest(axes: Axes, contrasts: Sequence[Contrast]) -> None:
-    numbers: dict[str, int] = {}
-    for line, one in enumerate(contrasts):
-        numbers[one.baseline] = numbers.get(one.baseline, 0) + 1
-        if found := one.judgement:
-            colour, interval = style_of(numbers[one.baseline])["color"], one.interval or ()
+def draw_forest(axes: Axes, verdicts: Sequence[Verdict]) -> None:
+    numbers: dict[Arm, int] = {}
+    for line, verdict in enumerate(verdicts):
+        numbers[verdict.baseline] = numbers.get(verdict.baseline, 0) + 1
+        if found := verdict.judgement:
+            colour, interval = style_of(numbers[verdict.baseline])["color"], verdict.interval or ()
             if margin := found.paired.margin:
                 axes.fill_between(
                     [-margin, margin], line - 0.5, line + 0.5, color="#e6e6e6", linewidth=0
@@ -176,15 +184,15 @@ def draw_forest(axes: Axes, contrasts: Sequence[Contrast]) -> None:
             axes.plot(interval, [line] * len(interval), color=colour, linewidth=2)
             axes.plot(found.paired.mean, line, "D", color=colour)
     axes.axvline(0, color=COLOURS[0], linewidth=1)
-    labels = [
-        f"{one.arm}{f' against {one.baseline}' if len(numbers) > 1 else ''}\n{one.verdict}"
-        for one in contrasts
-    ]
-    axes.set_yticks(range(len(contrasts)), labels)
-    axes.set_ylim(max(1, len(contrasts)) - 0.5, -0.5)
+    labels = []
+    for verdict in verdicts:
+        against = f" against {verdict.baseline.label}" if len(numbers) > 1 else ""
+        labels.append(f"{verdict.arm.label}{against}\n{verdict}")
+    axes.set_yticks(range(len(verdicts)), labels)
+    axes.set_ylim(max(1, len(verdicts)) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(6))
-    names = " or ".join(dict.fromkeys(one.metric.name for one in contrasts))
-    has_margin = any(one.judgement and one.judgement.paired.margin for one in contrasts)
+    names = " or ".join(dict.fromkeys(verdict.metric.name for verdict in verdicts))
+    has_margin = any(verdict.judgement and verdict.judgement.paired.margin for verdict in verdicts)
     axes.set(
         title=f"Difference in {names}",
         xlabel="interval; a dot per seed" + ("; grey: margin" if has_margin else ""),
@@ -203,9 +211,8 @@ def style_of(number: int) -> dict[str, Any]:
     return {
         "color": COLOURS[number % len(COLOURS)],
         "linestyle": DASHES[number // len(COLOURS) % len(DASHES)],
-        "linewidth": 1.2
-        if number
-        else 2.6,  # so that the baseline shows behind an arm that follows it
+        # The baseline is thicker, so that it shows behind an arm that follows it.
+        "linewidth": 1.2 if number else 2.6,
     }
 
 

@@ -1,4 +1,4 @@
-"""Write the report: one page, and Markdown, JSON, tables and figures beside it."""
+"""Put a comparison's report together, from its tables, its figures and its words."""
 
 import os
 from collections.abc import Iterator
@@ -6,111 +6,104 @@ from pathlib import Path
 from typing import Any
 
 from satlab.runs.evaluations import saved_findings
-from satlab.study.comparison import Comparison
-from satlab.study.contrast import Contrast
-from satlab.study.findings import Findings
-from satlab.study.histories import History
-from satlab.study.ladders.outlook import Outlook
-from satlab.study.report import figures, outlook, prose, tables
+from satlab.study.report import figures, larger_runs, prose, tables
+from satlab.study.report.findings import Findings
+from satlab.study.report.formats import Table
+from satlab.study.report.histories import Histories, History
 from satlab.study.report.methods import methods_paragraph
-from satlab.study.report.outlook_figure import draw_outlook
 from satlab.study.report.pages import OVERVIEW, Picture, ReportDraft
+from satlab.study.results import Results
 
 TEMPLATE = Path(__file__).with_name("report")
 
 
-def write_report(study: Path, out: Path, findings: Findings, command: str) -> None:
-    comparison, scaling = findings.main, findings.scaling
-    histories = {arm: list(map(History.of, arm.runs)) for arm in comparison.arms}
-    found = [
-        tables.verdict_table(findings.contrasts),
-        tables.summary_table([one.contrasts for one in findings.comparisons]),
-        tables.error_table(comparison),
-        tables.seed_table(comparison),
-        tables.matching_table(comparison),
-        tables.difference_table(comparison),
-        tables.tuning_table(comparison),
-        tables.cost_table(comparison, histories),
-        *tables.scaling_tables(scaling),
-        *outlook.tables(findings.outlook),
-    ]
-    draft = ReportDraft(found)
-    pictures: dict[str, Any] = dict.fromkeys(("forest", "laws", "rates"))
+def write_report(findings: Findings, out: Path, command: str) -> None:
+    """Write the page, and Markdown, JSON, tables and figures beside it."""
+    results = findings.results
+    histories = {arm: list(map(History.of, arm.runs)) for arm in results.arms}
+    draft = ReportDraft(_tables(findings, histories))
     with figures.styled():
-        pictures["curves"] = [
-            draft.add_figure(
-                f"curves-{number}",
-                figures.curves(group, histories),
-                f"Against {group.baseline.label}",
-            )
-            for number, group in enumerate(comparison.groups, start=1)
-        ]
-        if comparison.rows:
-            forest = figures.forest(comparison.contrasts)
-            pictures["forest"] = draft.add_figure("forest", forest, "Forest plot")
-        if "scaling" in draft.tables:
-            pictures["laws"] = draft.add_figure("scaling", figures.scaling_laws(scaling), "Scaling")
-        if "tuning" in draft.tables:
-            rates = figures.tuning_curves(comparison.arms)
-            pictures["rates"] = draft.add_figure("rates", rates, "Loss against learning rate")
-        pictures["ahead"] = outlook_picture(draft, findings.outlook)
-        overview = figures.overview(comparison.groups[0], histories, f"Study: {study.name}")
-        draft.files[OVERVIEW] = figures.render(overview, "png")
-    absent = [
-        {"text": prose.absence(one), "outcome": "absent", "claim": one.claim}
-        for one in comparison.absent
-    ]
-    words: dict[str, Any] = {
-        "study": study.name,
-        "claims": list(dict.fromkeys(sweep.claim for sweep in comparison.sweeps if sweep.claim)),
-        "verdicts": [*map(verdict_in_words, findings.contrasts), *absent],
-        "outlook": outlook.sentences(findings.outlook),
-        "method": prose.method(findings.contrasts),
+        pictures = _pictures(draft, findings, histories)
+    words = {
+        "study": results.path.name,
+        "claims": prose.claims(results.sweeps),
+        "verdicts": list(_verdicts(findings)),
+        "outlook": larger_runs.sentences(findings.extrapolation),
+        "method": prose.method(findings.verdicts),
         "methods": methods_paragraph(findings),
-        "notes": [*findings.notes, *prose.scaling_notes(scaling)],
-        "commands": [*prose.commands(comparison), command],
+        "notes": findings.notes,
+        "commands": [*prose.commands(results), command],
     }
     shown = {
-        "confounds": prose.confound_lines(findings.comparisons),
-        "evaluations": dict(_evaluations(comparison, out)),
+        "confounds": prose.confound_lines(findings),
+        "evaluations": dict(_evaluations(results, out)),
     }
-    draft.add_pages(TEMPLATE, words | pictures | shown)
-    confounds = dict.fromkeys(
-        (row.arm.label, row.baseline.label, *confound)
-        for one in findings.comparisons
-        for row in one.rows
-        for confound in row.confounds
-    )
-    keys = ("arm", "baseline", "key", "detail")
-    listed = [dict(zip(keys, confound, strict=True)) for confound in confounds]
-    draft.save(out, words | {"confounds": listed} | outlook.data(findings.outlook))
+    confounds = [
+        {"arm": arm, "baseline": baseline, **confound._asdict()}
+        for arm, baseline, confound in findings.confounds
+    ]
+    data = {"confounds": confounds} | larger_runs.data(findings.extrapolation)
+    draft.save(out, TEMPLATE, words, pictures | shown, data)
 
 
-def outlook_picture(draft: ReportDraft, found: Outlook) -> Picture | None:
-    if not found.trends and not found.forecasts:
-        return None
-    return draft.add_figure("outlook", draw_outlook(found), "Trends and forecasts")
+def _tables(findings: Findings, histories: Histories) -> Iterator[Table]:
+    comparison, arms = findings.main, findings.results.arms
+    yield tables.verdict_table(findings.verdicts)
+    yield tables.summary_table(findings.comparisons)
+    yield tables.error_table(comparison)
+    yield tables.seed_table(comparison)
+    if findings.results.is_recorded:
+        yield tables.matching_table(arms)
+        yield tables.difference_table(comparison)
+        yield tables.tuning_table(arms)
+        yield tables.cost_table(arms, histories)
+    yield from tables.scaling_tables(findings.scaling)
+    yield from larger_runs.tables(findings.extrapolation)
 
 
-def verdict_in_words(contrast: Contrast) -> dict[str, str | None]:
-    return {"text": prose.sentence(contrast), "outcome": contrast.outcome, "claim": contrast.claim}
+def _pictures(draft: ReportDraft, findings: Findings, histories: Histories) -> dict[str, Any]:
+    """Draw each figure that there is something to show in. The keys are the templates' names."""
+    comparison, results, extrapolation = findings.main, findings.results, findings.extrapolation
+    pictures: dict[str, Any] = dict.fromkeys(("forest", "laws", "rates", "ahead")) | {"curves": []}
+    if results.is_recorded:
+        for number, group in enumerate(comparison.groups, start=1):
+            curves, title = figures.curves(group, histories), f"Against {group.baseline.label}"
+            pictures["curves"].append(draft.add_figure(f"curves-{number}", curves, title))
+        overview = figures.overview(comparison.groups[0], histories, f"Study: {results.path.name}")
+        draft.files[OVERVIEW] = figures.render(overview, "png")
+    if comparison.verdicts:
+        forest = figures.forest(comparison.verdicts)
+        pictures["forest"] = draft.add_figure("forest", forest, "Forest plot")
+    if "scaling" in draft.tables:
+        laws = figures.scaling_laws(findings.scaling)
+        pictures["laws"] = draft.add_figure("scaling", laws, "Scaling")
+    if "tuning" in draft.tables:
+        rates = figures.tuning_curves(results.arms)
+        pictures["rates"] = draft.add_figure("rates", rates, "Loss against learning rate")
+    if extrapolation.trends or extrapolation.forecasts:
+        ahead = larger_runs.draw(extrapolation)
+        pictures["ahead"] = draft.add_figure("outlook", ahead, "Trends and forecasts")
+    return pictures
 
 
-def _evaluations(comparison: Comparison, out: Path) -> Iterator[tuple[str, list[Picture]]]:
-    """The figures of each arm's first seed that has any for its newest step."""
-    for arm in comparison.arms:
+def _verdicts(findings: Findings) -> Iterator[dict[str, str | None]]:
+    for verdict in findings.verdicts:
+        yield {"text": prose.sentence(verdict), "outcome": verdict.outcome, "claim": verdict.claim}
+    for absent in findings.main.pairing.absent:
+        yield {"text": prose.absence(absent), "outcome": "absent", "claim": absent.claim}
+
+
+def _evaluations(results: Results, out: Path) -> Iterator[tuple[str, list[Picture]]]:
+    """Yields the figures of each arm's first seed that has any for its newest step."""
+    for arm in results.arms:
         for run in arm.runs:
-            paths = [
-                run.folder.eval / f"{name}.png"
-                for name in saved_findings(run.folder, run.record.step)
+            names = saved_findings(run.folder, run.record.step)
+            paths = [run.folder.eval / f"{name}.png" for name in names]
+            pictures = [
+                Picture(path.stem, os.path.relpath(path, out), "png", path.read_bytes())
+                for path in paths
+                if path.exists()
             ]
-            if present := [path for path in paths if path.exists()]:
-                links = (os.path.relpath(path, out) for path in present)
-                yield (
-                    f"{arm.label}, seed {run.record.seed}",
-                    [
-                        Picture(path.stem, link, "png", path.read_bytes())
-                        for path, link in zip(present, links, strict=True)
-                    ],
-                )
+            if pictures:
+                yield f"{arm.label}, seed {run.record.seed}", pictures
                 break

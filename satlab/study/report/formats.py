@@ -1,12 +1,13 @@
-"""A table as CSV, LaTeX or Markdown. In each, a label stays text."""
+"""A table, and its forms as text, CSV, LaTeX and Markdown. In each, a label stays text."""
 
 import csv
 import io
 import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
-
-from satlab.study.report.tables import Table
 
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -21,19 +22,69 @@ LATEX = {
 MINUS = re.compile(r"(?<![^ }])-(?=\d+\.\d)")
 
 
+class Column(NamedTuple):
+    header: str
+    form: str = ""  # for a number; text has none
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its files
+    title: str
+    columns: Sequence[Column]
+    rows: list[list[Any]]
+
+    @property
+    def alignment(self) -> list[str]:
+        return ["right" if column.form else "left" for column in self.columns]
+
+    @property
+    def headers(self) -> list[str]:
+        return [column.header for column in self.columns]
+
+    def cells(self) -> list[list[str]]:
+        return [
+            [_text(value, column.form) for value, column in zip(row, self.columns, strict=True)]
+            for row in self.rows
+        ]
+
+    def without(self, headers: Container[str]) -> "Table":
+        """Returns the table with these columns left out."""
+        kept = [n for n, header in enumerate(self.headers) if header not in headers]
+        rows = [[row[n] for n in kept] for row in self.rows]
+        return replace(self, columns=[self.columns[n] for n in kept], rows=rows)
+
+
+def _text(value: Any, form: str) -> str:
+    return "" if value is None else value if isinstance(value, str) else format(value, form)
+
+
+def columns_from(*described: str) -> list[Column]:
+    """Make columns from their headers. A number's header has its format after a colon."""
+    return [Column(*column.split(":")) for column in described]
+
+
+def as_text(table: Table) -> str:
+    return tabulate(table.cells(), table.headers, disable_numparse=True, colalign=table.alignment)
+
+
+def as_titled_text(table: Table) -> str:
+    return f"{table.title}\n{as_text(table)}"
+
+
 def as_csv(table: Table) -> str:
-    """Numbers in full. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    """Write numbers in full. Text that a spreadsheet would run as a formula gets an apostrophe."""
     text = io.StringIO()
     for row in (table.headers, *table.rows):
         csv.writer(text).writerow(
-            f"'{one}" if isinstance(one, str) and one.startswith(tuple("=+-@\t\r")) else one
-            for one in row
+            f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+            for cell in row
         )
     return text.getvalue()
 
 
 def as_latex(table: Table) -> str:
-    """The table in LaTeX, for the booktabs package."""
+    """Write the table in LaTeX, for the booktabs package."""
 
     def line(cells: list[str]) -> str:
         escaped = (
@@ -48,9 +99,8 @@ def as_latex(table: Table) -> str:
 
 def as_markdown(table: Table) -> str:
     rows = [list(map(markdown_text, row)) for row in table.cells()]
-    align = ["right" if column.form else "left" for column in table.columns]
     headers = list(map(markdown_text, table.headers))
-    return tabulate(rows, headers, "pipe", disable_numparse=True, colalign=align)
+    return tabulate(rows, headers, "pipe", disable_numparse=True, colalign=table.alignment)
 
 
 def markdown_text(text: str) -> str:

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterator
 
 from satlab.errors import counted
-from satlab.study.arms import Arm
-from satlab.study.findings import Findings
+from satlab.study.caveats import UNCHECKED
+from satlab.study.report.findings import Findings
 from satlab.study.report.prose import method
+from satlab.study.results import Arm
 
 
 def methods_paragraph(findings: Findings) -> str:
-    arms = findings.main.arms
-    sentences = [*_training(arms), *_tuning(arms), *_seeds(findings), method(findings.contrasts)]
-    keys = {one.key for each in findings.comparisons for row in each.rows for one in row.confounds}
-    if keys:
-        sentences.append(f"Some comparisons are confounded by {', '.join(sorted(keys))}.")
+    results, tests = findings.results, method(findings.verdicts)
+    if not results.is_recorded:
+        return f"We compared the results in {results.path.name} with satlab. {tests} {UNCHECKED}"
+    sentences = [*_training(results.arms), *_tuning(results.arms), *_seeds(findings), tests]
+    if keys := sorted({confound.key for _, _, confound in findings.confounds}):
+        sentences.append(f"Some comparisons are confounded by {', '.join(keys)}.")
     if findings.has_grown:
         sentences.append(
             "The design was changed after results had been seen, which the intervals ignore."
@@ -22,7 +24,7 @@ def methods_paragraph(findings: Findings) -> str:
 
 
 def _by_arm(arms: list[Arm], describe: Callable[[Arm], object]) -> str:
-    """One phrase if it holds for all arms, and otherwise each with the arms that it holds for."""
+    """Returns one phrase if it holds for all arms, or else each phrase with its own arms."""
     labels: dict[str, list[str]] = {}
     for arm in arms:
         labels.setdefault(str(describe(arm)), []).append(arm.label)
@@ -33,36 +35,36 @@ def _by_arm(arms: list[Arm], describe: Callable[[Arm], object]) -> str:
 
 def _training(arms: list[Arm]) -> Iterator[str]:
     def origins(arm: Arm) -> str:
-        return " and ".join(source.origin for source in arm.first.data_sources.values())
+        return " and ".join(source.origin for source in arm.record.data_sources.values())
 
     def optimizer(arm: Arm) -> str:
-        optim = arm.first.definition["optim"]
+        optim = arm.record.definition["optim"]
         rest = f", and {optim['adam_lr']:g} for Adam" if optim.get("adam_lr") else ""
         name = optim.get("target", optim)["name"]
         return f"{name} at a peak learning rate of {optim['lr']:g}{rest}"
 
     def matching(arm: Arm) -> str:
-        return f"{arm.first.match['reference']} in {arm.first.match['measure']}"
+        return f"{arm.record.match['reference']} in {arm.record.match['measure']}"
 
     def precision(arm: Arm) -> str:
         return " and ".join(sorted({run.record.precision for run in arm.runs}))
 
     def validation(arm: Arm) -> str:
-        return f"{sum(source.val_tokens for source in arm.first.data_sources.values()):,}"
+        return f"{sum(source.val_tokens for source in arm.record.data_sources.values()):,}"
 
     versions = sorted({run.record.code.version for arm in arms for run in arm.runs})
     yield f"We trained {counted(len(arms), 'arm')} with satlab {' and '.join(versions)}."
-    worst = max(abs(arm.first.match["mismatch"]) for arm in arms)
+    worst = max(abs(arm.record.match["mismatch"]) for arm in arms)
     yield f"They were matched to {_by_arm(arms, matching)}, to within {worst:.1%}."
-    hidden = "leave out" if arms[0].first.causal_flops else "include"
+    hidden = "leave out" if arms[0].record.causal_flops else "include"
     yield f"Counts of FLOPs {hidden} the part of attention that the causal mask hides."
     yield (
         f"A run took {_by_arm(arms, lambda arm: f'{arm.tokens:,}')} tokens of "
         f"{_by_arm(arms, origins)}, with a context of "
-        f"{_by_arm(arms, lambda arm: arm.first.definition['seq_len'])} and batches of "
-        f"{_by_arm(arms, lambda arm: format(arm.first.definition['batch_tokens'], ','))} tokens."
+        f"{_by_arm(arms, lambda arm: arm.record.definition['seq_len'])} and batches of "
+        f"{_by_arm(arms, lambda arm: format(arm.record.definition['batch_tokens'], ','))} tokens."
     )
-    schedule = _by_arm(arms, lambda arm: arm.first.definition["schedule"]["name"])
+    schedule = _by_arm(arms, lambda arm: arm.record.definition["schedule"]["name"])
     yield (
         f"The optimiser was {_by_arm(arms, optimizer)}, the schedule {schedule}, and the "
         f"precision {_by_arm(arms, precision)}."
@@ -91,8 +93,8 @@ def _tuning(arms: list[Arm]) -> Iterator[str]:
 
 
 def _seeds(findings: Findings) -> Iterator[str]:
-    arms = findings.main.arms
-    for plan in (sweep.plan for sweep in findings.main.sweeps if sweep.plan):
+    arms = findings.results.arms
+    for plan in (sweep.plan for sweep in findings.results.sweeps if sweep.plan):
         kind = "the last plan" if findings.has_grown else "a plan fixed beforehand"
         limit = f" or {plan.flops:.3g} FLOPs were spent" if plan.flops else ""
         yield (

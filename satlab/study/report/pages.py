@@ -1,4 +1,4 @@
-"""What any report is made of: pages from templates, and tables and figures in files beside them."""
+"""The page builder of every report: pages from templates, with tables and figures beside them."""
 
 import base64
 import re
@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from satlab.files import json_bytes
 from satlab.outputs import check_outputs, predates_ledger, write_outputs
 from satlab.study.report import figures
-from satlab.study.report.formats import as_csv, as_latex, as_markdown, markdown_text
-from satlab.study.report.tables import Table
+from satlab.study.report.formats import Table, as_csv, as_latex, as_markdown, markdown_text
 
 REPORT_FORMAT = 1
 PARTS = "report"  # the folder of tables and figures
@@ -54,29 +53,41 @@ class ReportDraft:
         link = f"{PARTS}/{name}.svg"
         return Picture(title, link, "svg+xml", self.files[link])
 
-    def add_pages(self, template: Path, content: dict[str, Any]) -> None:
-        """`template` is the path of an HTML and a Markdown template, without their endings."""
-        for form in ("html", "md"):
-            environment = Environment(
-                loader=FileSystemLoader([template.parent, Path(__file__).parent]),
-                autoescape=form == "html",
-                undefined=StrictUndefined,
-                trim_blocks=True,
-                lstrip_blocks=True,
-            )
-            environment.filters |= {"text": markdown_text, "table": as_markdown}
-            page = environment.get_template(f"{template.name}.{form}.jinja")
-            self.files[f"report.{form}"] = page.render(content, tables=self.tables).encode()
+    def save(
+        self,
+        folder: Path,
+        template: Path,
+        words: dict[str, Any],
+        shown: dict[str, Any],
+        data: dict[str, Any],
+    ) -> None:
+        """Write the report. `template` is the path of its two templates, without their endings.
 
-    def save(self, folder: Path, words: dict[str, Any]) -> None:
-        """Write every file, and report.json with these words and the tables."""
+        `words` go to the pages and to report.json, `shown` only to the pages, and `data` only to
+        report.json.
+        """
+        for form in ("html", "md"):
+            self.files[f"report.{form}"] = self._render(template, form, words | shown).encode()
         records = {
             name: [dict(zip(table.headers, row, strict=True)) for row in table.rows]
             for name, table in self.tables.items()
         }
-        self.files[DATA] = json_bytes({"format": REPORT_FORMAT} | words | {"tables": records})
+        content = {"format": REPORT_FORMAT} | words | data | {"tables": records}
+        self.files[DATA] = json_bytes(content)
         stale = (f"{PARTS}/*", OVERVIEW)
         write_outputs(folder, self.files, stale=stale, inherited=_unlisted_report(folder))
+
+    def _render(self, template: Path, form: str, content: dict[str, Any]) -> str:
+        environment = Environment(
+            loader=FileSystemLoader([template.parent, Path(__file__).parent]),
+            autoescape=form == "html",
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters |= {"text": markdown_text, "table": as_markdown}
+        page = environment.get_template(f"{template.name}.{form}.jinja")
+        return page.render(content, tables=self.tables)
 
 
 def check_report_folder(folder: Path, *more_names: str) -> None:

@@ -1,13 +1,14 @@
 """What the report says in words."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from satlab.runs.folder import CONFIG_FILE
-from satlab.study.comparison import Absent, Comparison
-from satlab.study.contrast import Contrast
-from satlab.study.metric import BITS
-from satlab.study.scaling import Scaling
+from satlab.runs.sweeps import Sweep
+from satlab.study.baselines import Absent
+from satlab.study.report.findings import Findings
+from satlab.study.results import BITS, Results
+from satlab.study.verdicts import Verdict
 
 RELATIONS = {
     "better": "is better than",
@@ -19,25 +20,23 @@ RELATIONS = {
 }
 
 
-def sentence(contrast: Contrast) -> str:
-    arm, baseline, judgement = contrast.arm, contrast.baseline, contrast.judgement
+def sentence(verdict: Verdict) -> str:
+    arm, baseline, judgement = verdict.arm.label, verdict.baseline.label, verdict.judgement
     if not judgement:
-        return f"{arm} against {baseline}: {contrast.outcome}."
-    paired, caveats = judgement.paired, contrast.verdict.removeprefix(contrast.outcome)
-    difference = f"Its {contrast.metric} differs by {paired.mean:+.4f}"
-    if contrast.baseline_mean and contrast.baseline_mean > 0:
-        difference += f", or {paired.mean / contrast.baseline_mean:+.2%}"
-    if not contrast.interval:
-        return f"{arm} against {baseline}: {contrast.verdict}. {difference}."
-    low, high = contrast.interval
-    within = f", within {paired.margin:.3g}" if contrast.outcome == "equivalent" else ""
+        return f"{arm} against {baseline}: {verdict.outcome}."
+    paired, caveats = judgement.paired, str(verdict).removeprefix(verdict.outcome)
+    difference = f"Its {verdict.metric} differs by {paired.mean:+.4f}"
+    if verdict.baseline_mean and verdict.baseline_mean > 0:
+        difference += f", or {paired.mean / verdict.baseline_mean:+.2%}"
+    if not verdict.interval:
+        return f"{arm} against {baseline}: {verdict}. {difference}."
+    low, high = verdict.interval
+    within = f", within {paired.margin:.3g}" if verdict.outcome == "equivalent" else ""
     if within and not judgement.is_sequential:
         within += " by two one-sided tests"
-    needed = (
-        f" A verdict would take {contrast.seeds_needed} seeds." if contrast.seeds_needed else ""
-    )
+    needed = f" A verdict would take {verdict.seeds_needed} seeds." if verdict.seeds_needed else ""
     return (
-        f"{arm} {RELATIONS[contrast.outcome]} {baseline}{within}{caveats}. {difference}. Over "
+        f"{arm} {RELATIONS[verdict.outcome]} {baseline}{within}{caveats}. {difference}. Over "
         f"{len(paired.by_seed)} seeds, the confidence interval is {low:+.4f} to {high:+.4f}."
         f"{needed}"
     )
@@ -47,11 +46,11 @@ def absence(absent: Absent) -> str:
     return f"{absent.label} has no verdict, since {absent.reason}."
 
 
-def method(contrasts: Sequence[Contrast]) -> str:
-    """How the verdicts were reached."""
-    judgements = [one.judgement for one in contrasts if one.judgement]
-    levels = sorted({1 - one.alpha for one in judgements if one.is_sequential})
-    is_fixed = not levels or any(not one.is_sequential for one in judgements)
+def method(verdicts: Sequence[Verdict]) -> str:
+    """Say how the verdicts were reached."""
+    judgements = [verdict.judgement for verdict in verdicts if verdict.judgement]
+    levels = sorted({1 - verdict.alpha for verdict in judgements if verdict.is_sequential})
+    is_fixed = not levels or any(not verdict.is_sequential for verdict in judgements)
     lines = ["Differences are arm minus baseline, paired by seed."]
     if is_fixed:
         lines.append(
@@ -64,15 +63,17 @@ def method(contrasts: Sequence[Contrast]) -> str:
             f"{' or '.join(f'{level:.2%}' for level in levels)}. In 95% of studies, all such "
             "confidence intervals then hold after every round of seeds."
         )
-    if len({one.metric.name for one in contrasts if one.metric.name != BITS}) > 1:
-        if any("secondary" in one.caveats for one in contrasts):
+    if len({verdict.metric.name for verdict in verdicts if verdict.metric.name != BITS}) > 1:
+        if any("secondary" in verdict.caveats for verdict in verdicts):
             lines.append("The secondary metrics are corrected together, apart from the primary.")
         else:
             lines.append("The correction covers all the metrics.")
     lines.append("Unresolved does not mean equal.")
-    if any(one.seeds_needed for one in contrasts):
+    if any(verdict.seeds_needed for verdict in verdicts):
         lines.append("The seeds needed are an estimate for 80% power.")
-    margins = " or ".join(dict.fromkeys(f"{one.margin:.3g}" for one in contrasts if one.margin))
+    margins = " or ".join(
+        dict.fromkeys(f"{verdict.margin:.3g}" for verdict in verdicts if verdict.margin)
+    )
     if not margins:
         lines.append("No margin is set, so no arm can be equivalent.")
     elif is_fixed:
@@ -85,32 +86,29 @@ def method(contrasts: Sequence[Contrast]) -> str:
     return " ".join(lines)
 
 
-def confound_lines(comparisons: Sequence[Comparison]) -> list[str]:
+def confound_lines(findings: Findings) -> list[str]:
+    if not findings.results.is_recorded:
+        return ["Not checked."]
     found: dict[tuple[str, str], list[str]] = {}
-    for row in (row for one in comparisons for row in one.rows if row.confounds):
-        found.setdefault((row.arm.label, row.baseline.label), []).extend(map(str, row.confounds))
+    for arm, baseline, confound in findings.confounds:
+        found.setdefault((arm, baseline), []).append(str(confound))
     return [
-        f"{arm} against {baseline}: {'; '.join(dict.fromkeys(confounds))}."
+        f"{arm} against {baseline}: {'; '.join(confounds)}."
         for (arm, baseline), confounds in found.items()
     ] or ["None found."]
 
 
-def scaling_notes(scaling: Scaling) -> Iterator[str]:
-    for curve in scaling.curves:
-        if curve.refusal:
-            yield f"{curve.name} has no scaling fit: {curve.refusal}."
-        elif curve.is_at_bound:
-            yield f"The fit of {curve.name} ends at a bound, so its parameters have no interval."
+def claims(sweeps: Sequence[Sweep]) -> list[str]:
+    return list(dict.fromkeys(sweep.claim for sweep in sweeps if sweep.claim))
 
 
-def commands(comparison: Comparison) -> list[str]:
-    """The commands that train the study again."""
-    planned = {
-        (r.arm_hash, seed) for one in comparison.sweeps for r in one.roles for seed in r.seeds
-    }
-    return [sweep.command for sweep in comparison.sweeps] + [
+def commands(results: Results) -> list[str]:
+    """Returns the commands that train the study again."""
+    roles = (role for sweep in results.sweeps for role in sweep.roles)
+    planned = {(role.arm_hash, seed) for role in roles for seed in role.seeds}
+    return [sweep.command for sweep in results.sweeps] + [
         shlex.join(["satlab", "train", "--config", str(run.folder.path / CONFIG_FILE)])
-        for arm in comparison.arms
+        for arm in results.arms
         for run in arm.runs
         if (run.record.arm_hash, run.record.seed) not in planned
     ]

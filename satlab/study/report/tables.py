@@ -1,62 +1,27 @@
 """The report's tables, apart from any format."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from satlab.study.arms import Arm
-from satlab.study.comparison import Comparison
-from satlab.study.contrast import Contrast
 from satlab.study.differences import model_differences, other_differences
-from satlab.study.histories import History
-from satlab.study.metric import BITS
+from satlab.study.report.formats import Column, Table, columns_from
+from satlab.study.report.histories import Histories
+from satlab.study.results import BITS, UNKNOWN, Arm
 from satlab.study.scaling import Estimate, Scaling
-from satlab.study.text_error import errors_of
+from satlab.study.verdicts import Comparison, Verdict
 
 
-class Column(NamedTuple):
-    header: str
-    form: str = ""  # for a number; text has none
-
-
-@dataclass(frozen=True)
-class Table:
-    name: str  # of its files
-    title: str
-    columns: Sequence[Column]
-    rows: list[list[Any]]
-
-    @property
-    def headers(self) -> list[str]:
-        return [column.header for column in self.columns]
-
-    def cells(self) -> list[list[str]]:
-        return [
-            [_text(value, column.form) for value, column in zip(row, self.columns, strict=True)]
-            for row in self.rows
-        ]
-
-
-def _text(value: Any, form: str) -> str:
-    return "" if value is None else value if isinstance(value, str) else format(value, form)
-
-
-def columns_from(*described: str) -> list[Column]:
-    """Each is a header, and for a number its format after a colon."""
-    return [Column(*one.split(":")) for one in described]
-
-
-def verdict_table(contrasts: Sequence[Contrast]) -> Table:
+def verdict_table(verdicts: Sequence[Verdict]) -> Table:
     rows = []
-    for one in contrasts:
+    for verdict in verdicts:
         figures: list[Any] = [0, *[None] * 5]
-        if found := one.judgement:
-            seeds, (low, high) = len(found.paired.by_seed), one.interval or (None, None)
-            level = 1 - found.shown_alpha if one.interval else None
+        if found := verdict.judgement:
+            seeds, (low, high) = len(found.paired.by_seed), verdict.interval or (None, None)
+            level = 1 - found.shown_alpha if verdict.interval else None
             figures = [seeds, found.paired.mean, low, high, level, found.p_holm]
-        names = one.arm, one.baseline, str(one.metric)
-        rows.append([*names, *figures, one.verdict, one.seeds_needed, one.margin])
+        names = verdict.arm.label, verdict.baseline.label, str(verdict.metric)
+        rows.append([*names, *figures, str(verdict), verdict.seeds_needed, verdict.margin])
     columns = columns_from(
         "arm", "baseline", "metric", "seeds:d", "difference:+.4f", "low:+.4f", "high:+.4f",
         "level:.1%", "p (Holm):.2g", "verdict", "seeds needed", "margin:.3g",
@@ -64,22 +29,23 @@ def verdict_table(contrasts: Sequence[Contrast]) -> Table:
     return Table("verdicts", "Differences", columns, rows)
 
 
-def summary_table(by_metric: Sequence[Sequence[Contrast]]) -> Table:
+def summary_table(comparisons: Sequence[Comparison]) -> Table:
     """The table for a paper: a row for each arm, and for each metric its mean and its difference.
 
-    Each metric's contrasts are of the same arms, in the same order. Above each arm stands its
-    baseline on the same seeds and in the same unit, so that the two means give the difference.
+    Above each arm stands its baseline on the same seeds and in the same unit, so that the two means
+    give the difference.
     """
-    headers = [_header(contrasts) for contrasts in by_metric if contrasts]
+    by_metric = [comparison.verdicts for comparison in comparisons]
+    headers = [_header(verdicts) for verdicts in by_metric if verdicts]
     blocks: dict[tuple[Any, ...], list[list[Any]]] = {}
-    for arm in zip(*by_metric, strict=True):
-        seeds = len(found.paired.by_seed) if (found := arm[0].judgement) else None
-        above: list[Any] = [arm[0].baseline, seeds]
-        own: list[Any] = [arm[0].arm, seeds]
-        for one, header in zip(arm, headers, strict=True):
-            unit = "" if _header([one]) == header else f", in {_header([one])}"
-            above += [one.baseline_mean, f"baseline{unit}"]
-            own += _mean_and_difference(one)
+    for of_arm in zip(*by_metric, strict=True):
+        seeds = len(of_arm[0].paired_seeds) or None
+        above: list[Any] = [of_arm[0].baseline.label, seeds]
+        own: list[Any] = [of_arm[0].arm.label, seeds]
+        for verdict, header in zip(of_arm, headers, strict=True):
+            unit = "" if _header([verdict]) == header else f", in {_header([verdict])}"
+            above += [verdict.baseline_mean, f"baseline{unit}"]
+            own += _mean_and_difference(verdict)
         blocks.setdefault(tuple(above), []).append(own)
     columns = columns_from("arm", "seeds:d")
     for header in headers:
@@ -88,25 +54,25 @@ def summary_table(by_metric: Sequence[Sequence[Contrast]]) -> Table:
     return Table("summary", "Summary", columns, rows)
 
 
-def _header(contrasts: Sequence[Contrast]) -> str:
-    """An arm with another tokenizer is compared in bits per byte, and does not name the column."""
-    metric = min((one.metric for one in contrasts), key=lambda metric: metric.name == BITS)
+def _header(verdicts: Sequence[Verdict]) -> str:
+    """Name a metric's column. An arm that is compared in bits per byte does not decide that."""
+    metric = min((verdict.metric for verdict in verdicts), key=lambda metric: metric.name == BITS)
     return str(metric) if metric.axis else metric.name
 
 
-def _mean_and_difference(one: Contrast) -> list[Any]:
-    if not one.judgement or one.baseline_mean is None:
-        return [None, one.verdict]
-    mean = one.judgement.paired.mean
-    interval = " [{:+.4f}, {:+.4f}]".format(*one.interval) if one.interval else ""
-    return [one.baseline_mean + mean, f"{mean:+.4f}{interval} {one.verdict}"]
+def _mean_and_difference(verdict: Verdict) -> list[Any]:
+    if not verdict.judgement or verdict.baseline_mean is None:
+        return [None, str(verdict)]
+    mean = verdict.judgement.paired.mean
+    interval = " [{:+.4f}, {:+.4f}]".format(*verdict.interval) if verdict.interval else ""
+    return [verdict.baseline_mean + mean, f"{mean:+.4f}{interval} {verdict}"]
 
 
 def error_table(comparison: Comparison) -> Table:
     rows = [
-        [row.arm.label, row.baseline.label, row.paired.mean, *errors, errors.text_share]
-        for row in comparison.rows
-        if row.paired and (errors := errors_of(row))
+        [verdict.arm.label, verdict.baseline.label, verdict.paired.mean, *errors, errors.text_share]
+        for verdict in comparison.verdicts
+        if verdict.paired and (errors := verdict.errors)
     ]
     columns = columns_from(
         "arm", "baseline", "difference:+.4f", "error from seeds:.4f", "error from text:.4f",
@@ -116,24 +82,25 @@ def error_table(comparison: Comparison) -> Table:
 
 
 def seed_table(comparison: Comparison) -> Table:
+    """Each seed's value for each arm, or the reason why it has none."""
+    results = comparison.results
     groups = {arm: group for group in comparison.groups for arm in group.arms}
-    seeds = sorted({seed for arm in comparison.arms for seed in arm.statuses})
+    seeds = list(dict.fromkeys(row.seed for arm in results.arms for row in arm.rows))
+    if results.is_recorded:  # An outside table's seeds need not be numbers, and keep their order.
+        seeds.sort()
     rows = []
-    for arm in comparison.arms:
-        cells = arm.statuses | groups.get(arm, comparison.groups[0]).values(arm)
+    for arm in results.arms:
+        reasons = {r.seed: "no result" if r.status == UNKNOWN else r.status for r in arm.rows}
+        cells = reasons | groups.get(arm, comparison.groups[0]).values(arm)
         rows.append([arm.label, *map(cells.get, seeds)])
-    return Table(
-        "seeds",
-        f"Every seed's {comparison.groups[0].metric.name}",
-        columns_from("arm", *(f"seed {n}:.4f" for n in seeds)),
-        rows,
-    )
+    columns = [Column("arm"), *(Column(f"seed {seed}", ".4f") for seed in seeds)]
+    return Table("seeds", f"Every seed's {comparison.metric.name}", columns, rows)
 
 
-def matching_table(comparison: Comparison) -> Table:
+def matching_table(arms: Sequence[Arm]) -> Table:
     rows = []
-    for arm in comparison.arms:
-        record, model = arm.first, arm.first.definition["model"]
+    for arm in arms:
+        record, model = arm.record, arm.record.definition["model"]
         d_ff = max(layer.get("d_ff", 0) for layer in model["layers"])
         counts = (
             record.params,
@@ -152,18 +119,24 @@ def matching_table(comparison: Comparison) -> Table:
 
 def difference_table(comparison: Comparison) -> Table:
     rows = [
-        [row.arm.label, row.baseline.label, prefix + one.key, str(one.ours), str(one.theirs)]
-        for row in comparison.rows
+        [
+            verdict.arm.label,
+            verdict.baseline.label,
+            prefix + setting.key,
+            str(setting.ours),
+            str(setting.theirs),
+        ]
+        for verdict in comparison.verdicts
         for prefix, find in (("model: ", model_differences), ("", other_differences))
-        for one in find(row.arm, row.baseline)
+        for setting in find(verdict.arm, verdict.baseline)
     ]
     columns = columns_from("arm", "baseline", "setting", "in the arm", "in the baseline")
     return Table("settings", "Every setting that differs", columns, rows)
 
 
-def tuning_table(comparison: Comparison) -> Table:
-    """A trial has its value in the column of the key that it tried."""
-    stages = [(arm, one) for arm in comparison.arms if arm.trials for one in arm.trials.stages]
+def tuning_table(arms: Sequence[Arm]) -> Table:
+    """List every trial, with its value in the column of the key that it tried."""
+    stages = [(arm, stage) for arm in arms if arm.trials for stage in arm.trials.stages]
     keys = list(dict.fromkeys(stage.key for _, stage in stages))
     rows = [
         [
@@ -182,10 +155,10 @@ def tuning_table(comparison: Comparison) -> Table:
     return Table("tuning", "Tuning", columns, rows)
 
 
-def cost_table(comparison: Comparison, histories: Mapping[Arm, list[History]]) -> Table:
+def cost_table(arms: Sequence[Arm], histories: Histories) -> Table:
     rows: list[list[Any]] = []
-    hashes = {arm.first.arm_hash for arm in comparison.arms}
-    for arm in comparison.arms:
+    hashes = {arm.hash for arm in arms}
+    for arm in arms:
         tokens, hours = 0, 0.0
         for history in histories[arm]:
             own_tokens, seconds = history.cost(hashes)
@@ -193,10 +166,10 @@ def cost_table(comparison: Comparison, histories: Mapping[Arm, list[History]]) -
             tokens += own_tokens
             hours += hardware.get("devices", 1) * hardware.get("nodes", 1) * seconds / 3600
         trials = (
-            arm.trials.number_of_trials * arm.trials.steps / arm.first.steps if arm.trials else 0
+            arm.trials.number_of_trials * arm.trials.steps / arm.record.steps if arm.trials else 0
         )
         names = ", ".join(sorted({run.record.hardware["name"] for run in arm.runs}))
-        flops = float(tokens * arm.first.counted_flops)
+        flops = float(tokens * arm.record.counted_flops)
         rows.append([arm.label, len(arm.runs), tokens, flops, hours, trials * arm.flops, names])
     rows.append(["all", *(sum(row[n] for row in rows) for n in range(1, 6)), ""])
     columns = columns_from(
@@ -217,15 +190,15 @@ def scaling_tables(scaling: Scaling) -> Iterator[Table]:
 
     fits = [
         [
-            curve.name,
-            len(curve.arms),
-            len(curve.laws),
-            *spread(curve.estimate("exponent")),
-            *spread(curve.estimate("floor")),
-            fmean(law.residual for law in curve.laws.values()),
+            fit.name,
+            len(fit.arms),
+            len(fit.laws),
+            *spread(fit.estimate("exponent")),
+            *spread(fit.estimate("floor")),
+            fmean(law.residual for law in fit.laws.values()),
         ]
-        for curve in scaling.curves
-        if curve.laws
+        for fit in scaling.fits
+        if fit.laws
     ]
     if fits:
         columns = columns_from(
@@ -240,7 +213,7 @@ def scaling_tables(scaling: Scaling) -> Iterator[Table]:
             if ratio
             else [None, None, None, "out of the fit's reach"]
         )
-        for arm, baseline, ratio, is_extrapolated in scaling.equivalences
+        for arm, baseline, ratio, is_extrapolated in scaling.multiples
     ]
     if ratios:
         columns = columns_from(

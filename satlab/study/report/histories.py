@@ -1,13 +1,13 @@
 """A run's losses over its training, thinned and smoothed for drawing."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from satlab.study.arms import Run
+from satlab.study.results import Arm, Run
 
 MAX_RECORDS = 1200
 POINTS = 40
@@ -25,9 +25,9 @@ class History:
 
     @classmethod
     def of(cls, run: Run) -> Self:
-        """Means over stretches of equal length, each placed at its middle, so that nothing lags."""
+        """Average stretches of equal length, each placed at its middle so that nothing lags."""
         records = run.folder.metrics.read(most=MAX_RECORDS)
-        rows = [[one[key] for key in KEYS] for one in records if one["train_loss"] is not None]
+        rows = [[line[key] for key in KEYS] for line in records if line["train_loss"] is not None]
         points = np.array(rows, np.float64).reshape(-1, len(KEYS))
         if len(points) > POINTS:
             points = np.array([stretch.mean(0) for stretch in np.array_split(points, POINTS)])
@@ -36,11 +36,16 @@ class History:
         return cls(run, tokens, seconds, loss, last["tokens"], last["train_seconds"])
 
     def cost(self, arm_hashes: Container[str]) -> tuple[int, float]:
-        """Its tokens and seconds, less those that it took over from one of these arms."""
+        """Returns the run's tokens and seconds, less those taken over from one of these arms."""
         record = self.run.record
         if not (parent := record.extended_from) or parent.arm_hash not in arm_hashes:
             return self.total_tokens, self.total_seconds
         shared = parent.step * int(record.definition["batch_tokens"])
         near = self.run.folder.metrics.around("train_seconds", shared)
-        seconds = max((one["train_seconds"] for one in near if one["tokens"] <= shared), default=0)
+        seconds = max(
+            (line["train_seconds"] for line in near if line["tokens"] <= shared), default=0
+        )
         return max(0, self.total_tokens - shared), self.total_seconds - seconds
+
+
+Histories = Mapping[Arm, list[History]]

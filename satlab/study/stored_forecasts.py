@@ -11,8 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from satlab.errors import SatlabError
 from satlab.files import read_json, write_json
-from satlab.study.ladders.forecast import Forecast, Range
-from satlab.study.ladders.ladder import Rung, Scale
+from satlab.study.forecast import Forecast, Range
+from satlab.study.laws import Rung
+from satlab.study.results import Scale, Seed
 
 FORECASTS_FORMAT = 1
 FORECASTS_FILE = "forecasts.json"
@@ -21,7 +22,7 @@ REMEDY = "Restore it, or move it away and go on without the earlier forecasts."
 SAME_WITHIN = 0.05
 
 
-class Stored(BaseModel):
+class StoredForecast(BaseModel):
     made: date
     metric: str
     arm: str
@@ -33,7 +34,9 @@ class Stored(BaseModel):
 
 
 class Score(NamedTuple):
-    stored: Stored
+    """An earlier forecast beside the real run's result."""
+
+    stored: StoredForecast
     real: float
     seeds: int
 
@@ -46,7 +49,14 @@ class Score(NamedTuple):
         return self.stored.forecast.low <= self.real <= self.stored.forecast.high
 
 
-def store_forecasts(folder: Path, new: Sequence[Stored]) -> None:
+def read_forecasts(folder: Path) -> list[StoredForecast]:
+    try:
+        return list(map(StoredForecast.model_validate, _content(folder)["forecasts"]))
+    except (ValidationError, KeyError, TypeError):
+        raise SatlabError(f"{folder / FORECASTS_FILE} is damaged. {REMEDY}") from None
+
+
+def store_forecasts(folder: Path, new: Sequence[StoredForecast]) -> None:
     """Add to the file, and keep all else that it holds, such as a user's remarks."""
     if not new:
         return
@@ -57,20 +67,20 @@ def store_forecasts(folder: Path, new: Sequence[Stored]) -> None:
 
 
 def not_yet_kept(
-    kept: Sequence[Stored], metric: str, forecasts: Sequence[Forecast]
-) -> list[Stored]:
-    """The forecasts that are new, and whose run the ladder does not have yet."""
-    known, today = {_key(one) for one in kept}, datetime.now(UTC).date()
+    kept: Sequence[StoredForecast], metric: str, forecasts: Sequence[Forecast]
+) -> list[StoredForecast]:
+    """Returns the forecasts that are new, and whose run the ladder does not have yet."""
+    known, today = {_key(forecast) for forecast in kept}, datetime.now(UTC).date()
     new = []
-    for one in forecasts:
-        largest = one.ladder.rungs[-1].scale.flops
-        loss = Stored(
+    for forecast in forecasts:
+        largest = forecast.ladder.rungs[-1].scale.flops
+        loss = StoredForecast(
             made=today,
             metric=metric,
-            arm=one.ladder.name,
-            target=one.target,
+            arm=forecast.ladder.name,
+            target=forecast.target,
             largest_fitted=largest,
-            forecast=one.loss,
+            forecast=forecast.loss,
         )
         gaps = (
             {
@@ -79,52 +89,43 @@ def not_yet_kept(
                 "baseline_target": gap.baseline_target,
                 "forecast": gap.nats,
             }
-            for gap in one.differences
+            for gap in forecast.differences
         )
-        if not _at(one.ladder.rungs, one.target):
+        if not _losses_at(forecast.ladder.rungs, forecast.target):
             made = (loss, *(loss.model_copy(update=gap) for gap in gaps))
             new += [stored for stored in made if _key(stored) not in known]
     return new
 
 
-def score(stored: Sequence[Stored], rungs: dict[str, list[Rung]]) -> list[Score]:
-    """`rungs` has all of each arm's results, with every seed that has finished."""
+def score_forecasts(stored: Sequence[StoredForecast], rungs: dict[str, list[Rung]]) -> list[Score]:
+    """Set each forecast against its real run, if that is among the arm's `rungs` by now."""
     scores = []
-    for one in stored:
-        losses = _at(rungs.get(one.arm, []), one.target)
-        if one.baseline and one.baseline_target:
-            base = _at(rungs.get(one.baseline, []), one.baseline_target)
+    for forecast in stored:
+        losses = _losses_at(rungs.get(forecast.arm, []), forecast.target)
+        if forecast.baseline and forecast.baseline_target:
+            base = _losses_at(rungs.get(forecast.baseline, []), forecast.baseline_target)
             losses = {seed: loss - base[seed] for seed, loss in losses.items() if seed in base}
         if losses:
-            scores.append(Score(one, fmean(losses.values()), len(losses)))
+            scores.append(Score(forecast, fmean(losses.values()), len(losses)))
     return scores
 
 
-def _at(rungs: Sequence[Rung], target: Scale) -> dict[int, float]:
+def _losses_at(rungs: Sequence[Rung], target: Scale) -> dict[Seed, float]:
     for rung in rungs:
-        counts = [(a, b) for a, b in zip(rung.scale, target, strict=True) if a and b]
-        # Beside parameters and tokens, the target's FLOPs are only an estimate.
-        if all(abs(own / wanted - 1) <= SAME_WITHIN for own, wanted in counts[1:] or counts):
+        if all(abs(ratio - 1) <= SAME_WITHIN for ratio in rung.scale.ratios(target)):
             return dict(rung.losses)
     return {}
 
 
-def _key(one: Stored) -> tuple[object, ...]:
+def _key(stored: StoredForecast) -> tuple[object, ...]:
     return (
-        one.metric,
-        one.arm,
-        one.baseline,
-        one.target,
-        one.largest_fitted,
-        round(one.forecast.value, 6),
+        stored.metric,
+        stored.arm,
+        stored.baseline,
+        stored.target,
+        stored.largest_fitted,
+        round(stored.forecast.value, 6),
     )
-
-
-def read_forecasts(folder: Path) -> list[Stored]:
-    try:
-        return list(map(Stored.model_validate, _content(folder)["forecasts"]))
-    except (ValidationError, KeyError, TypeError):
-        raise SatlabError(f"{folder / FORECASTS_FILE} is damaged. {REMEDY}") from None
 
 
 def _content(folder: Path) -> dict[str, Any]:

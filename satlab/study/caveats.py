@@ -1,0 +1,146 @@
+"""The notes of a report: what a reader should know before trusting its verdicts."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from satlab.runs.ledger import LEDGER, begun_seeds
+from satlab.study.differences import execution_differences
+from satlab.study.interpolation import read_values
+from satlab.study.results import LOSS, Arm, Metric, Results
+from satlab.study.verdicts import Comparison, Group, Verdict
+
+# These change a loss by rounding only, which a note is enough for.
+ROUNDING_KEYS = ("device", "libraries.torch")
+UNCHECKED = (
+    "satlab has only the table, so it could not check for confounds: whether the arms had the same "
+    "size, budget, data, validation text and tuning, whether equal seeds saw equal batches, and "
+    "whether any run was left out."
+)
+UNPLANNED = (
+    "The verdicts hold only if the number of seeds was fixed beforehand. If seeds were added until "
+    "a verdict appeared, give the most that was allowed, as seeds.max=N."
+)
+
+
+def notes_on(comparison: Comparison, changed: Sequence[Verdict], margin: float | None) -> list[str]:
+    """List the notes on one metric's verdicts.
+
+    `changed` has those whose design changed after an earlier look. `margin` is the user's own.
+    """
+    results = comparison.results
+    if not results.is_recorded:
+        return [UNCHECKED, *([] if results.plan else [UNPLANNED]), *comparison.pairing.notes]
+    notes = [
+        *_changed_designs(changed),
+        *_removed_arms(results),
+        *(note for group in comparison.groups for note in _group_notes(group)),
+    ]
+    if margin and comparison.metric.name == LOSS:
+        for planned in (sweep.margin for sweep in results.sweeps if sweep.margin):
+            if margin != planned:
+                notes.append(
+                    f"The sweep fixed a margin of {planned:g}, and this comparison uses another."
+                )
+    return notes
+
+
+def direction_notes(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    """Ask for the direction of each column of an outside table whose name does not give it."""
+    for comparison in comparisons:
+        metric = comparison.metric
+        if not metric.better and not comparison.results.is_recorded:
+            yield f"To say which direction of {metric.name} is better, add better=lower or higher."
+
+
+def _changed_designs(changed: Sequence[Verdict]) -> Iterator[str]:
+    if labels := dict.fromkeys(verdict.arm.label for verdict in changed):
+        yield (
+            f"The study grew, or its plan changed, after an earlier comparison of "
+            f"{', '.join(labels)}. So the 5% limit on false verdicts no longer holds. To add seeds "
+            "until a verdict appears, plan that beforehand with seeds.max=N, in a new study and "
+            "on new seeds (seeds.first=K)."
+        )
+
+
+def _removed_arms(results: Results) -> Iterator[str]:
+    known = {arm.hash for arm in results.arms}
+    if removed := sorted(begun_seeds(results.path).keys() - known):
+        yield (
+            f"Every run of the arms with these hashes has been removed: {', '.join(removed)}. "
+            "Leaving arms out after seeing their results makes a false verdict more likely."
+        )
+
+
+def _group_notes(group: Group) -> Iterator[str]:
+    baseline = group.baseline
+    for verdict in group.verdicts:
+        both = f"{verdict.arm.label} and {baseline.label}"
+        if not verdict.is_comparable:
+            yield (
+                f"{both} are scored on other tokens (another text, tokenizer or masking), so they "
+                "are not compared."
+            )
+        elif verdict.metric != group.metric:
+            yield f"{both} have different tokenizers, so their difference is in bits per byte."
+        if verdict.judgement and verdict.arm.statuses.keys() - verdict.paired_seeds:
+            seeds = ", ".join(map(str, verdict.paired_seeds))
+            yield f"{verdict.arm.label}: the difference uses only the seeds in common: {seeds}."
+        if _may_rest_on_its_text(verdict):
+            yield (
+                f"{verdict.arm.label}: the verdict against {baseline.label} may not hold on other "
+                "text, since two standard errors from the text would change it. Validate on more."
+            )
+        if not verdict.metric.is_of_speed:
+            found = execution_differences(verdict.arm, baseline)
+            if ways := [str(setting) for setting in found if setting.key in ROUNDING_KEYS]:
+                yield f"{both} ran with another {' and '.join(ways)}, and so with other rounding."
+    for arm in group.arms:
+        yield from _arm_notes(arm, group.metric)
+    rates = {arm.record.definition["optim"]["lr"] for arm in group.arms}
+    if group.verdicts and len(rates) == 1 and not any(arm.tuning for arm in group.arms):
+        yield f"Arms share the untuned optim.lr={rates.pop():g}, which may suit one of them better."
+    if group.metric.axis:
+        yield (
+            "A value between two records is interpolated, from the records that both runs have "
+            "if there are such. Each interval is widened by the error that this may leave. A run "
+            "that is read before its end has not finished its schedule, and so looks worse than "
+            "one trained for that budget."
+        )
+
+
+def _may_rest_on_its_text(verdict: Verdict) -> bool:
+    if not verdict.judgement or not (errors := verdict.errors):
+        return False
+    size = abs(verdict.judgement.paired.mean)
+    if verdict.judgement.outcome == "equivalent" and verdict.margin:
+        return size + 2 * errors.text > verdict.margin
+    return verdict.judgement.outcome in ("lower", "higher") and size < 2 * errors.text
+
+
+def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
+    if arm.audit_gap:
+        yield arm.audit_gap
+    audits = [run.record.audit for run in arm.runs if run.record.audit]
+    if faults := [audit.cache_fault for audit in audits if audit.cache_fault]:
+        yield f"{arm.label} has a faulty cache, and is decoded without it. {faults[0]}"
+    if arm.tuning and arm.tuning.carried_from:
+        rule = arm.config.param.name
+        how = "with no rule to scale them" if rule == "standard" else f"under param={rule}"
+        yield f"{arm.label} has the values that were tuned for {arm.tuning.carried_from}, {how}."
+    uniform = math.log(arm.record.definition["model"]["vocab_size"])
+    if poor := [str(seed) for seed, loss in arm.final(LOSS).items() if loss > uniform]:
+        yield f"{arm.label} ended worse than a uniform guess on seed {', '.join(poor)}."
+    values = read_values(metric, arm)
+    lacking = {
+        seed: f"no {metric.name}" if status == "finished" else status
+        for seed, status in arm.statuses.items()
+        if seed not in values
+    }
+    if lacking:
+        seeds = ", ".join(f"seed {seed} ({why})" for seed, why in lacking.items())
+        flatters = ""
+        if "diverged" in lacking.values():
+            flatters = " Leaving out a diverged run flatters the arm."
+        if "removed" in lacking.values():
+            flatters += f" To forget a removed run, delete its entry in the study's {LEDGER}/."
+        yield f"{arm.label}: the figures leave out {seeds}.{flatters}"

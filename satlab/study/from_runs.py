@@ -1,0 +1,169 @@
+"""Fill the table of results from a study's run folders, grouped by hash and never by label."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from satlab.errors import SatlabError, suggest
+from satlab.runs.evaluations import saved_findings
+from satlab.runs.folder import RunFolder
+from satlab.runs.ledger import begun_seeds
+from satlab.runs.record import BaseRecord, RunRecord
+from satlab.runs.study import list_runs
+from satlab.runs.sweeps import Role, Sweep, read_sweeps
+from satlab.study.results import BITS, LOSS, Arm, Metric, Results, Row, Run, Scale, tokens_of
+
+# Arms that agree in these keys follow one recipe, and may form a series over sizes and budgets.
+RECIPE = {
+    "arch", "match", "param", "data", "tokenizer", "optim", "schedule", "objective",
+    "mask_documents", "z_loss",
+}  # fmt: skip
+WITH_SIZE = {"optim": {"lr", "adam_lr"}, "data": {"max_tokens", "workers"}}
+# Branches share their steps of warm-up, which are then another share of each budget.
+WITH_BUDGET = WITH_SIZE | {"schedule": {"warmup"}}
+
+
+def from_runs(
+    study: Path, metrics: Sequence[Metric] = (), sweeps: Sequence[Sweep] | None = None
+) -> Results:
+    """Read the final losses and these metrics. The sweeps are the study's own unless given."""
+    if sweeps is None:
+        sweeps = read_sweeps(study)
+    groups = _read_runs(study)
+    labels = unique_labels([runs[0].record for runs in groups])
+    roles = [role for sweep in reversed(sweeps) for role in sweep.roles]
+    begun = begun_seeds(study)
+    names = [LOSS, BITS, *(metric.name for metric in metrics if not metric.axis)]
+    arms = []
+    for runs in groups:
+        record = runs[0].record
+        own_roles = [role for role in roles if role.arm_hash == record.arm_hash]
+        rows = _rows(runs, own_roles, begun.get(record.arm_hash, ()), names)
+        tokens = tokens_of(record)
+        scale = Scale(float(tokens * record.counted_flops), record.params, tokens)
+        arms.append(Arm(labels[record.arm_hash], rows, scale, runs, own_roles))
+    arms.sort(key=lambda arm: roles.index(arm.roles[0]) if arm.roles else len(roles))
+    for metric in metrics:
+        _check_exists(metric, arms)
+    return Results(study, arms, dict(_series(arms)), sweeps)
+
+
+def unique_labels(records: Sequence[BaseRecord]) -> dict[str, str]:
+    """Returns each arm's label by its hash. A label that arms share gets the hash added."""
+    labels = {
+        record.arm_hash: record.arm for record in sorted(records, key=lambda record: -record.seed)
+    }
+    uses = Counter(labels.values())
+    return {key: label if uses[label] == 1 else f"{label}-{key}" for key, label in labels.items()}
+
+
+def _read_runs(study: Path) -> list[list[Run]]:
+    """Returns each arm's runs. A damaged run is an error, since leaving it out could mislead."""
+    by_hash: defaultdict[str, dict[int, Run]] = defaultdict(dict)
+    faults: list[str] = []
+    for folder in list_runs(study):
+        try:
+            record = folder.read_record()
+            _check_against_metrics(folder, record)
+        except SatlabError as error:
+            faults.append(f"{error} To compare without it, move its folder out of the study.")
+            continue
+        run = Run(folder, record)
+        twin = by_hash[record.arm_hash].setdefault(record.seed, run)
+        if twin is not run:
+            faults.append(
+                f"{twin.folder.path} and {folder.path} are the same run. Move one out of the study."
+            )
+    if faults:
+        raise SatlabError(*faults)
+    records = [run.record for runs in by_hash.values() for run in runs.values()]
+    if any(record.causal_flops for record in records):  # One study counts FLOPs in one way.
+        for record in records:
+            record.causal_flops = True
+    return [[runs[seed] for seed in sorted(runs)] for runs in by_hash.values()]
+
+
+def _check_against_metrics(folder: RunFolder, record: RunRecord) -> None:
+    """A finished run has written its final losses twice, and an edit seldom changes both."""
+    if record.status != "finished":
+        return
+    last = _last_line(folder)
+    for key in ("step", "val_loss", "val_bits_per_byte"):
+        if last.get(key) != getattr(record, key):
+            raise SatlabError(
+                f"{folder.path} contradicts itself: run.json has {key} {getattr(record, key)}, and "
+                f"the last line of metrics.jsonl has {last.get(key)}. Restore the edited file."
+            )
+
+
+def _last_line(folder: RunFolder) -> dict[str, Any]:
+    return next(iter(folder.metrics.read(most=2)[-1:]), {})
+
+
+def _rows(
+    runs: Sequence[Run], roles: Sequence[Role], begun: Collection[int], metrics: Sequence[str]
+) -> list[Row]:
+    """Returns a row for each run, and for each seed that was planned or begun and has no folder."""
+    rows = {seed: Row(seed, "not started", {}) for role in roles for seed in role.seeds}
+    rows |= {seed: Row(seed, "removed", {}) for seed in begun}
+    for run in runs:
+        values = {}
+        if run.record.status == "finished":
+            values = {name: value for name in metrics if (value := _final(run, name)) is not None}
+        rows[run.record.seed] = Row(run.record.seed, run.record.status, values)
+    return [rows[seed] for seed in sorted(rows)]
+
+
+def _final(run: Run, metric: str) -> float | None:
+    if metric in (LOSS, BITS):
+        return getattr(run.record, metric)
+    return (run.evaluation(metric).get("metrics", {}) | _last_line(run.folder)).get(metric)
+
+
+def _check_exists(metric: Metric, arms: Sequence[Arm]) -> None:
+    if metric.name in (LOSS, BITS):
+        return
+    logged: set[str] = set()
+    evaluated: set[str] = set()
+    for run in (run for arm in arms for run in arm.runs):
+        ends = run.folder.metrics.read(most=2)
+        logged.update(*ends, *run.folder.metrics.read(metric.name, most=2))
+        for finding in saved_findings(run.folder, run.record.step).values():
+            evaluated.update(finding.get("metrics", ()))
+        if metric.axis or run.record.status != "finished":
+            if metric.name in logged:
+                return
+        elif ends and metric.name in ends[-1]:
+            return
+        if metric.name in evaluated and not metric.axis:
+            return
+    if metric.name in logged:
+        raise SatlabError(f"No run logged {metric.name} at its last step. Add at.tokens=common.")
+    if metric.name in evaluated:
+        raise SatlabError(f"{metric.name} is from the end of each run. Leave at.{metric.axis} out.")
+    raise SatlabError(
+        f"No run has the metric {metric.name}. {suggest(metric.name, logged | evaluated)} "
+        "`satlab eval` saves more."
+    )
+
+
+def _series(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Arm]]]:
+    """Yields the arms of each name and recipe that has runs at several sizes or budgets."""
+    series: dict[tuple[str, str], list[Arm]] = {}
+    for key, own in _by_recipe(arms, WITH_BUDGET).items():
+        has_twins = len({arm.flops for arm in own}) < len(own)
+        series |= _by_recipe(own, WITH_SIZE) if has_twins else {key: own}
+    ladders = {key: own for key, own in series.items() if len({arm.flops for arm in own}) > 1}
+    uses = Counter(name for name, _ in ladders)
+    for (name, _), own in ladders.items():
+        own.sort(key=lambda arm: arm.flops)
+        yield name if uses[name] == 1 else f"{own[0].label} and larger", own
+
+
+def _by_recipe(arms: Sequence[Arm], free: dict[str, set[str]]) -> dict[tuple[str, str], list[Arm]]:
+    found = defaultdict(list)
+    for arm in arms:
+        name = arm.roles[0].name if arm.roles else arm.record.arm.partition(",")[0]
+        found[name, arm.config.model_dump_json(include=RECIPE, exclude=free)].append(arm)
+    return found

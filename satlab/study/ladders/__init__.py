@@ -1,1 +1,0 @@
-"""What arms at several sizes say about larger ones: trends and forecasts."""

@@ -1,1 +1,0 @@
-"""Verdicts for the runs of any trainer, from a table of their results."""

@@ -1,0 +1,40 @@
+"""All that one `compare` has found, ready to be shown."""
+
+from dataclasses import dataclass
+
+from satlab.study.confounds import Confound
+from satlab.study.extrapolation import Extrapolation
+from satlab.study.results import Results
+from satlab.study.scaling import Scaling
+from satlab.study.verdicts import Comparison, Verdict
+
+
+@dataclass(frozen=True)
+class Findings:
+    comparisons: list[Comparison]  # one for each metric, with the main one first
+    scaling: Scaling
+    extrapolation: Extrapolation
+    notes: list[str]
+    has_grown: bool  # or changed its plan, after an earlier comparison
+
+    @property
+    def main(self) -> Comparison:
+        return self.comparisons[0]
+
+    @property
+    def results(self) -> Results:
+        return self.main.results
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [verdict for comparison in self.comparisons for verdict in comparison.verdicts]
+
+    @property
+    def confounds(self) -> list[tuple[str, str, Confound]]:
+        """Each confound with the labels of its arm and its baseline, once for all the metrics."""
+        found = (
+            (verdict.arm.label, verdict.baseline.label, confound)
+            for verdict in self.verdicts
+            for confound in verdict.confounds
+        )
+        return list(dict.fromkeys(found))

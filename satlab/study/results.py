@@ -1,0 +1,234 @@
+"""The table of results: a row for each run, with the rows grouped by arm.
+
+`from_runs` and `from_table` fill it, and the rest of the package reads it. Every arm has rows. An
+arm that satlab trained also has its runs' records, from which confounds and curves are read.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from satlab.runs.evaluations import saved_findings
+from satlab.runs.folder import RunFolder
+from satlab.runs.record import RunRecord, Stretches
+from satlab.runs.sweeps import Role, Sweep, Tuning
+from satlab.spec.config import RunConfig
+
+Seed = Any  # a number, or whatever else an outside table has in that column
+
+LOSS, BITS = "val_loss", "val_bits_per_byte"
+# These are in nats, and so tied to one tokenizer.
+PER_TOKEN = r"(val|train|test)_loss(/.*)?|splits/.*|corpus/.*/loss"
+LOWER_IS_BETTER = (
+    rf"{PER_TOKEN}|loss|.*(perplexity|bits_per_byte)([/,].*)?|train_seconds|peak_memory_gb"
+)
+HIGHER_IS_BETTER = (
+    r"accuracy|acc|.*/(acc\w*|contains|mrr|exact_match|f1)(,.*)?|(recall|facts)/.*"
+    r"|(end_to_end_)?(tokens_per_second|mfu)"
+)
+OF_SPEED = r"(end_to_end_)?(tokens_per_second|mfu)|train_seconds|peak_memory_gb"
+BROKEN = ("diverged", "failed")
+# The status of a run that only an outside table tells of.
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A figure to compare, read at the end of each run or at equal tokens or FLOPs."""
+
+    name: str = LOSS
+    axis: Literal["tokens", "flops"] | None = None  # None for the end of each run
+    amount: float | None = None  # None for the most that all finished runs have reached
+    direction: Literal["lower", "higher"] | None = None  # the better one, where a user says so
+
+    def __str__(self) -> str:
+        if not self.axis:
+            return f"final {self.name}"
+        return f"{self.name} at {self.amount:,.6g} {'FLOPs' if self.axis == 'flops' else 'tokens'}"
+
+    @property
+    def is_per_token(self) -> bool:
+        return bool(re.fullmatch(PER_TOKEN, self.name))
+
+    @property
+    def is_of_speed(self) -> bool:
+        """Whether the metric depends on how a run was executed, as time and memory do."""
+        return bool(re.fullmatch(OF_SPEED, self.name))
+
+    @property
+    def needs_same_text(self) -> bool:
+        return self.is_per_token or self.name.startswith(BITS)
+
+    @property
+    def better(self) -> Literal["lower", "higher"] | None:
+        if self.direction:
+            return self.direction
+        if re.fullmatch(LOWER_IS_BETTER, self.name):
+            return "lower"
+        return "higher" if re.fullmatch(HIGHER_IS_BETTER, self.name) else None
+
+
+class Scale(NamedTuple):
+    """How large a run is. A table may give only its compute."""
+
+    flops: float
+    params: float | None = None
+    tokens: float | None = None
+
+    def times(self, multiple: float, to_params: float = 0.5) -> "Scale":
+        """Multiply the compute, and let the parameters grow by the power `to_params` of that."""
+        params = self.params and self.params * multiple**to_params
+        tokens = self.tokens and self.tokens * multiple ** (1 - to_params)
+        return Scale(self.flops * multiple, params, tokens)
+
+    def ratios(self, other: "Scale") -> list[float]:
+        """Returns its parameters and tokens over the other's, or failing those its FLOPs.
+
+        Runs with equal parameters and tokens may differ widely in FLOPs, and still be of one size.
+        """
+        ratios = [own / theirs for own, theirs in zip(self, other, strict=True) if own and theirs]
+        return ratios[1:] or ratios
+
+    def __str__(self) -> str:
+        if self.params and self.tokens:
+            return f"{self.params:.3g} parameters, {self.tokens:.3g} tokens, {self.flops:.3g} FLOPs"
+        return f"{self.flops:.3g} FLOPs"
+
+
+class Row(NamedTuple):
+    """One run's result. A seed that was planned or removed has a row too."""
+
+    seed: Seed
+    status: str
+    metrics: dict[str, float]  # the final values; a metric without a result is left out
+
+
+@dataclass(frozen=True)
+class Run:
+    """The folder and the record of a run that satlab trained."""
+
+    folder: RunFolder
+    record: RunRecord
+
+    def evaluation(self, metric: str) -> dict[str, Any]:
+        """Returns what `satlab eval` saved with this metric at the run's last step, if anything."""
+        findings = saved_findings(self.folder, self.record.steps).values()
+        return next((found for found in findings if metric in found.get("metrics", ())), {})
+
+    @property
+    def stretches(self) -> list[Stretches]:
+        """The final loss on each stretch of the validation text, from training or from `eval`."""
+        if self.record.val_stretches:
+            return self.record.val_stretches
+        finding = saved_findings(self.folder, self.record.steps).get("loss", {})
+        return list(map(Stretches.model_validate, finding.get("stretches", ())))
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    """The runs that differ only in their seed."""
+
+    label: str  # unique among the results
+    rows: list[Row]
+    scale: Scale | None = None  # None in an outside table without sizes
+    runs: list[Run] = field(default_factory=list)  # by seed; empty unless satlab trained the arm
+    roles: list[Role] = field(default_factory=list)  # from the newest sweep to the oldest
+
+    @property
+    def statuses(self) -> dict[Seed, str]:
+        return {row.seed: row.status for row in self.rows}
+
+    def final(self, metric: str = LOSS) -> dict[Seed, float]:
+        """Returns the metric's final value for each seed that has one."""
+        return {row.seed: row.metrics[metric] for row in self.rows if metric in row.metrics}
+
+    @property
+    def flops(self) -> float:
+        assert self.scale
+        return self.scale.flops
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether satlab has the records of its runs. All that follows needs them."""
+        return bool(self.runs)
+
+    @property
+    def record(self) -> RunRecord:
+        """The first seed's record, for what all the arm's runs have in common."""
+        return self.runs[0].record
+
+    @property
+    def hash(self) -> str:
+        return self.record.arm_hash
+
+    @cached_property
+    def config(self) -> RunConfig:
+        return self.runs[0].folder.read_config()
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.record.status == "finished"]
+
+    @property
+    def has_plugins(self) -> bool:
+        return bool(self.record.definition["model"].get("plugins"))
+
+    @property
+    def audit_gap(self) -> str | None:
+        """Says why the arm's parts cannot be relied on, if no run has passed the audit."""
+        audits = [run.record.audit for run in self.runs if run.record.audit]
+        if faults := [audit.fault for audit in audits if audit.fault]:
+            return f"{self.label} failed the audit. {faults[0]}"
+        if any(audit.outcome == "passed" for audit in audits):
+            return None
+        if any(audit.outcome == "partial" for audit in audits):
+            return f"{self.label} was not audited in full, but only in some of its layers."
+        return f"{self.label} was not audited, since it was trained with audit=false."
+
+    @property
+    def tuning(self) -> Tuning | None:
+        return next((role.tuning for role in self.roles if role.tuning), None)
+
+    @property
+    def trials(self) -> Tuning | None:
+        """The arm's tuning, unless that was carried up from a smaller arm."""
+        return self.tuning if self.tuning and not self.tuning.carried_from else None
+
+    @property
+    def tokens(self) -> int:
+        return tokens_of(self.record)
+
+
+def tokens_of(record: RunRecord) -> int:
+    """Returns the number of tokens in the whole run."""
+    return record.steps * int(record.definition["batch_tokens"])
+
+
+class Plan(NamedTuple):
+    """The rule, fixed beforehand, by which seeds were added until a verdict appeared."""
+
+    min: int
+    max: int
+    seeds: range | None = None  # None if only their number is known
+    level: float = 1.0  # that the plan set for each look; no test may be easier
+    margin: float | None = None
+
+
+@dataclass(frozen=True)
+class Results:
+    """Every arm's rows, and what is known of the design behind them."""
+
+    path: Path  # of the study or the table
+    arms: list[Arm]
+    # The arms that differ only in size or budget, under the name that they share.
+    series: dict[str, list[Arm]]
+    sweeps: Sequence[Sweep] = ()
+    plan: Plan | None = None  # for the comparisons that no sweep has planned
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether satlab has the runs' records, and so can tell how the arms were trained."""
+        return all(arm.is_recorded for arm in self.arms)
