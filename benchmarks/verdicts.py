@@ -1,18 +1,19 @@
-"""Simulate studies whose truth is known, and count how the sequential rule does on them.
+"""Simulate studies whose truth is known, and count how often their verdicts are false.
 
-Each comparison gets seeds until it is decided, as a sweep gives them.
+Each comparison gets seeds until it is decided, as a sweep gives them, or three with `--fixed`.
 docs/measurements.md has the result.
 """
 
 import argparse
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 from tabulate import tabulate
 
-from satlab.study.statistics import MIN_SEEDS, planned_level
+from satlab.study.statistics import MIN_SEEDS, Paired, judge, planned_level
 
 MAX_SEEDS = 12
 Noise = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]  # of mean 0 and variance 1
@@ -100,10 +101,48 @@ def summary(case: Case, studies: int) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", type=int, default=100_000)
-    studies, rows = parser.parse_args().studies, []
+# For studies with three seeds: each arm's true difference, in margins, and the noise of a run.
+FIXED_TRUTHS: list[list[float]] = [
+    [0] * 4,
+    [1],
+    [1] * 4,
+    [0, 1],
+    [0, 0, 1, -1],
+    [0, 9, 9],
+    [0.3, 1],
+]
+FIXED_NOISES = (0.1, 0.3, 1)
+
+
+def simulate_fixed(truths: Sequence[float], noise: float, studies: int) -> tuple[float, float]:
+    """Returns the shares of intervals that cover, and of studies with any false verdict."""
+    draws, covered, mistaken = np.random.default_rng(0), [], []
+    for _ in range(studies):
+        baseline, *arms = draws.normal(0, noise, (len(truths) + 1, 3)) + draws.normal(0, 5, 3)
+        gaps = (arm + truth - baseline for arm, truth in zip(arms, truths, strict=True))
+        family = judge([Paired(dict(enumerate(own)), margin=1) for own in gaps])
+        wrong = False
+        for judged, truth in zip(family, truths, strict=True):
+            interval = judged.interval
+            assert interval
+            covered.append(interval[0] < truth < interval[1])
+            is_false = {"lower": truth >= 0, "higher": truth <= 0, "equivalent": abs(truth) >= 1}
+            wrong |= is_false.get(judged.outcome, False)
+        mistaken.append(wrong)
+    return float(np.mean(covered)), float(np.mean(mistaken))
+
+
+def print_fixed(studies: int) -> None:
+    rows = [
+        [str(truths), noise, *(f"{share:.1%}" for share in simulate_fixed(truths, noise, studies))]
+        for truths, noise in product(FIXED_TRUTHS, FIXED_NOISES)
+    ]
+    headers = ["Truths", "Noise", "Intervals that cover", "Any false verdict"]
+    print(tabulate(rows, headers, tablefmt="github", disable_numparse=True))
+
+
+def print_sequential(studies: int) -> None:
+    rows = []
     for case in CASES:
         found = summary(case, studies)
         shares = (found[key] for key in ("false", "coverage", "power"))
@@ -111,6 +150,17 @@ def main() -> None:
         rows.append([case.name, *cells, f"{found['seeds']:.1f}"])
     headers = ["Truth", "Any false verdict", "All intervals hold", "Right verdicts", "Mean seeds"]
     print(tabulate(rows, headers, tablefmt="github", disable_numparse=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fixed", action="store_true", help="three seeds for every comparison")
+    parser.add_argument("--studies", type=int, help="100,000 by default, or 4,000 with --fixed")
+    arguments = parser.parse_args()
+    if arguments.fixed:
+        print_fixed(arguments.studies or 4000)
+    else:
+        print_sequential(arguments.studies or 100_000)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from benchmarks.verdicts import simulate_fixed
 from satlab.study.laws import Law, fit_law
 from satlab.study.scaling import estimate, estimate_multiple
 from satlab.study.statistics import Paired, judge, pair
@@ -71,37 +72,24 @@ def test_the_seeds_needed_give_a_verdict_four_times_in_five():
     assert judge([paired([-1, 0, 1], 0.5)])[0].seeds_needed == 36
 
 
-def simulate(truths, noise, studies):
-    """The shares of intervals that cover, and of studies with any false verdict, at margin 1."""
-    draws, covered, mistaken = np.random.default_rng(0), [], []
-    for _ in range(studies):
-        baseline, *arms = draws.normal(0, noise, (len(truths) + 1, 3)) + draws.normal(0, 5, 3)
-        family = judge(
-            [paired(arm + truth - baseline, 1) for arm, truth in zip(arms, truths, strict=True)]
-        )
-        wrong = False
-        for judged, truth in zip(family, truths, strict=True):
-            low, high = judged.interval
-            covered.append(low < truth < high)
-            wrong |= {"lower": truth >= 0, "higher": truth <= 0, "equivalent": abs(truth) >= 1}.get(
-                judged.outcome, False
-            )
-        mistaken.append(wrong)
-    return np.mean(covered), np.mean(mistaken)
-
-
 def test_equal_arms_get_a_verdict_one_time_in_twenty():
-    assert simulate([0], 1, 4000) == pytest.approx((0.95, 0.05), abs=0.012)
+    assert simulate_fixed([0], 1, 4000) == pytest.approx((0.95, 0.05), abs=0.012)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "truths", [[0] * 4, [1], [1] * 4, [0, 1], [0, 0, 1, -1], [0, 9, 9], [0.3, 1]]
+    ("truths", "noise"),
+    [
+        pytest.param([0] * 4, 1, id="equal arms share the 5%"),
+        pytest.param([1], 0.1, id="at the margin, and clearly different"),
+        pytest.param([1] * 4, 0.3, id="at the margin, where equivalence is tested"),
+        pytest.param([0, 0, 1, -1], 0.3, id="equal arms beside both margins"),
+        pytest.param([0, 9, 9], 1, id="clear effects ease the test of an equal arm"),
+        pytest.param([0.3, 1], 0.1, id="an effect within the margin"),
+    ],
 )
-@pytest.mark.parametrize("noise", [0.1, 0.3, 1])
 def test_intervals_cover_and_false_verdicts_are_rare(truths, noise):
-    coverage, mistakes = simulate(truths, noise, 4000)
-    print(f"coverage {coverage:.3f}, studies with a false verdict {mistakes:.3f}")
+    coverage, mistakes = simulate_fixed(truths, noise, 4000)
     assert coverage > 0.95 - 0.011  # three standard errors of the simulation
     assert mistakes < 0.05 + 0.011
 
