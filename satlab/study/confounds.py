@@ -28,7 +28,7 @@ def find_confounds(
     """List what differs unintentionally. `arch`, `match` and the keys in `tests` are intended."""
     intended = {*tests, *_swept_apart(arm, baseline)}
     found = [
-        *_settings(arm, baseline, metric),
+        *_settings(arm, baseline),
         *_tuning(arm, baseline),
         *_matching(arm, baseline, intended),
         *_circumstances(arm, baseline, metric),
@@ -78,7 +78,7 @@ def _swept_apart(arm: Arm, baseline: Arm) -> set[str]:
     return min(apart, key=len, default=set())
 
 
-def _settings(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound]:
+def _settings(arm: Arm, baseline: Arm) -> Iterator[Confound]:
     ours, theirs = (side.tuning.values.keys() if side.tuning else set() for side in (arm, baseline))
     for setting in other_differences(arm, baseline):
         detail = f"{setting.ours} against {setting.theirs}"
@@ -91,7 +91,7 @@ def _settings(arm: Arm, baseline: Arm, metric: Metric) -> Iterator[Confound]:
 
 
 def _unaudited(arm: Arm, baseline: Arm) -> Iterator[Confound]:
-    """A part that sees the future wins any comparison, so no study can set out to test that."""
+    """Flag parts that have not passed the audit, since one that sees the future always wins."""
     for side in (arm, baseline):
         has_failed = any(run.record.audit and run.record.audit.fault for run in side.runs)
         if side.audit_gap and (side.has_plugins or has_failed):

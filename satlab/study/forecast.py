@@ -85,11 +85,8 @@ def make_forecasts(
     refused = {
         ladder.name: why for ladder in ladders if (why := _refusal(ladder, targets[ladder.name]))
     }
-    if not all(
-        _is_on_path(ladder, targets[ladder.name])
-        for ladder in ladders
-        if ladder.name not in refused
-    ):
+    able = [ladder for ladder in ladders if ladder.name not in refused]
+    if not all(_is_on_path(ladder, targets[ladder.name]) for ladder in able):
         for ladder in ladders:
             if not _can_fit(ladder.without_largest(), "parameters and tokens"):
                 refused.setdefault(ladder.name, "another arm needs a law that its runs cannot fit")

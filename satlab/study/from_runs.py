@@ -24,12 +24,15 @@ WITH_SIZE = {"optim": {"lr", "adam_lr"}, "data": {"max_tokens", "workers"}}
 WITH_BUDGET = WITH_SIZE | {"schedule": {"warmup"}}
 
 
-def from_runs(
-    study: Path, metrics: Sequence[Metric] = (), sweeps: Sequence[Sweep] | None = None
-) -> Results:
-    """Read the final losses and these metrics. The sweeps are the study's own unless given."""
-    if sweeps is None:
-        sweeps = read_sweeps(study)
+def from_runs(study: Path, metrics: Sequence[Metric] = ()) -> Results:
+    """Read a study's sweeps, and its runs' final losses and values of these metrics."""
+    sweeps = read_sweeps(study)
+    arms = read_arms(study, sweeps, metrics)
+    return Results(study, arms, dict(_series(arms)), sweeps)
+
+
+def read_arms(study: Path, sweeps: Sequence[Sweep], metrics: Sequence[Metric] = ()) -> list[Arm]:
+    """Returns the study's arms with their rows, in the order of their roles in these sweeps."""
     groups = _read_runs(study)
     labels = unique_labels([runs[0].record for runs in groups])
     roles = [role for sweep in reversed(sweeps) for role in sweep.roles]
@@ -46,7 +49,7 @@ def from_runs(
     arms.sort(key=lambda arm: roles.index(arm.roles[0]) if arm.roles else len(roles))
     for metric in metrics:
         _check_exists(metric, arms)
-    return Results(study, arms, dict(_series(arms)), sweeps)
+    return arms
 
 
 def unique_labels(records: Sequence[BaseRecord]) -> dict[str, str]:
@@ -85,7 +88,7 @@ def _read_runs(study: Path) -> list[list[Run]]:
 
 
 def _check_against_metrics(folder: RunFolder, record: RunRecord) -> None:
-    """A finished run has written its final losses twice, and an edit seldom changes both."""
+    """Refuse a finished run whose two copies of its final losses differ, as after an edit."""
     if record.status != "finished":
         return
     last = _last_line(folder)

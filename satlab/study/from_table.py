@@ -125,7 +125,7 @@ def _check_repeats(arms: Iterable[Arm], source: str) -> None:
 
 
 def _check_spelling(arms: Iterable[Arm], source: str) -> None:
-    """A slip in an arm's name would take that run out of its arm, and change the verdict."""
+    """Refuse what looks like a misspelt arm, which would take a run out of its arm."""
     seen: dict[str, Arm] = {}
     for arm in arms:
         plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", arm.label).casefold())

@@ -221,7 +221,7 @@ class Plan(NamedTuple):
 class Results:
     """Every arm's rows, and what is known of the design behind them."""
 
-    path: Path  # of the study or the table
+    path: Path  # of the study or the table; a frame has only a name here
     arms: list[Arm]
     # The arms that differ only in size or budget, under the name that they share.
     series: dict[str, list[Arm]]

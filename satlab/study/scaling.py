@@ -217,8 +217,9 @@ def _slopes(pair: LadderPair, by_seed: dict[int, list[float]]) -> Paired:
 
 
 def _direction(pair: LadderPair, slope: Judgement) -> tuple[Direction, bool]:
-    """A slope says what the gap's size does only together with the gap's sign at either end.
+    """Returns whether the gap's size grows or shrinks, and whether the gap changes sign.
 
+    A slope tells that only together with the gap's sign at either end.
     The ends are the measured ones, since a line through a fading gap would overshoot zero.
     """
     if slope.outcome not in ("lower", "higher"):

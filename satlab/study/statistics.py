@@ -12,7 +12,7 @@ is read off the interval, so it can only be false if an interval fails.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from statistics import fmean, stdev
 from typing import Any, Literal
 
@@ -44,11 +44,11 @@ class Paired:
     margin: float | None = None
     slack: float = 0.0  # an error that all seeds may share, so that no number of them removes it
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return fmean(self.by_seed.values())
 
-    @property
+    @cached_property
     def spread(self) -> float:
         """The standard deviation of the differences, or 0 if there is only one."""
         return stdev(self.by_seed.values()) if len(self.by_seed) > 1 else 0.0

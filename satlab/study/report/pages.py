@@ -96,7 +96,7 @@ def check_report_folder(folder: Path, *more_names: str) -> None:
 
 
 def _unlisted_report(folder: Path) -> list[str]:
-    """The names of a report without a ledger. The file that marks it comes last, to move last."""
+    """List the files of a report without a ledger. The file that marks it is moved last."""
     if not predates_ledger(folder / DATA, ("format", "study", "commands", "tables")):
         return []
     parts = [path.name for path in folder.glob(f"{PARTS}/*")]

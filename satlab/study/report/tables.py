@@ -30,7 +30,7 @@ def verdict_table(verdicts: Sequence[Verdict]) -> Table:
 
 
 def summary_table(comparisons: Sequence[Comparison]) -> Table:
-    """The table for a paper: a row for each arm, and for each metric its mean and its difference.
+    """Make the table for a paper: each arm's mean and difference in each metric.
 
     Above each arm stands its baseline on the same seeds and in the same unit, so that the two means
     give the difference.
@@ -82,7 +82,7 @@ def error_table(comparison: Comparison) -> Table:
 
 
 def seed_table(comparison: Comparison) -> Table:
-    """Each seed's value for each arm, or the reason why it has none."""
+    """List each seed's value for each arm, or the reason why it has none."""
     results = comparison.results
     groups = {arm: group for group in comparison.groups for arm in group.arms}
     seeds = list(dict.fromkeys(row.seed for arm in results.arms for row in arm.rows))
