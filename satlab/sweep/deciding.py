@@ -6,7 +6,6 @@ All its state is in the study's folder, so the same command goes on from whereve
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from satlab.errors import SatlabError, counted
 from satlab.launch.launcher import Launcher
@@ -17,16 +16,13 @@ from satlab.spec.plan import RunPlan
 from satlab.sweep.file import Seeds
 from satlab.sweep.rounds import Rounds
 
-if TYPE_CHECKING:
-    from satlab.study.arms import Arm
-
 ENDED = {"finished", "diverged"}
 
 Run = tuple[str, int]  # an arm's hash and a seed
 
 
 def check_plan(sweeps: Mapping[Path, Sweep]) -> None:
-    from satlab.study.baselines import planned_pairs  # SciPy takes a second to load.
+    from satlab.study.baselines import planned_pairs
 
     if len(sweeps) > 1:
         raise SatlabError("A sweep that adds seeds needs all of its arms in one study.")
@@ -75,11 +71,10 @@ def seed_rounds(
 
 def _plan(sweep: Sweep, seeds: Seeds) -> SeedPlan:
     from satlab.study.baselines import planned_pairs
-    from satlab.study.sequential import level_of_each_look
-    from satlab.study.statistics import ALPHA
+    from satlab.study.statistics import planned_level
 
     pairs = planned_pairs(sweep)
-    level = level_of_each_look(seeds.min, seeds.max, ALPHA / len(pairs))
+    level = planned_level(seeds.min, seeds.max, len(pairs))
     limits = seeds.model_dump(include={"first", "min", "max", "flops"})
     return SeedPlan(level=level, pairs=pairs, **limits)
 
@@ -92,33 +87,23 @@ def _asked_earlier(study: Path, plan: SeedPlan) -> list[Run]:
 
 def _look(study: Path, sweep: Sweep) -> list[tuple[str, str]]:
     """Log each comparison's verdict so far, and return those that more seeds could decide."""
-    from satlab.study.arms import load_arms
-    from satlab.study.comparison import judge_together, pair_up
-    from satlab.study.metric import Metric
-    from satlab.study.notes import look_at
-    from satlab.study.statistics import DECIDED
+    from satlab.study.looks import look  # SciPy takes a second to load.
 
     assert sweep.plan
-    arms = {arm.first.arm_hash: arm for arm in load_arms(study, [sweep])}
-    by_baseline: dict[Arm, list[Arm]] = {}
-    for own, base in sweep.plan.pairs:
-        if own in arms and base in arms:
-            by_baseline.setdefault(arms[base], []).append(arms[own])
-    (comparison,) = judge_together([pair_up(list(arms.values()), [sweep], by_baseline, Metric())])
-    look_at(study, comparison)
+    verdicts = look(study, sweep)
     log.info("")
     open_pairs = []
-    for row in comparison.rows:
-        tried, paired = len(row.expected_seeds), len(row.paired.by_seed) if row.paired else 0
-        contrast, is_decided = row.contrast, row.judgement and row.judgement.outcome in DECIDED
-        said = f"{contrast.arm} against {contrast.baseline}, after {counted(tried, 'seed')}"
-        if is_decided or not row.is_comparable or tried == sweep.plan.max:
-            log.info(f"{said}: {contrast.verdict}.")
+    for verdict in verdicts:
+        tried, paired = len(verdict.expected_seeds), len(verdict.paired_seeds)
+        both = f"{verdict.arm.label} against {verdict.baseline.label}"
+        said = f"{both}, after {counted(tried, 'seed')}"
+        if verdict.is_decided or not verdict.is_comparable or tried == sweep.plan.max:
+            log.info(f"{said}: {verdict}.")
         elif 2 * paired < tried:
             log.info(f"{said}: most have diverged, so it gets no more.")
         else:
             log.info(f"{said}: not decided yet.")
-            open_pairs.append(row.hashes)
+            open_pairs.append(verdict.hashes)
     return open_pairs
 
 

@@ -11,7 +11,6 @@ import satlab as package
 from benchmarks.verdicts import CASES, Case, simulate, summary
 from satlab.runs.sweeps import read_sweeps
 from satlab.study.statistics import level_of_each_look
-from satlab.sweep import deciding
 from tests.helpers import SMALL, press_ctrl_c
 from tests.study.test_compare import row
 

@@ -142,3 +142,10 @@ def test_the_papers_table_sets_each_arm_under_its_baseline_on_the_same_seeds(sat
 def test_a_gap_in_an_arms_seeds_is_named_under_the_sequential_rule():
     frame = frame_of(a=[3, 3, 3, 3, 3, 3], b=[2, 2.01, 9, 2.02, 2.03]).query("val_loss < 9")
     assert package.verdicts(frame, "a", max_seeds=12).note.tolist() == ["1 missing"]
+
+
+def test_sizes_that_share_a_label_are_compared_once(compare):
+    frame = pd.concat([frame_of(a=A, b=B).assign(params=n) for n in (1e7, 2e7)])
+    frame.assign(tokens=100 * frame.params + frame.seed).to_csv("runs.csv", index=False)
+    verdicts = compare("table=runs.csv", "baseline=a").out.partition("\n\n")[0]
+    assert verdicts.count("final val_loss") == 2
