@@ -26,11 +26,18 @@ class Columns:
         """Each column in use, as the file spells it. TEXT stands for text, if nothing else does."""
         return {name: name if name in found else self._alike(name, found) for name in self.names}
 
+    def are_among(self, found: Collection[str]) -> bool:
+        try:
+            self.locate(found)
+        except BadRecord:
+            return False
+        return True
+
     def _alike(self, name: str, found: Collection[str]) -> str:
-        alike = [one for one in found if one.casefold() == name.casefold()]
+        alike = [theirs for theirs in found if theirs.casefold() == name.casefold()]
         if len(alike) == 1:
             return alike[0]
-        listed = ", ".join(repr(one[:60]) for one in list(found)[:MAX_LISTED])
+        listed = ", ".join(repr(theirs[:60]) for theirs in list(found)[:MAX_LISTED])
         key = "data.template" if self._template else "data.column"
         raise BadRecord(
             f"there is no column {name!r}. The columns are: {listed or 'none'}. "

@@ -14,10 +14,9 @@ from satlab.data.paths import (
     short_names,
     without,
 )
-from satlab.data.sources.columnar import read_columnar
 from satlab.data.sources.columns import BadRecord, Columns
 from satlab.data.sources.opening import COMPRESSIONS, Location, damage_explained
-from satlab.data.sources.tables import read_table
+from satlab.data.sources.tables import read_columnar, read_csv
 from satlab.data.sources.text import Records, TextSource
 from satlab.data.sources.text_formats import TextFile
 from satlab.errors import SatlabError, counted
@@ -179,7 +178,7 @@ def _read_text(file: TextFile, kind: str, columns: Columns) -> Records:
     if kind == "text":
         rows = file.plain()
     elif kind in ("csv", "tsv"):
-        rows = read_table(file, "," if kind == "csv" else "\t", columns)
+        rows = read_csv(file, "," if kind == "csv" else "\t", columns)
     elif kind == "jsonl" or file.holds_json_lines():
         rows = file.json_lines()
     else:

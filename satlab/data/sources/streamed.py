@@ -13,10 +13,10 @@ from typing import Any
 
 from satlab.data.hub import ask_hub, unreadable
 from satlab.data.paths import repeated
-from satlab.data.sources.columnar import BATCH_ROWS, documents_of
 from satlab.data.sources.columns import BadRecord, Columns
 from satlab.data.sources.files import file_format, read_file
 from satlab.data.sources.opening import Location
+from satlab.data.sources.tables import BATCH_ROWS, documents_of
 from satlab.data.sources.text import Records, TextSource
 from satlab.errors import SatlabError, suggest
 from satlab.spec.config import Source

@@ -1,96 +1,64 @@
-"""Read CSV and TSV files, with every field as the text that it is."""
+"""Read documents from the rows of tables: CSV, TSV, Parquet and Arrow.
+
+Of Parquet and Arrow, only the columns in use are decoded, or downloaded.
+"""
 
 import csv
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import chain
-from typing import Any
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import IO, Any
 
 from satlab.data.sources.columns import TOO_LONG, BadRecord, Columns
-from satlab.data.sources.text import MAX_RECORD_CHARS
+from satlab.data.sources.opening import Location, compression_of, open_bytes, open_stored
+from satlab.data.sources.text import MAX_RECORD_CHARS, Records
 from satlab.data.sources.text_formats import Rows, TextFile
-from satlab.errors import SatlabError
+from satlab.delimited import MalformedRow, read_delimited
+from satlab.errors import SatlabError, summarise
 
-SEPARATORS = ",;\t|"
+BATCH_ROWS = 64
+ARROW_FILE = b"ARROW1"  # An Arrow stream has no such start.
 
 
-def read_table(file: TextFile, default_separator: str, columns: Columns) -> Rows:
-    options, numbered = file.options, file.lines()
-    line, first = next(((number, text) for number, text in numbered if text.strip()), (1, ""))
-    skipped = line - 1
-    separator = options.separator or _separator_of(first, default_separator, columns)
-    if len(separator) != 1 or separator in '\n\r"':
+def read_csv(file: TextFile, default_separator: str, columns: Columns) -> Rows:
+    given, quotes = file.options.separator, file.options.quotes
+    if given and (len(given) != 1 or given in '\n\r"'):
         raise SatlabError(
-            f"data.separator={separator!r} cannot separate the fields of {file.path}. "
+            f"data.separator={given!r} cannot separate the fields of {file.path}. "
             "Give one character, such as ; or \\t."
         )
     csv.field_size_limit(MAX_RECORD_CHARS)
-    row_lines: list[str] = []
-
-    def lines() -> Iterator[str]:
-        for text in chain([first], (text for _, text in numbered)):
-            row_lines.append(text)
-            yield text
-
-    def parse(texts: Iterable[str], skips_spaces: bool) -> Any:
-        quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
-        return csv.reader(
-            texts, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=skips_spaces
-        )
-
-    # Python takes a quote after a space for text. In a tab-separated file it usually is.
-    skips_spaces = separator not in " \t"
-    is_spaced = f"{separator} " in first  # Then that space is the file's style, and no text.
-    reader, header = parse(lines(), skips_spaces), None
+    separator, rows = read_delimited(
+        (text for _, text in file.lines()),
+        columns.are_among,
+        delimiter=given,
+        default=default_separator,
+        quotes=quotes is not False,
+    )
+    header = None
     try:
-        for fields in reader:
-            if skips_spaces and not is_spaced:
-                fields = _with_own_spaces(fields, parse(row_lines, False))
-            if not any(field.strip() for field in fields):
-                pass
-            elif header is None:
+        for line, fields, texts in rows:
+            if header is None:
                 header = [name.strip() for name in fields]
                 _check_header(header, columns)
-            elif len(fields) < len(header) or any(fields[len(header) :]):
+                continue
+            if len(fields) < len(header) or any(fields[len(header) :]):
                 raise BadRecord(
                     f"the row has {len(fields)} fields, and the header {len(header)}. "
                     f"Put quotes around a field that holds {separator!r} or a line break."
                 )
-            else:
-                if separator == "\t" and options.quotes is None:
-                    _check_quote(row_lines, len(header))
-                yield line, dict(zip(header, fields, strict=False))
-            row_lines.clear()
-            line = skipped + reader.line_num + 1
+            if separator == "\t" and quotes is None:
+                _check_quote(texts, len(header))
+            yield line, dict(zip(header, fields, strict=False))
     except BadRecord as bad:
         raise file.fault(line, bad) from None
-    except csv.Error as error:
+    except MalformedRow as error:
         reason = (
             f"this is not valid CSV ({error}). Close each quote and double those in text, "
             "or set data.quotes=false if quotes are only text."
         )
-        raise file.fault(line, TOO_LONG if "field limit" in str(error) else reason) from None
-
-
-def _separator_of(header: str, default: str, columns: Columns) -> str:
-    """The one at which the header has the columns in use, or else the most columns."""
-    split = {
-        one: [name.strip(' "\n') for name in header.split(one)] for one in default + SEPARATORS
-    }
-    for separator, names in split.items():
-        with suppress(BadRecord):
-            columns.locate(names)
-            return separator
-    return max(split, key=lambda separator: len(split[separator]))
-
-
-def _with_own_spaces(fields: list[str], plain_reader: Iterator[list[str]]) -> list[str]:
-    """Spaces that begin a field are its text, unless a quoted field follows them."""
-    with suppress(csv.Error):
-        plain = next(plain_reader, [])
-        if [one.lstrip(" ") for one in plain] == [one.lstrip(" ") for one in fields]:
-            return plain
-    return fields
+        raise file.fault(error.line, TOO_LONG if "field limit" in str(error) else reason) from None
 
 
 def _check_quote(lines: list[str], fields: int) -> None:
@@ -111,3 +79,59 @@ def _check_header(header: list[str], columns: Columns) -> None:
     for name in names:
         if header.count(name) > 1:
             raise BadRecord(f"two columns are called {name!r}. Rename one.")
+
+
+def read_columnar(path: Location, file_format: str, columns: Columns) -> Records:
+    import pyarrow
+
+    with ExitStack() as stack:
+        if compression_of(path):  # These formats need to seek.
+            file = stack.enter_context(tempfile.TemporaryFile())
+            with open_bytes(path) as packed:
+                shutil.copyfileobj(packed, file)
+            file.seek(0)
+        else:
+            file = stack.enter_context(open_stored(path, reads_ahead=file_format == "arrow"))
+        batches = _parquet(file, columns) if file_format == "parquet" else _arrow(file)
+        try:
+            yield from documents_of(batches, columns, path)
+        except (pyarrow.ArrowException, OSError) as error:
+            if isinstance(error, OSError) and error.errno:  # Arrow's own have no number.
+                raise
+            raise SatlabError(
+                f"{path} could not be read ({summarise(error)}). Repair or remove it."
+            ) from None
+
+
+def _parquet(file: IO[bytes], columns: Columns) -> Iterator[Any]:
+    from pyarrow import parquet
+
+    table = parquet.ParquetFile(file, pre_buffer=False)
+    names = list(columns.locate(table.schema_arrow.names).values())
+    yield from table.iter_batches(BATCH_ROWS, columns=names, use_threads=False)
+
+
+def _arrow(file: IO[bytes]) -> Iterator[Any]:
+    from pyarrow import ipc
+
+    is_stream = file.read(len(ARROW_FILE)) != ARROW_FILE
+    file.seek(0)
+    if is_stream:
+        batches = ipc.open_stream(file)
+    else:
+        reader = ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    for batch in batches:
+        yield from (batch.slice(at, BATCH_ROWS) for at in range(0, len(batch), BATCH_ROWS))
+
+
+def documents_of(batches: Iterator[Any], columns: Columns, where: Location) -> Records:
+    number = 1
+    try:
+        for batch in batches:
+            names = list(columns.locate(batch.column_names).values())
+            for row in batch.select(names).to_pylist():
+                yield columns.document(row)
+                number += 1
+    except BadRecord as bad:
+        raise SatlabError(f"{where}, row {number}: {bad}") from None
