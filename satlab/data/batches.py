@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from satlab.data.corpus import OpenSource
 from satlab.data.facts import Planter
 from satlab.data.shards import TokenStream
-from satlab.data.shuffle import permute
+from satlab.data.shuffle import permute_by_epoch
 from satlab.spec.model import UNSCORED
 
 Ids = NDArray[np.int64]
@@ -67,13 +67,8 @@ class TrainingBatches:
         return to_batch(windows, self.mask_at)
 
     def _window_ids(self, source: OpenSource, numbers: Ids) -> Ids:
-        """Each epoch of a source visits every window once, in an order of its own."""
-        windows = count_windows(source.train, self.seq_len)
-        key = f"{self.seed}/{source.name}" if len(self.sources) > 1 else self.seed
-        epochs, ids = np.divmod(numbers, windows)
-        for epoch in np.unique(epochs):
-            ids[epochs == epoch] = permute(ids[epochs == epoch], windows, f"{key}/{epoch}")
-        return ids
+        key = f"{self.seed}/{source.name}" if len(self.sources) > 1 else str(self.seed)
+        return permute_by_epoch(numbers, count_windows(source.train, self.seq_len), key)
 
 
 def deal(samples: range, weights: Sequence[Fraction]) -> tuple[Ids, Ids]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from satlab.data.manifest import Manifest, remedy_for
-from satlab.data.shards import TokenStream
+from satlab.data.manifest import Manifest
+from satlab.data.shards import TokenStream, remedy_for
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.stored import TOKENIZER_FILE, load_tokenizer
 from satlab.errors import SatlabError

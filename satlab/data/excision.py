@@ -15,6 +15,7 @@ from satlab.data.stretches import (
     HeldOutIndex,
     merge,
     some_of,
+    spans_between,
 )
 
 # Unicode's white space beyond ASCII, the space of no width, and the byte-order mark.
@@ -90,7 +91,6 @@ class Excision:
 
 def _around(content: bytes, gaps: Sequence[tuple[int, int]]) -> list[str]:
     """The text between the gaps. A character that a gap holds in part goes with the gap."""
-    edges = [0, *(edge for gap in gaps for edge in gap), len(content)]
-    pieces = (content[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
+    pieces = (content[start:stop] for start, stop in spans_between((0, len(content)), gaps))
     texts = (piece.decode(errors="ignore") for piece in pieces if len(squeeze(piece)))
     return [tidy(text) for text in texts if not flaw(text)]

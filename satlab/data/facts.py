@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from satlab.data.shuffle import permute
+from satlab.data.shuffle import permute, permute_by_epoch
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.spec.config import FACTS_IN_GROUP, RunConfig
 
@@ -114,8 +114,5 @@ class Planter:
         return window * self._total // self._period
 
     def _facts_at(self, plantings: Ids) -> Ids:
-        periods, picks = np.divmod(plantings, self._total)
-        for period in np.unique(periods):
-            within = periods == period
-            picks[within] = permute(picks[within], self._total, f"facts/{self._seed}/{period}")
+        picks = permute_by_epoch(plantings, self._total, f"facts/{self._seed}")
         return np.searchsorted(self._bounds, picks, side="right")

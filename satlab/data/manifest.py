@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from satlab.data.shards import Split
+from satlab.data.shards import Split, remedy_for
 from satlab.errors import SatlabError
 from satlab.files import digest, read_json
 
@@ -62,7 +62,3 @@ class Manifest(BaseModel):
             if len(weights) > 1:
                 content.append(str(weight))
         return digest(content)[:FINGERPRINT_LENGTH]
-
-
-def remedy_for(folder: Path) -> str:
-    return f"Delete {folder}, and the data will be prepared again."

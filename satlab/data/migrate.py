@@ -11,7 +11,7 @@ from satlab.data.corpus import Corpus
 from satlab.data.excision import squeeze
 from satlab.data.shards import TokenStream
 from satlab.data.sources.files import file_format, list_files
-from satlab.data.sources.token_formats import describe_shard
+from satlab.data.sources.token_files import describe_shard
 from satlab.data.stretches import SHORTEST_BYTES, HeldOutIndex
 from satlab.data.token_copies import index_tokens, sample_tokens
 from satlab.data.token_job import BLOCK_TOKENS, MARGIN_TOKENS, split_documents

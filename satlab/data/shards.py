@@ -43,6 +43,10 @@ def token_dtype(vocab_size: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
+def remedy_for(folder: Path) -> str:
+    return f"Delete {folder}, and the data will be prepared again."
+
+
 class _Piece(NamedTuple):
     """Tokens that lie together in one file."""
 
@@ -68,7 +72,7 @@ class TokenStream:
         self._open = lru_cache(MAX_OPEN_FILES)(_OpenFile)
         self._pieces = list(_pieces(folder, split))
         self._starts = [0, *accumulate(piece.tokens for piece in self._pieces)]
-        self._remedy = f"Delete {folder}, and the data will be prepared again."
+        self._remedy = remedy_for(folder)
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -28,6 +28,14 @@ def permute(indices: NDArray[np.int64], size: int, key: str) -> NDArray[np.int64
     return result.astype(np.int64)
 
 
+def permute_by_epoch(numbers: NDArray[np.int64], size: int, key: str) -> NDArray[np.int64]:
+    """Map each number to an item of range(size). Every epoch visits all, in an order of its own."""
+    epochs, items = np.divmod(numbers, size)
+    for epoch in np.unique(epochs):
+        items[epochs == epoch] = permute(items[epochs == epoch], size, f"{key}/{epoch}")
+    return items
+
+
 def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

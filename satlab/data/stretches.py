@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from satlab.data.shards import Span
 from satlab.data.shuffle import permute
 from satlab.data.tokenizers.base import Tokens
 
@@ -79,7 +80,7 @@ class HeldOutIndex:
     @property
     def boilerplate_share(self) -> float:
         """The share of the held-out text that is long enough to be found, but is boilerplate."""
-        lengths = np.diff(_runs(self._is_common)) + self.window - 1
+        lengths = np.diff(true_runs(self._is_common)) + self.window - 1
         return float(lengths[lengths >= self._shortest].sum() / max(1, len(self._held)))
 
     def _hash(self, text: Tokens, stride: int) -> Hashes:
@@ -192,7 +193,7 @@ class HeldOutIndex:
         if len(common) > max(self._longest_lone, NEARLY_ALL * (len(common) + own_windows)):
             self._is_common[:] = False
             return
-        starts, stops = _runs(self._is_common).T
+        starts, stops = true_runs(self._is_common).T
         shares = _shares_covered(starts, stops + self.window - 1, edges)
         # A long passage, or nearly a whole document, is boilerplate only if other held-out text
         # has it too. Most of a document is boilerplate only if it is widespread.
@@ -229,8 +230,8 @@ def some_of(pieces: Sequence[Piece], count: int) -> list[Piece]:
     return [pieces[number] for number in permute(np.arange(count), len(pieces), "sample").tolist()]
 
 
-def merge(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
+def merge(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
     for start, stop in sorted(spans):
         if merged and start <= merged[-1][1]:
             merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
@@ -239,7 +240,15 @@ def merge(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return merged
 
 
-def _runs(flags: NDArray[np.bool]) -> NDArray[np.int64]:
+def spans_between(span: Span, gaps: Iterable[Span]) -> list[Span]:
+    """The parts of the span that the gaps leave. Each gap must overlap it."""
+    edges = [span[0], *(edge for gap in merge(gaps) for edge in gap), span[1]]
+    return [
+        (start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
+    ]
+
+
+def true_runs(flags: NDArray[np.bool]) -> NDArray[np.int64]:
     """The start and stop of each run of true values, as a row."""
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
 

@@ -7,7 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from satlab.data.shards import Span, TokenStream, token_dtype
-from satlab.data.stretches import SAMPLE_SIZE, SHORTEST_BYTES, HeldOutIndex, merge, some_of
+from satlab.data.stretches import (
+    SAMPLE_SIZE,
+    SHORTEST_BYTES,
+    HeldOutIndex,
+    merge,
+    some_of,
+    spans_between,
+)
 from satlab.data.tokenizers.base import Tokenizer, Tokens
 
 SHORTEST_TOKENS = 64
@@ -37,14 +44,6 @@ def sample_tokens(stream: TokenStream, stop: int) -> list[Tokens]:
     return [stream.read_as_stored(start, min(start + PIECE_TOKENS, stop)) for start in starts]
 
 
-def without(span: Span, gaps: Iterable[Span]) -> list[Span]:
-    """What is left of the span, where each gap overlaps it."""
-    edges = [span[0], *(edge for gap in merge(gaps) for edge in gap), span[1]]
-    return [
-        (start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
-    ]
-
-
 def beyond_copies(
     found: Iterable[Span],
     copies: Sequence[Span],
@@ -57,7 +56,7 @@ def beyond_copies(
     for stretch in merge(found):
         first = bisect_right(copies, stretch[0], key=lambda copy: copy[1])
         inside = copies[first : bisect_left(copies, stretch[1], key=lambda copy: copy[0])]
-        for start, stop in without(stretch, inside):
+        for start, stop in spans_between(stretch, inside):
             ids = stream.read_as_stored(start, min(stop, start + MAX_REREAD_TOKENS))
             if inside and len(ids) == stop - start and not index.find(ids):
                 continue  # The match ran on beyond a copy by chance.
@@ -65,7 +64,7 @@ def beyond_copies(
             if len(ends) and start and stream.read_as_stored(start - 1, start)[0] != separator:
                 # One separator stays, to end the document that the stretch began in.
                 kept = start + int(ends[0])
-                gaps += without((start, stop), [(kept, kept + 1)])
+                gaps += spans_between((start, stop), [(kept, kept + 1)])
             else:
                 gaps.append((start, stop))
     return gaps

@@ -15,9 +15,8 @@ from satlab.data.manifest import PreparedSource, Tally
 from satlab.data.parallel import map_in_order
 from satlab.data.paths import list_some
 from satlab.data.shards import Span, Split, TokenStream, token_dtype
-from satlab.data.sources.token_files import list_token_files
-from satlab.data.sources.token_formats import describe_shard
-from satlab.data.stretches import HeldOutIndex
+from satlab.data.sources.token_files import describe_shard, list_token_files
+from satlab.data.stretches import HeldOutIndex, spans_between, true_runs
 from satlab.data.summary import progress_bar
 from satlab.data.token_copies import (
     KnownDocuments,
@@ -25,7 +24,6 @@ from satlab.data.token_copies import (
     find_separator,
     index_tokens,
     sample_tokens,
-    without,
 )
 from satlab.data.tokenizers.base import Tokenizer, Tokens
 from satlab.data.tokenizers.huggingface import HuggingFaceTokenizer
@@ -196,7 +194,7 @@ class TokenJob:
         copies = [copy for block in blocks for copy in block.copies if copy[0] < span[1]]
         found = (stretch for block in blocks for stretch in block.stretches)
         stretches = beyond_copies(found, copies, stream, index, separator)
-        spans = without(span, [*copies, *stretches])
+        spans = spans_between(span, [*copies, *stretches])
         tally = Tally(
             documents=max(1, sum(block.separators for block in blocks) - len(copies)),
             tokens=sum(stop - start for start, stop in spans),
@@ -218,5 +216,4 @@ def _check_vocabulary(meta: Path) -> None:
 
 
 def split_documents(ids: Tokens, separator: int) -> list[Tokens]:
-    edges = np.flatnonzero(np.diff(ids != separator, prepend=False, append=False))
-    return [ids[start:stop] for start, stop in edges.reshape(-1, 2)]
+    return [ids[start:stop] for start, stop in true_runs(ids != separator)]

@@ -9,7 +9,7 @@ from satlab.data.corpus import Corpus
 from satlab.data.migrate import leaked_share, released_corpus
 from satlab.data.paths import identify_files, stamp
 from satlab.data.prepare import prepare
-from satlab.data.sources import stdlib, token_formats
+from satlab.data.sources import stdlib, token_files
 from satlab.data.stretches import HeldOutIndex
 from satlab.data.tokenizers.obtain import identify
 from satlab.files import digest
@@ -70,7 +70,7 @@ def test_a_folder_with_a_header_among_its_tokens_is_not_found(monkeypatch, layou
         Path("a.bin").absolute(),
         config_of("data=tokens data.path=a.bin tokenizer=bytes"),
     )
-    describe = token_formats.describe_shard
+    describe = token_files.describe_shard
 
     def describe_as_released(*arguments):
         shard = describe(*arguments)

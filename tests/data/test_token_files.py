@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from satlab.data import token_job
 from satlab.data.batches import TrainingBatches
 from satlab.data.shards import Split, TokenStream
-from satlab.data.sources.token_formats import describe_shard
+from satlab.data.sources.token_files import describe_shard
 from satlab.errors import SatlabError
 from satlab.spec.config import Source
 from tests.data.helpers import folders_in_cache, ids_of, prepared, prose, texts_of

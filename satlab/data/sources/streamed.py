@@ -31,11 +31,7 @@ LIBRARY_RETRIES = 3  # `datasets` itself would try for 20 minutes.
 def open_hub(options: Source, split: str, revision: str | None) -> TextSource:
     """One part for each of the split's files. `revision` is resolved to a commit, once."""
     path = str(options.path)
-    name = " ".join(filter(None, [path, options.subset, split]))
-    commit = _commit(name, path, revision)
-    builder = ask_hub(
-        name, lambda: _datasets().load_dataset_builder(path, options.subset, revision=commit)
-    )
+    name, builder, commit = _load_builder(path, options.subset, None, split, revision)
     splits = {str(key): files for key, files in builder.config.data_files.items()}
     if split not in splits:
         raise SatlabError(f"{path} has no split {split}. {suggest(split, splits)}")
@@ -103,11 +99,18 @@ def read_hub_rows(
     path: str, subset: str | None, folder: str | None, split: str, revision: str | None
 ) -> tuple[list[dict[str, Any]], str | None]:
     """A whole split, and the commit that it was read from."""
+    name, builder, commit = _load_builder(path, subset, folder, split, revision)
+    return ask_hub(name, lambda: list(_stream(builder, split))), commit
+
+
+def _load_builder(
+    path: str, subset: str | None, folder: str | None, split: str, revision: str | None
+) -> tuple[str, Any, str | None]:
+    """Returns the split's name for messages, the builder of `datasets`, and the commit."""
     name = " ".join(filter(None, [path, subset, folder, split]))
     commit = _commit(name, path, revision)
     keys = {"name": subset, "data_dir": folder, "revision": commit}
-    builder = ask_hub(name, lambda: _datasets().load_dataset_builder(path, **keys))
-    return ask_hub(name, lambda: list(_stream(builder, split))), commit
+    return name, ask_hub(name, lambda: _datasets().load_dataset_builder(path, **keys)), commit
 
 
 def _commit(name: str, path: str, revision: str | None) -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from satlab.data.batches import Ids
-from satlab.data.shuffle import permute
+from satlab.data.shuffle import permute, permute_by_epoch
 from satlab.distill.pairs.bitext import Bitext
 from satlab.distill.pairs.sources import Pair
 from satlab.distill.pairs.words import PAD
@@ -44,10 +44,8 @@ class Sentences:
 
     def at_random(self, step: int, size: int, seed: int) -> Ids:
         """Rows of any length, since a student has weights for each position. Shortest first."""
-        epochs, rows = np.divmod(np.arange(step * size, (step + 1) * size), len(self))
-        for epoch in np.unique(epochs):
-            rows[epochs == epoch] = permute(rows[epochs == epoch], len(self), f"{seed}/{epoch}")
-        return self._by_length(rows)
+        numbers = np.arange(step * size, (step + 1) * size)
+        return self._by_length(permute_by_epoch(numbers, len(self), str(seed)))
 
     def of_like_length(self, step: int, tokens: int, seed: int) -> Ids:
         """Rows that fill at most so many tokens, padding included."""
