@@ -51,7 +51,7 @@ class TrainingBatches:
     planter: Planter | None = None
 
     def at(self, step: int, rank: int = 0, ranks: int = 1) -> Batch:
-        """One rank's rows of the global batch. Steps count from 0."""
+        """Returns one rank's rows of the global batch. Steps count from 0."""
         first, last = (
             step * self.sequences + n * self.sequences // ranks for n in (rank, rank + 1)
         )
@@ -72,7 +72,7 @@ class TrainingBatches:
 
 
 def deal(samples: range, weights: Sequence[Fraction]) -> tuple[Ids, Ids]:
-    """Each sample's source, and how many earlier samples that source has had.
+    """Returns each sample's source, and how many earlier samples that source has had.
 
     Each source in turn takes its share of what those before it left, rounded down. So the weights
     hold to within a few samples over any stretch, and no sample depends on an earlier one.

@@ -34,7 +34,7 @@ OWN_FILES = (
 def build(
     folder: Path, config: RunConfig, tokenizer: Tokenizer | None, tokenizer_identity: str
 ) -> None:
-    """Goes on from what an earlier attempt left in `folder`. Without a tokenizer, trains one."""
+    """Build the corpus, from where an earlier attempt stopped. Without a tokenizer, train one."""
     data = config.data
     if (folder / TOKENIZER_FILE).exists() and tokenizer:
         tokenizer = load_tokenizer(folder, "Run the command again.")  # the Hub's may have moved on
@@ -105,7 +105,7 @@ def remove_own_files(folder: Path, only: str = "*") -> None:
 
 
 def _as_read(texts: Iterable[str]) -> set[str]:
-    """The texts as they are, and as a file would give them."""
+    """Returns each text both as it is and as a file would give it."""
     return {version for text in texts for version in (text, tidy(text))}
 
 

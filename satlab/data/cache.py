@@ -86,7 +86,7 @@ def find_prepared(
 
 
 def find_tokenizer(options: config.Tokenizer, cache_dir: str | None) -> Tokenizer | None:
-    """A fixed tokenizer from any corpus that holds it, which needs no network."""
+    """Take a fixed tokenizer from any corpus that holds it, which needs no network."""
     identity = identify(options)
     for folder, manifest in _manifests(cache_dir):
         if manifest.tokenizer_identity == identity:

@@ -49,7 +49,10 @@ class Corpus:
         return sum(len(source.val) for source in self.sources)
 
     def val_text_fingerprint(self) -> str | None:
-        """A mixture has none, since its weights are shares of one tokenizer's tokens."""
+        """Hash the validation text, so that runs with other tokenizers can be compared.
+
+        A mixture has no such hash, since its weights are shares of one tokenizer's tokens.
+        """
         if len(self.sources) > 1 or self.val_tokens > MAX_DECODED_TOKENS:
             return None
         tokens = self.sources[0].val.read(0, self.val_tokens)

@@ -13,8 +13,8 @@ from satlab.data.stretches import (
     SAMPLE_SIZE,
     SHORTEST_BYTES,
     HeldOutIndex,
+    fixed_sample,
     merge,
-    some_of,
     spans_between,
 )
 
@@ -28,14 +28,14 @@ WIDTHS_BY_FIRST_BYTE = {space.encode()[0]: len(space.encode()) for space in WIDE
 CHANCE_BYTES = 16  # A stretch may run this far into the next document by chance.
 
 
-def squeeze(content: bytes) -> NDArray[np.uint8]:
-    """UTF-8 without its white space and control characters."""
-    return np.frombuffer(content, np.uint8).compress(_is_ink(content))
+def without_spaces(content: bytes) -> NDArray[np.uint8]:
+    """Drop the white space and the control characters from UTF-8."""
+    return np.frombuffer(content, np.uint8).compress(_is_visible(content))
 
 
-def _is_ink(content: bytes) -> NDArray[np.bool]:
+def _is_visible(content: bytes) -> NDArray[np.bool]:
     values = np.frombuffer(content, np.uint8)
-    is_ink = values > ord(" ")
+    is_visible = values > ord(" ")
     for first_byte, width in WIDTHS_BY_FIRST_BYTE.items():
         if first_byte in content:
             starts = np.flatnonzero(values == first_byte)
@@ -43,40 +43,40 @@ def _is_ink(content: bytes) -> NDArray[np.bool]:
             for offset in range(width):
                 codes = codes << 8 | values[starts + offset]
             spaces = starts[WIDE_CODES.take(WIDE_CODES.searchsorted(codes), mode="clip") == codes]
-            is_ink[spaces[:, None] + np.arange(width)] = False
-    return is_ink
+            is_visible[spaces[:, None] + np.arange(width)] = False
+    return is_visible
 
 
 def sample_pieces(texts: Iterable[str]) -> list[NDArray[np.uint8]]:
-    """Enough of a source's text to show its boilerplate."""
+    """Sample enough of a source's text to show its boilerplate."""
     pieces = [(text, start) for text in texts for start in range(0, len(text), PIECE_SIZE)]
     size = sum(min(PIECE_SIZE, len(text) - start) for text, start in pieces)
-    chosen = some_of(pieces, len(pieces) * SAMPLE_SIZE // max(1, size))
+    chosen = fixed_sample(pieces, len(pieces) * SAMPLE_SIZE // max(1, size))
     # Copies of one document would make all of it look like boilerplate.
     distinct = dict.fromkeys(text[start : start + PIECE_SIZE] for text, start in chosen)
-    return [squeeze(piece.encode()) for piece in distinct]
+    return [without_spaces(piece.encode()) for piece in distinct]
 
 
 class Excision:
     def __init__(self, held_out: Sequence[str], samples: Iterable[Iterable[str]]) -> None:
         """Each of `samples` holds documents of one source, which show its boilerplate."""
-        documents = [squeeze(text.encode()) for text in held_out]
+        documents = [without_spaces(text.encode()) for text in held_out]
         self.index = HeldOutIndex(documents, SHORTEST_BYTES, map(sample_pieces, samples))
 
     def cut(
         self, contents: Sequence[bytes], before: bytes = b"", after: bytes = b""
     ) -> dict[int, list[str]]:
-        """What is left of each document that has a stretch, by the document's number.
+        """Returns what is left of each document that has a stretch, by the document's number.
 
         A stretch may run through many documents, and into the text `before` and `after` them.
         """
         joined = b"".join([before, *contents, after])
-        matches = self.index.find(squeeze(joined))
+        matches = self.index.find(without_spaces(joined))
         if not matches:
             return {}
-        inked = np.flatnonzero(_is_ink(joined))
+        visible = np.flatnonzero(_is_visible(joined))
         offsets = list(accumulate(map(len, [before, *contents])))
-        edges = inked.searchsorted(offsets).tolist()
+        edges = visible.searchsorted(offsets).tolist()
         gaps: dict[int, list[tuple[int, int]]] = {}
         for start, stop in merge(match[:2] for match in matches):
             first = max(0, bisect_right(edges, start) - 1)
@@ -84,13 +84,13 @@ class Excision:
                 own_start, own_stop = max(start, edges[number]), min(stop, edges[number + 1])
                 length = edges[number + 1] - edges[number]
                 if length and own_stop - own_start >= min(length, CHANCE_BYTES):
-                    gap = inked[[own_start, own_stop - 1]] - offsets[number]
+                    gap = visible[[own_start, own_stop - 1]] - offsets[number]
                     gaps.setdefault(number, []).append((int(gap[0]), int(gap[1]) + 1))
         return {number: _around(contents[number], own) for number, own in gaps.items()}
 
 
 def _around(content: bytes, gaps: Sequence[tuple[int, int]]) -> list[str]:
-    """The text between the gaps. A character that a gap holds in part goes with the gap."""
+    """Returns the texts between the gaps. A character that a gap holds in part goes with it."""
     pieces = (content[start:stop] for start, stop in spans_between((0, len(content)), gaps))
-    texts = (piece.decode(errors="ignore") for piece in pieces if len(squeeze(piece)))
+    texts = (piece.decode(errors="ignore") for piece in pieces if len(without_spaces(piece)))
     return [tidy(text) for text in texts if not flaw(text)]

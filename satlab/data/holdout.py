@@ -91,7 +91,7 @@ def take_given(
 def hold_out(
     sample: Sample, options: Source, tokenizer: Tokenizer | None, is_shuffled: bool
 ) -> HeldOut:
-    """Whole documents or groups, in the order of their hashes, until there is enough text."""
+    """Hold out whole documents or groups, in the order of their hashes, until there is enough."""
     units = _units(sample.documents, is_shuffled)
     sizes = [sum(len(document.text.encode()) for document in unit) for unit in units]
     total = sum(sizes)
@@ -127,7 +127,7 @@ def hold_out(
 
 
 def _units(documents: Sequence[Document], is_shuffled: bool) -> list[list[Document]]:
-    """Each group, or each document without one. Of equal texts, only the first."""
+    """Gather the documents that are held out together. Of equal texts, only the first counts."""
     units: dict[bytes, list[Document]] = {}
     seen = set()
     for document in documents:
@@ -147,7 +147,7 @@ def _bytes_per_token(texts: Iterable[str], tokenizer: Tokenizer | None) -> float
 
 
 def _tail(document: Document, share: float) -> HeldOut:
-    """The fallback for a corpus whose documents are all too large to hold out whole."""
+    """Hold out a document's end, in a corpus whose documents are all too large to take whole."""
     text = document.text
     if document.place == NO_PLACE:
         share = max(share, MIN_REMAINDER_CHARS / 2 / len(text))

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def ask_hub(where: str, call: Callable[[], Result]) -> Result:
-    """`where` names what is being read."""
+    """Make the call, and repeat it while the Hub is busy. `where` names what is being read."""
     waits = iter(WAITS)
     while True:
         _set_timeout()
@@ -76,7 +76,7 @@ def model_files(name: str, revision: str | None, files: Sequence[str]) -> Path:
 
 
 def _set_timeout() -> None:
-    """Many of the library's requests have none. It makes a new session after some errors."""
+    """Many of the library's requests have no timeout, and some errors make it a new session."""
     from huggingface_hub import get_session
 
     hooks = get_session().event_hooks["request"]
@@ -94,8 +94,8 @@ def unreadable(where: str, error: Exception) -> SatlabError:
 
 
 def _advice(error: Exception) -> str:
-    """None for a fault that is not the Hub's or the network's."""
-    kinds = {kind.__name__ for one in _causes(error) for kind in type(one).__mro__}
+    """The advice is empty for a fault that is not the Hub's or the network's."""
+    kinds = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
     if "RevisionNotFoundError" in kinds:
         return "Check the revision."
     if _status(error) == 429:
@@ -110,8 +110,8 @@ def _advice(error: Exception) -> str:
 
 
 def _status(error: Exception) -> int | None:
-    responses = (getattr(one, "response", None) for one in _causes(error))
-    return next((one.status_code for one in responses if one is not None), None)
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response.status_code for response in responses if response is not None), None)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -121,7 +121,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 class HubFile(io.RawIOBase):
-    """Its errors are the network's, and must not be taken for damage in the file."""
+    """A file on the Hub. Its errors are the network's, and must not be taken for damage."""
 
     def __init__(self, address: str, reads_ahead: bool) -> None:
         from huggingface_hub import HfFileSystem

@@ -8,7 +8,7 @@ import numpy as np
 
 from satlab.data.cache import identify_sources, named_folder
 from satlab.data.corpus import Corpus
-from satlab.data.excision import squeeze
+from satlab.data.excision import without_spaces
 from satlab.data.shards import TokenStream
 from satlab.data.sources.files import file_format, list_files
 from satlab.data.sources.token_files import describe_shard
@@ -85,7 +85,7 @@ def _measure(corpus: Corpus, config: RunConfig) -> float:
     samples = [sample_tokens(source.train, len(source.train)) for source in corpus.sources]
 
     def as_text(ids: Tokens) -> Tokens:
-        return squeeze(tokenizer.decode(ids[ids != tokenizer.separator]).encode())
+        return without_spaces(tokenizer.decode(ids[ids != tokenizer.separator]).encode())
 
     # Each kind of source is searched as `prepare` would search it.
     if all(source.name == "tokens" for source in config.data.resolved_sources().values()):

@@ -24,21 +24,21 @@ Stamp = tuple[int, int, int]
 
 
 def absolute_pattern(given: str) -> str:
-    """What names the same files from any working folder."""
+    """Returns a pattern that names the same files from any working folder."""
     path = Path(given).expanduser()
     if path.is_absolute() or path.exists() or glob.escape(given) == given:
         return str(path.absolute())
     return str(glob.escape(str(Path.cwd())) / path)
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     named: list[Path]  # by the pattern itself
     inside: list[Path]  # the folders that it names
     notes: list[str]
 
 
-def find_files(pattern: str, key: str) -> Found:
-    """Each file once, however many links lead to it. Hidden files and satlab's own are left out."""
+def find_files(pattern: str, key: str) -> FoundFiles:
+    """List each file once, however many links lead to it, without hidden files or satlab's own."""
     matches = [Path(pattern)] if Path(pattern).exists() else _expand(pattern)
     named = {path for path in matches if not path.is_dir()}
     inside = {
@@ -52,7 +52,7 @@ def find_files(pattern: str, key: str) -> Found:
         raise SatlabError(f"{key}={pattern} matches no file. Check the path, or quote a glob.")
     again = repeated(named | inside)
     notes = [f"Not read twice, through a link: {list_some(sorted(again))}."] if again else []
-    return Found(sorted(named - again), sorted(inside - named - again), notes)
+    return FoundFiles(sorted(named - again), sorted(inside - named - again), notes)
 
 
 def _glob(pattern: str) -> list[Path]:
@@ -60,7 +60,7 @@ def _glob(pattern: str) -> list[Path]:
 
 
 def _expand(pattern: str) -> list[Path]:
-    """`glob` would follow a link to a parent folder round and round."""
+    """Expand `**` here, since `glob` would follow a link to a parent folder round and round."""
     parts = Path(pattern).parts
     if "**" not in parts:
         return _without_own(_glob(pattern))
@@ -104,12 +104,12 @@ def _holds_own(path: Path) -> bool:
 
 
 def real_path(path: Path) -> Path:
-    """Unlike `resolve`, it leaves a link to itself for the reader to report."""
+    """Resolve links. Unlike `resolve`, this leaves a link to itself for the reader to report."""
     return Path(os.path.realpath(path))
 
 
 def repeated(paths: Iterable[Path]) -> set[Path]:
-    """Those that lead to a file which another of them names, more directly or earlier."""
+    """Find the paths to a file which another of them names, more directly or earlier."""
     first: dict[Path, Path] = {}
     real = {path: real_path(path) for path in paths}
     for path in sorted(real, key=lambda path: (path.absolute() != real[path], path)):
@@ -163,11 +163,11 @@ def stamp(path: Path) -> Stamp:
 
 
 def identify_files(paths: Sequence[Path]) -> list[Any]:
-    """Changes whenever their content does. A small corpus keeps it when it is only touched."""
+    """Returns a value that changes with the files' content. Touching small files keeps it."""
     stamps = [stamp(path) for path in paths]
     if sum(size for size, *_ in stamps) <= MAX_HASHED_BYTES:
         return [file_sha256(path) for path in paths]
-    return [[str(path), *one] for path, one in zip(paths, stamps, strict=True)]
+    return [[str(path), *own_stamp] for path, own_stamp in zip(paths, stamps, strict=True)]
 
 
 def list_some(paths: Sequence[Path], among: Sequence[Path] = ()) -> str:

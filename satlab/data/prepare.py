@@ -32,7 +32,7 @@ def prepare_all(
     report_found: bool = False,
     find_kept: Callable[[RunConfig], Corpus | None] = lambda _: None,
 ) -> list[Corpus]:
-    """Each config's corpus. Every fault is reported at once, too little data among them.
+    """Prepare each config's corpus. Every fault is reported at once, too little data among them.
 
     `find_kept` gives the corpus that a config's study has already, if it is to keep that.
     """

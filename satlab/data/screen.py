@@ -14,36 +14,38 @@ from satlab.data.unseen import UnseenText
 CONTEXT_CHARS = 2**12
 
 
-class Verdict(NamedTuple):
+class Screened(NamedTuple):
+    """The outcome of screening a document."""
+
     text: str = ""  # what training gets
     content: bytes = b""  # the same in UTF-8, which would be slow to make again for each use
     reason: str | None = None  # why that is nothing, unless this is the validation document itself
     cut_bytes: int = 0  # of held-out text that stood in the document
 
 
-def keep(text: str) -> Verdict:
-    return Verdict(text, text.encode())
+def kept_whole(text: str) -> Screened:
+    return Screened(text, text.encode())
 
 
-class Judged(NamedTuple):
+class ScreenedBatch(NamedTuple):
     """A batch of documents, with the training text on both sides of it."""
 
-    verdicts: list[Verdict]
+    outcomes: list[Screened]
     last: Position
     before: str
     after: str
     tail: str  # of the training text so far, which the next batch has before it
 
-    def without(self, excision: Excision) -> list[Verdict]:
+    def without(self, excision: Excision) -> list[Screened]:
         """Each piece that is left of a document becomes a document, so that no text is made up."""
-        contents = [verdict.content for verdict in self.verdicts]
+        contents = [outcome.content for outcome in self.outcomes]
         remains = excision.cut(contents, self.before.encode(), self.after.encode())
-        verdicts = self.verdicts.copy()
+        outcomes = self.outcomes.copy()
         for number in sorted(remains, reverse=True):
-            pieces = list(map(keep, remains[number]))
+            pieces = list(map(kept_whole, remains[number]))
             cut_bytes = len(contents[number]) - sum(len(piece.content) for piece in pieces)
-            verdicts[number : number + 1] = [Verdict(cut_bytes=cut_bytes), *pieces]
-        return verdicts
+            outcomes[number : number + 1] = [Screened(cut_bytes=cut_bytes), *pieces]
+        return outcomes
 
 
 @dataclass(frozen=True)
@@ -55,42 +57,42 @@ class Screen:
     cuts: dict[bytes, int]
     test: UnseenText
 
-    def judge(self, document: Document) -> Verdict:
+    def apply(self, document: Document) -> Screened:
         text = document.text
         try:
             content = text.encode()
         except UnicodeEncodeError:
             content = b""
         if not content or text.isspace():
-            return Verdict(reason=flaw(text))
+            return Screened(reason=flaw(text))
         if self.test.holds(document):
-            return Verdict(reason="in the test split")
+            return Screened(reason="in the test split")
         if document.place in self.places:
-            return Verdict()
+            return Screened()
         if len(content) in self.lengths and content in self.contents:
-            return Verdict(reason="copy of a validation document")
+            return Screened(reason="copy of a validation document")
         if document.group in self.groups:
-            return Verdict(reason="in a held-out group")
+            return Screened(reason="in a held-out group")
         if self.cuts and (cut := self.cuts.get(text_hash(text))):
-            return keep(tidy(text[:cut]))
-        return Verdict(text, content)
+            return kept_whole(tidy(text[:cut]))
+        return Screened(text, content)
 
-    def judge_batches(
+    def apply_to_batches(
         self, batches: Iterable[list[Document]], before: str = ""
-    ) -> Iterator[Judged]:
-        judged = ((list(map(self.judge, batch)), batch[-1].place) for batch in batches)
-        for (verdicts, last), (following, _) in pairwise(chain(judged, [([], Position(0, 0))])):
-            ends = [text[-CONTEXT_CHARS:] for text in _first_texts(reversed(verdicts))]
+    ) -> Iterator[ScreenedBatch]:
+        screened = ((list(map(self.apply, batch)), batch[-1].place) for batch in batches)
+        for (outcomes, last), (following, _) in pairwise(chain(screened, [([], Position(0, 0))])):
+            ends = [text[-CONTEXT_CHARS:] for text in _first_texts(reversed(outcomes))]
             tail = "".join([before, *reversed(ends)])[-CONTEXT_CHARS:]
             after = "".join(text[:CONTEXT_CHARS] for text in _first_texts(following))
-            yield Judged(verdicts, last, before, after, tail)
+            yield ScreenedBatch(outcomes, last, before, after, tail)
             before = tail
 
 
-def _first_texts(verdicts: Iterable[Verdict]) -> Iterator[str]:
+def _first_texts(outcomes: Iterable[Screened]) -> Iterator[str]:
     size = 0
-    for verdict in verdicts:
-        yield verdict.text
-        size += len(verdict.text)
+    for outcome in outcomes:
+        yield outcome.text
+        size += len(outcome.text)
         if size >= CONTEXT_CHARS:
             return

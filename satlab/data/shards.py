@@ -57,7 +57,7 @@ class _Piece(NamedTuple):
 
 
 class _OpenFile:
-    """Closed once nothing refers to it, so that a cache can drop it while a thread reads."""
+    """The file closes once nothing refers to it, so a cache can drop it while a thread reads."""
 
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
@@ -85,7 +85,8 @@ class TokenStream:
                 raise SatlabError(f"{path} is missing or cut short. {self._remedy}")
             if shard.stamp and shard.stamp != stamp(path):
                 raise SatlabError(f"{path} has changed since it was read. Run the command again.")
-        if len(self) <= MAX_VERIFIED_TOKENS and not any(one.stamp for one in self._split.shards):
+        is_users = any(shard.stamp for shard in self._split.shards)
+        if len(self) <= MAX_VERIFIED_TOKENS and not is_users:
             checksum = hashlib.sha256()
             for start in range(0, len(self), 2**22):
                 checksum.update(self.read_as_stored(start, start + 2**22).data)
@@ -150,7 +151,7 @@ def _pieces(folder: Path, split: Split) -> Iterator[_Piece]:
 
 
 def _overlaps(starts: list[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """Each stretch between `starts` that the range touches: its index, how far in, and how much."""
+    """For each interval of `starts` that the range touches, yield its index, offset and length."""
     while start < stop:
         index = bisect_right(starts, start) - 1
         tokens = min(stop, starts[index + 1]) - start

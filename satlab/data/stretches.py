@@ -75,7 +75,7 @@ class HeldOutIndex:
 
     def find(self, text: Tokens) -> list[Match]:
         """The stretches of `text` that are held out, in order. They may overlap."""
-        return sorted(filter(self._is_telling, self._matches(text, MAX_PLACES, self._shortest)))
+        return sorted(filter(self._is_leak, self._matches(text, MAX_PLACES, self._shortest)))
 
     @property
     def boilerplate_share(self) -> float:
@@ -145,7 +145,7 @@ class HeldOutIndex:
         after = _common_start(text[start:], self._held[held_start:])
         return Match(start - before, start + after, held_start - before)
 
-    def _is_telling(self, match: Match) -> bool:
+    def _is_leak(self, match: Match) -> bool:
         """Boilerplate adds nothing to a match's length, and nor does a repeat, as in a ruler."""
         held = self._held[match.held_start : match.held_start + match.stop - match.start]
         needed = self._shortest - self.window + 1
@@ -223,8 +223,8 @@ def _shares_covered(
     return np.array(counts) / np.maximum(1, np.diff(edges))
 
 
-def some_of(pieces: Sequence[Piece], count: int) -> list[Piece]:
-    """A choice that looks random, and is always the same."""
+def fixed_sample(pieces: Sequence[Piece], count: int) -> list[Piece]:
+    """Choose `count` of the pieces in a way that looks random, and is always the same."""
     if len(pieces) <= count:
         return list(pieces)
     return [pieces[number] for number in permute(np.arange(count), len(pieces), "sample").tolist()]

@@ -13,7 +13,7 @@ SECONDS_BETWEEN_LINES = 15
 
 
 def progress_bar(name: str, done: int, total: int | None) -> "tqdm[NoReturn]":
-    """In a log, it is drawn rarely, and not at all for a short job."""
+    """In a log, the bar is drawn rarely, and not at all for a short job."""
     interval = 0.2 if sys.stderr.isatty() else SECONDS_BETWEEN_LINES
     return tqdm(
         desc=name,

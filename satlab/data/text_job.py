@@ -15,7 +15,7 @@ from satlab.data.excision import Excision
 from satlab.data.holdout import HeldOut
 from satlab.data.manifest import PreparedSource, Tally
 from satlab.data.parallel import map_in_order
-from satlab.data.screen import Judged, Screen, Verdict, keep
+from satlab.data.screen import Screen, Screened, ScreenedBatch, kept_whole
 from satlab.data.shards import Split, token_dtype
 from satlab.data.sources import stdlib
 from satlab.data.sources.files import check_separator, list_files, open_files
@@ -89,8 +89,8 @@ class TextJob:
 
     def training_sample(self, screen: Screen, excision: Excision) -> Iterator[str]:
         batches = _batches(self._sample(holdout.SAMPLE_BYTES).documents)
-        for batch in screen.judge_batches(batches):
-            yield from (verdict.text for verdict in batch.without(excision) if verdict.text)
+        for batch in screen.apply_to_batches(batches):
+            yield from (outcome.text for outcome in batch.without(excision) if outcome.text)
 
     def run(
         self, name: str, tokenizer: Tokenizer, screen: Screen, excision: Excision, workers: int
@@ -123,7 +123,7 @@ class TextJob:
         tally, notes, decoded_bytes = Tally(), [], 0
 
         def encode(batch: list[Document]) -> list[Encoded]:
-            return _encode(tokenizer, [keep(document.text) for document in batch])
+            return _encode(tokenizer, [kept_whole(document.text) for document in batch])
 
         for encoded in map_in_order(encode, batches, workers):
             ids = _join(encoded, tally, limit, tokenizer)
@@ -151,16 +151,16 @@ class TextJob:
         if writer.tokens:
             log.info(f"Resuming {name} after {writer.tokens:,} tokens.")
 
-        def judged(documents: Iterable[Document]) -> Iterator[Judged]:
-            return screen.judge_batches(_batches(documents), progress.before)
+        def screened(documents: Iterable[Document]) -> Iterator[ScreenedBatch]:
+            return screen.apply_to_batches(_batches(documents), progress.before)
 
-        def encode(batch: Judged) -> tuple[Position, str, list[Encoded]]:
+        def encode(batch: ScreenedBatch) -> tuple[Position, str, list[Encoded]]:
             return batch.last, batch.tail, _encode(tokenizer, batch.without(excision))
 
         saved = time.monotonic()
         with (
             closing(self._source.read(progress.place)) as documents,
-            closing(map_in_order(encode, judged(documents), workers)) as results,
+            closing(map_in_order(encode, screened(documents), workers)) as results,
             progress_bar(name, writer.tokens, limit) as bar,
         ):
             while writer.tokens != limit and (result := next(results, None)):
@@ -182,7 +182,7 @@ class TextJob:
 
 
 def _open(options: Source, revision: str | None) -> tuple[TextSource, TextSource | None]:
-    """The source, and its validation set if it has one."""
+    """Open the source, and its validation set if it has one."""
     if options.name == "stdlib":
         return stdlib.open_library(stdlib.library_root()), None
     if options.name == "files":
@@ -207,8 +207,8 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
         yield batch
 
 
-def _encode(tokenizer: Tokenizer, verdicts: list[Verdict]) -> list[Encoded]:
-    texts = [verdict.text for verdict in verdicts if verdict.text]
+def _encode(tokenizer: Tokenizer, outcomes: list[Screened]) -> list[Encoded]:
+    texts = [outcome.text for outcome in outcomes if outcome.text]
     try:
         next_ids = partial(next, iter(tokenizer.encode(texts)))
     except ValueError as error:
@@ -218,12 +218,12 @@ def _encode(tokenizer: Tokenizer, verdicts: list[Verdict]) -> list[Encoded]:
         ) from None
     return [
         Encoded(next_ids() if text else None, len(content), reason, cut_bytes)
-        for text, content, reason, cut_bytes in verdicts
+        for text, content, reason, cut_bytes in outcomes
     ]
 
 
 def _join(encoded: list[Encoded], tally: Tally, limit: int | None, tokenizer: Tokenizer) -> Tokens:
-    """The documents end to end, each with its separator, until `tally` has `limit` tokens."""
+    """Join the documents, each with its separator, until `tally` has `limit` tokens."""
     separator = np.array([tokenizer.separator], token_dtype(tokenizer.vocab_size))
     pieces: list[Tokens] = [separator[:0]]
     tokens, text_bytes, documents = tally.tokens, 0, 0

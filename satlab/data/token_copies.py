@@ -11,8 +11,8 @@ from satlab.data.stretches import (
     SAMPLE_SIZE,
     SHORTEST_BYTES,
     HeldOutIndex,
+    fixed_sample,
     merge,
-    some_of,
     spans_between,
 )
 from satlab.data.tokenizers.base import Tokenizer, Tokens
@@ -39,8 +39,8 @@ def index_tokens(
 
 
 def sample_tokens(stream: TokenStream, stop: int) -> list[Tokens]:
-    """Enough of the ids before `stop` to show their boilerplate."""
-    starts = some_of(range(0, stop, PIECE_TOKENS), SAMPLE_SIZE // 4 // PIECE_TOKENS)
+    """Sample enough of the ids before `stop` to show their boilerplate."""
+    starts = fixed_sample(range(0, stop, PIECE_TOKENS), SAMPLE_SIZE // 4 // PIECE_TOKENS)
     return [stream.read_as_stored(start, min(start + PIECE_TOKENS, stop)) for start in starts]
 
 
@@ -51,7 +51,7 @@ def beyond_copies(
     index: HeldOutIndex,
     separator: int,
 ) -> list[Span]:
-    """The stretches that are more than whole copies, which are left out anyway."""
+    """Returns the found stretches without the whole copies, which are left out anyway."""
     gaps = []
     for stretch in merge(found):
         first = bisect_right(copies, stretch[0], key=lambda copy: copy[1])
@@ -71,7 +71,7 @@ def beyond_copies(
 
 
 def find_separator(stream: TokenStream, start: int, limit: int, separator: int) -> int:
-    """The first at or after `start`; without one, `limit` or the stream's end."""
+    """Find the first separator from `start` on. Without one, return `limit` or the end."""
     limit, step = min(limit, len(stream)), 2**12
     while start < limit:
         ids = stream.read_as_stored(start, min(start + step, limit))
@@ -94,7 +94,7 @@ class KnownDocuments:
     def find_copies(
         self, stream: TokenStream, offset: int, ids: Tokens, separators: Positions
     ) -> list[Span]:
-        """Those that follow a separator in `ids`, each with the separator after it.
+        """Find the known documents that follow a separator in `ids`, each with its own separator.
 
         `ids` are the stream's from `offset`. The last document may run on beyond them.
         """
@@ -116,6 +116,6 @@ class KnownDocuments:
 
 
 def _signatures(ids: Tokens, starts: Positions, lengths: Positions) -> Positions:
-    """Equal for equal documents and rarely for others, so that few need comparing."""
+    """Signatures are equal for equal documents and rarely for others, so few need comparing."""
     first, middle = (ids[at].astype(np.int64) for at in (starts, starts + lengths // 2))
     return (lengths << 40) ^ (first << 20) ^ middle

@@ -48,7 +48,7 @@ class ShardWriter:
             self.tokens += len(fitting)
 
     def sync(self) -> Split:
-        """What has been written, once it is on the disk."""
+        """Flush the shards to the disk, and describe them."""
         starts = range(0, self.tokens, SHARD_TOKENS)
         for index in range(self._synced // SHARD_TOKENS, len(starts)):
             with self._path(index).open("ab") as file:

@@ -66,7 +66,7 @@ def test_one_file_without_boundaries_still_splits(prepare_files, monkeypatch, jo
     if is_cut_up:
         monkeypatch.setattr(text_formats, "MAX_WHOLE_CHARS", 10_000)
         monkeypatch.setattr(text_formats, "PIECE_CHARS", 1000)
-    text = joint.join(one.replace(" ", "_") for one in prose(400))
+    text = joint.join(part.replace(" ", "_") for part in prose(400))
     Path("a.txt").write_text(text, encoding="utf-8")
     corpus = prepare_files("a.txt")
     train, val = texts_of(corpus, "train"), texts_of(corpus, "val")

@@ -74,11 +74,11 @@ def only_corpus(name):
 def fineweb():
     """Twelve files of 0.6 MB, and their texts."""
     texts = [prose(250, words=500, seed=number) for number in range(12)]
-    files = {f"sample/100BT/{n:03}_00000.parquet": as_parquet(one) for n, one in enumerate(texts)}
+    files = {f"sample/100BT/{n:03}_00000.parquet": as_parquet(part) for n, part in enumerate(texts)}
     files |= {"README.md": FINEWEB_CARD, "data/CC-MAIN-2024-10/0.parquet": as_parquet(["other"])}
     with serving("HuggingFaceFW/fineweb-edu") as hub:
         hub.commit(files)
-        yield hub, [text for one in texts for text in one]
+        yield hub, [text for part in texts for text in part]
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ def test_each_source_has_its_validation_loss(satlab, prepare):
 
     out = satlab("eval", f"run={folder}").out
     evaluated = json.loads((folder / "eval/loss.json").read_text())["sources"]
-    assert {name: one["val_loss"] for name, one in evaluated.items()} == pytest.approx(losses, 1e-5)
+    assert {name: own["val_loss"] for name, own in evaluated.items()} == pytest.approx(losses, 1e-5)
     assert f"{evaluated['b']['val_loss']:.4f}" in out
     assert "Skipping" in satlab("train", "--config", folder / "config.yaml").out
 

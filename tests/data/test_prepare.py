@@ -59,12 +59,12 @@ def kill_after(tokens):
 
 
 def test_the_output_does_not_depend_on_the_workers(prepare):
-    one, *others = (
+    first, *others = (
         contents_of(prepare(*OPTIONS, f"data.workers={n}", cache=f"cache{n}").folder)
         for n in (1, 2, 7)
     )
-    assert len(one) > 6
-    assert others == [one, one]
+    assert len(first) > 6
+    assert others == [first, first]
 
 
 def test_a_killed_job_resumes_to_the_same_bytes(prepare, capsys):

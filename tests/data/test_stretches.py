@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from satlab.data import stretches
-from satlab.data.excision import Excision, squeeze
+from satlab.data.excision import Excision, without_spaces
 from satlab.data.stretches import HeldOutIndex
 
 
@@ -51,7 +51,9 @@ def test_it_finds_what_a_search_of_every_window_finds(monkeypatch, dtype, symbol
 def test_every_kind_of_white_space_is_passed_over():
     spaces = [chr(code) for code in range(sys.maxunicode) if chr(code).isspace()]
     ink = "aé“…。あ\u2040😀"
-    assert squeeze(ink.join([*spaces, "\ufeff"]).encode()).tobytes() == ink.encode() * len(spaces)
+    assert without_spaces(ink.join([*spaces, "\ufeff"]).encode()).tobytes() == ink.encode() * len(
+        spaces
+    )
 
 
 @pytest.mark.parametrize("unit", ["=", "-=", "0, ", "a line that is said again and again\n"])

@@ -97,7 +97,9 @@ def test_an_ambiguous_file_is_refused_with_its_cause(read, content, message):
 
 def test_held_out_sentences_have_no_copy_in_training(read):
     found = read((CLEAN * 2).encode(), "\n".join(TARGETS * 2).encode())
-    train, val, test = ({s for s, _ in one.pairs} for one in (found.train, found.val, found.test))
+    train, val, test = (
+        {s for s, _ in split.pairs} for split in (found.train, found.val, found.test)
+    )
     assert val and test and len(train) + len(val) + len(test) == 40
 
 

@@ -12,7 +12,7 @@ MAX_LISTED = 30
 
 
 class BadRecord(Exception):
-    """Says what is wrong. The reader adds where."""
+    """The message says what is wrong with a record. The reader adds the file and line."""
 
 
 class Columns:
@@ -23,7 +23,7 @@ class Columns:
         self.names = list(dict.fromkeys([*in_text, *filter(None, [options.group_by])]))
 
     def locate(self, found: Collection[str]) -> dict[str, str]:
-        """Each column in use, as the file spells it. TEXT stands for text, if nothing else does."""
+        """Map each column in use to the file's spelling, which may have another case."""
         return {name: name if name in found else self._alike(name, found) for name in self.names}
 
     def are_among(self, found: Collection[str]) -> bool:
@@ -46,7 +46,7 @@ class Columns:
         )
 
     def document(self, row: Any) -> tuple[str, str | None]:
-        """The text and group of a row, or of a bare text."""
+        """Returns the text and the group of a row, or of a bare text."""
         if isinstance(row, str) and not self._group_by and not self._template:
             text, group = row, None
         else:

@@ -49,7 +49,7 @@ def file_format(path: PurePath, options: Source) -> str | None:
 
 
 def list_files(options: Source) -> tuple[Listing, Listing | None]:
-    """The files for training, and those for validation if it has its own."""
+    """List the files for training, and those for validation if it has its own."""
     train, val = list_data(str(options.path), "data.path", options), None
     splits = by_split(train.paths)
     has_splits = _names_splits(splits, train.paths)
@@ -152,7 +152,7 @@ def open_files(listing: Listing, options: Source) -> TextSource:
 
 
 def check_separator(listing: Listing, options: Source) -> None:
-    """One that matches nothing would leave each file whole, without a word."""
+    """Refuse a separator that matches nothing, since it would silently leave each file whole."""
     plain = [path for path in listing.paths if file_format(path, options) == "text"]
     if options.separator and plain == listing.paths:
         files = (TextFile(path, options) for path in plain[:SEARCHED_FILES])

@@ -24,7 +24,7 @@ def compression_of(path: Location) -> str | None:
 
 
 def open_stored(path: Location, reads_ahead: bool = True) -> Any:
-    """The bytes as they are stored."""
+    """Open the file without decompressing it."""
     if isinstance(path, str):
         return HubFile(path, reads_ahead)
     file = path.open("rb")

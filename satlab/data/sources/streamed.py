@@ -29,7 +29,7 @@ LIBRARY_RETRIES = 3  # `datasets` itself would try for 20 minutes.
 
 
 def open_hub(options: Source, split: str, revision: str | None) -> TextSource:
-    """One part for each of the split's files. `revision` is resolved to a commit, once."""
+    """Open a split, with one part for each file. `revision` is resolved to a commit, once."""
     path = str(options.path)
     name, builder, commit = _load_builder(path, options.subset, None, split, revision)
     splits = {str(key): files for key, files in builder.config.data_files.items()}
@@ -46,7 +46,7 @@ def open_hub(options: Source, split: str, revision: str | None) -> TextSource:
 
 
 def _own_files(builder: Any, addresses: list[str], options: Source) -> list[Location]:
-    """The files, if satlab's readers can take them all."""
+    """Returns the files if satlab's readers can take them all, and otherwise none."""
     formats = {file_format(PurePath(address), options) for address in addresses}
     if not formats <= OWN_FORMATS:
         return []
@@ -62,7 +62,7 @@ def _own_files(builder: Any, addresses: list[str], options: Source) -> list[Loca
 
 
 def _stream(builder: Any, split: str) -> Any:
-    """pandas would read a table's NA as nothing, and its 007 as 7."""
+    """Stream every field as text, since pandas would read NA as nothing, and 007 as 7."""
     if hasattr(builder.config, "converters") and not builder.config.features:
         builder.config.converters = dict.fromkeys(range(MAX_COLUMNS), str)
         builder.config.na_filter = False
@@ -98,7 +98,7 @@ def _read_shard(dataset: Any, index: int, options: Source, name: str) -> Records
 def read_hub_rows(
     path: str, subset: str | None, folder: str | None, split: str, revision: str | None
 ) -> tuple[list[dict[str, Any]], str | None]:
-    """A whole split, and the commit that it was read from."""
+    """Returns the rows of a whole split, and the commit that they were read from."""
     name, builder, commit = _load_builder(path, subset, folder, split, revision)
     return ask_hub(name, lambda: list(_stream(builder, split))), commit
 

@@ -51,7 +51,7 @@ class TextSource:
                 yield Document(text, group, Position(part, number))
 
     def front(self, size: int) -> Sample:
-        """The first `size` bytes or so, without the documents that no split takes."""
+        """Read the first `size` bytes or so, without the documents that no split takes."""
         with closing(self.read()) as documents:
             taken, left = _take(documents, size)
         return Sample(taken, is_whole=left > 0)
@@ -72,7 +72,7 @@ class TextSource:
 
 
 def flaw(text: str) -> str | None:
-    """Why no split takes this document."""
+    """Returns the reason why no split takes this document, if there is one."""
     if not text or text.isspace():
         return "empty"
     try:
@@ -83,7 +83,7 @@ def flaw(text: str) -> str | None:
 
 
 def _take(documents: Iterator[Document], size: float) -> tuple[list[Document], float]:
-    """Documents until they hold `size` bytes, and how many bytes they fall short."""
+    """Take documents until they hold `size` bytes, and tell how many bytes they fall short."""
     taken = []
     while size > 0 and (document := next(documents, None)):
         if not flaw(document.text):
@@ -93,7 +93,7 @@ def _take(documents: Iterator[Document], size: float) -> tuple[list[Document], f
 
 
 def tidy(text: str) -> str:
-    """Line ends, and blank lines around a document, depend on how it was saved."""
+    """Unify line ends and drop blank lines around a text, since both depend on how it was saved."""
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     start = text.rfind("\n", 0, len(text) - len(text.lstrip(" \t\n"))) + 1
@@ -102,6 +102,6 @@ def tidy(text: str) -> str:
 
 
 def break_near(text: str, start: int, stop: int) -> int:
-    """The last end of a paragraph in that range, or else of a line or a word, or else `stop`."""
+    """Find the last end of a paragraph in the range, or else of a line or word, or else `stop`."""
     ends = (text.rfind(mark, start, stop) for mark in ("\n\n", "\n", " "))
     return next((end for end in ends if end >= 0), stop)

@@ -48,7 +48,7 @@ class TokenFiles(NamedTuple):
 
 
 def list_token_files(options: Source) -> TokenFiles:
-    """Their makers mark validation files by name, and that holds without `val_path`."""
+    """The makers of token files mark the splits by name, so names count without `val_path`."""
     paths, notes = _list(str(options.path), "data.path")
     splits = by_split(paths)
     val, test = splits["val"], splits["test"]
@@ -170,7 +170,7 @@ def _counted(path: Path, dtype: np.dtype[Any], tokens: int, offset: int, by: str
 
 
 def _packed_shard(path: Path, start: bytes) -> Shard:
-    """A chunk of lit-llama's or TinyLlama's. The last of a corpus is filled up with separators."""
+    """Read a chunk of lit-llama or TinyLlama. A corpus's last is filled up with separators."""
     size = PACKED_HEADER.size
     _, version, code, tokens = PACKED_HEADER.unpack(start[:size].ljust(size, b"\xff"))
     if version != 1 or code not in MEGATRON_DTYPES or not tokens:
@@ -214,7 +214,7 @@ def _litdata_shard(path: Path, offset: int) -> Shard:
 
 
 def _megatron_shard(path: Path) -> Shard | None:
-    """None if the index beside the file is another program's."""
+    """Read Megatron's index beside the file. Returns None if it is another program's."""
     index, size = path.with_suffix(".idx"), MEGATRON_HEADER.size
     with open_stored(index) as file:
         header = file.read(size)

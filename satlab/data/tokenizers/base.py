@@ -26,10 +26,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """All that it takes to run this tokenizer."""
+        """Returns all that it takes to run this tokenizer."""
 
     def start_tokens(self) -> tuple[int, ...]:
-        """What its makers put before a text. satlab's training data has none."""
+        """Returns the ids that its makers put before a text. satlab's training data has none."""
         return ()
 
     @abstractmethod

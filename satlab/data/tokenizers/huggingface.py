@@ -34,7 +34,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _encode(self, texts: Sequence[str]) -> list[Tokens]:
         encoded = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array(one.ids, np.uint32) for one in encoded]
+        return [np.array(encoding.ids, np.uint32) for encoding in encoded]
 
     def _around_separator(self, text: str) -> Tokens:
         """Where the separator is also an ordinary entry, as in T5's, cut inside its spelling."""

@@ -50,7 +50,7 @@ def identify(options: config.Tokenizer) -> str:
 
 
 def fixed_tokenizer(options: config.Tokenizer) -> Tokenizer:
-    """Any but `bpe`."""
+    """Load a tokenizer that needs no training, which is any but `bpe`."""
     return _fixed_tokenizer(options.model_copy(update={"vocab_size": 1}), identify(options))
 
 

@@ -18,7 +18,7 @@ MAX_RUN_CHARS = 2**18
 
 
 def cut_long_runs(text: str) -> list[str]:
-    """The text whole, unless it has over `MAX_RUN_CHARS` of white space in a row."""
+    """Cut a text only where it has over `MAX_RUN_CHARS` of white space in a row."""
     step = MAX_RUN_CHARS
     cuts = [at for at in range(step, len(text), step) if text[at - step : at].isspace()]
     return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]

@@ -18,7 +18,7 @@ class TextStream:
         self._waiting: list[int] = []
 
     def add(self, token: int) -> str:
-        """What it adds. That is nothing while the rest of a character's bytes may yet come."""
+        """Returns the token's text, or none while the rest of a character's bytes may yet come."""
         self._waiting.append(token)
         is_open = self._pending().endswith("\N{REPLACEMENT CHARACTER}")
         return "" if is_open and len(self._waiting) < 4 * MAX_CHARACTER_BYTES else self.flush()

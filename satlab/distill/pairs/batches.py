@@ -43,12 +43,12 @@ class Sentences:
         )
 
     def at_random(self, step: int, size: int, seed: int) -> Ids:
-        """Rows of any length, since a student has weights for each position. Shortest first."""
+        """Draw rows of any length, shortest first. A student has weights for each position."""
         numbers = np.arange(step * size, (step + 1) * size)
         return self._by_length(permute_by_epoch(numbers, len(self), str(seed)))
 
     def of_like_length(self, step: int, tokens: int, seed: int) -> Ids:
-        """Rows that fill at most so many tokens, padding included."""
+        """Draw rows of similar length that fill at most `tokens`, padding included."""
         count = self.batches_in_epoch(tokens)
         epoch, number = divmod(step, count)
         if (key := f"{seed}/{epoch}/{tokens}") != self._epoch[0]:

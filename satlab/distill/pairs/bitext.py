@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from satlab.data.cache import data_cache
 from satlab.data.migrate import TOLERATED_LEAK
-from satlab.distill.pairs.sources import Pair, Reading, read_pairs
+from satlab.distill.pairs.sources import Pair, RawPairs, read_pairs
 from satlab.distill.pairs.words import Vocabulary, slots_needed
 from satlab.distill.spec.config import Pairs
 from satlab.errors import SatlabError
@@ -74,15 +74,15 @@ class Bitext(BaseModel):
 
 
 def prepare_pairs(options: Pairs, cache_dir: str | None, in_study: Container[str] = ()) -> Path:
-    """What is local is read every time. What is on the Hub is found by its config.
+    """Returns the cached file. Local pairs are read each time, and the Hub's are found by config.
 
     `in_study` has the fingerprints of a study's runs, which keep pairs of format 1 if they can.
     """
     is_remote = options.name == "iwslt2017" or (
         options.name == "hf" and not Path(str(options.path)).is_dir()
     )
-    reading = None if is_remote else read_pairs(options)
-    known = options.model_dump(exclude_defaults=True), reading
+    raw = None if is_remote else read_pairs(options)
+    known = options.model_dump(exclude_defaults=True), raw
     released, path = (
         data_cache(cache_dir).absolute() / f"pairs-{digest([version, *known])[:16]}.json"
         for version in (1, PAIRS_FORMAT)
@@ -93,7 +93,7 @@ def prepare_pairs(options: Pairs, cache_dir: str | None, in_study: Container[str
         if max(shares) <= TOLERATED_LEAK:
             return released
     if not path.exists():
-        bitext = _build(reading or read_pairs(options), options)
+        bitext = _build(raw or read_pairs(options), options)
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, bitext.model_dump())
     return path
@@ -107,8 +107,8 @@ def load_bitext(path: Path) -> Bitext:
         raise SatlabError(f"{path} is damaged. {REMEDY}") from None
 
 
-def _build(reading: Reading, options: Pairs) -> Bitext:
-    given = dict(reading.splits)
+def _build(raw: RawPairs, options: Pairs) -> Bitext:
+    given = dict(raw.splits)
     # By the source's hash, so that copies of a sentence stay on one side.
     sources = sorted({source for source, target in given["train"] if source and target}, key=digest)
     size = min(MAX_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(sources))))
@@ -121,7 +121,7 @@ def _build(reading: Reading, options: Pairs) -> Bitext:
     # Training must not see what validation or the test scores, nor tuning what the test scores.
     for key in reversed(NAMES):
         held = {source for later in splits.values() for source, _ in later.pairs}
-        split = Split(pairs=[], too_long=[], empty=0, is_held_out=key not in reading.splits)
+        split = Split(pairs=[], too_long=[], empty=0, is_held_out=key not in raw.splits)
         for pair in given[key]:
             if not all(pair):
                 split.empty += 1
@@ -135,7 +135,7 @@ def _build(reading: Reading, options: Pairs) -> Bitext:
     for key, name in NAMES.items():
         if not splits[key].pairs:
             raise SatlabError(
-                f"No {name} pair is left of {reading.origin} ({splits[key]}). "
+                f"No {name} pair is left of {raw.origin} ({splits[key]}). "
                 "Give more lines, keep the splits apart, or raise pairs.max_length."
             )
     source, target = (
@@ -143,7 +143,7 @@ def _build(reading: Reading, options: Pairs) -> Bitext:
         for side in zip(*splits["train"].pairs, strict=True)
     )
     return Bitext(
-        origin=reading.origin,
+        origin=raw.origin,
         max_length=options.max_length,
         train=splits["train"],
         val=splits["val"],

@@ -17,12 +17,12 @@ IWSLT = "IWSLT/iwslt2017"
 Pair = tuple[str, str]
 
 
-class Reading(NamedTuple):
+class RawPairs(NamedTuple):
     origin: str  # in words
     splits: dict[str, list[Pair]]  # train, and any of val and test
 
 
-def read_pairs(options: Pairs) -> Reading:
+def read_pairs(options: Pairs) -> RawPairs:
     if options.name == "generated":
         return _generate(options.max_length)
     return _read_files(options) if options.name == "files" else _read_hub(options)
@@ -33,7 +33,7 @@ def _tidy(sentence: str) -> str:
     return " ".join(unicodedata.normalize("NFC", sentence).replace("\ufeff", "").split())
 
 
-def _generate(max_length: int) -> Reading:
+def _generate(max_length: int) -> RawPairs:
     draws, most, pairs = random.Random(0), max(1, (max_length - 2) // 2), []
     for _ in range(GENERATED_PAIRS):
         left, right = (
@@ -41,10 +41,10 @@ def _generate(max_length: int) -> Reading:
         )
         pairs.append((f"{left}, {right}", f"{right}, {left}"))
     origin = "a generated task, not a language: the two sides of a comma change places"
-    return Reading(origin, {"train": pairs})
+    return RawPairs(origin, {"train": pairs})
 
 
-def _read_files(options: Pairs) -> Reading:
+def _read_files(options: Pairs) -> RawPairs:
     named = {
         "train": (options.source, options.target),
         "val": (options.val_source, options.val_target),
@@ -54,7 +54,7 @@ def _read_files(options: Pairs) -> Reading:
     origin = " to ".join(path.name for path in paths["train"])
     if "test" in paths:
         origin += f", tested on {paths['test'][1].name}"
-    return Reading(origin, {key: _aligned(*own, options.encoding) for key, own in paths.items()})
+    return RawPairs(origin, {key: _aligned(*own, options.encoding) for key, own in paths.items()})
 
 
 def _aligned(source: Path, target: Path, encoding: str) -> list[Pair]:
@@ -85,7 +85,7 @@ def _lines(path: Path, encoding: str) -> list[str]:
     return list(map(_tidy, text.removesuffix("\n").split("\n"))) if text else []
 
 
-def _read_hub(options: Pairs) -> Reading:
+def _read_hub(options: Pairs) -> RawPairs:
     path, folder, languages = str(options.path), options.folder, [options.source, options.target]
     if options.direction:
         path, folder = IWSLT, f"iwslt2017-{options.direction}"
@@ -98,7 +98,7 @@ def _read_hub(options: Pairs) -> Reading:
             rows, commit = read_hub_rows(path, options.subset, folder, split, revision)
             splits[key] = [(_side(row, languages[0]), _side(row, languages[1])) for row in rows]
     name = " ".join(filter(None, [path, options.subset, folder]))
-    return Reading(
+    return RawPairs(
         f"{name}, {languages[0]} to {languages[1]}" + (f", revision {commit}" if commit else ""),
         splits,
     )

@@ -10,7 +10,7 @@ SPECIALS = ("<pad>", "<start>", "<end>", " \ufffd")
 
 
 def split_words(sentence: str) -> list[str]:
-    """Words and single signs, each with the space before it."""
+    """Split a sentence into words and single signs, each with the space before it."""
     return re.findall(r" ?(?:\w+|\S)", f" {sentence}")
 
 
