@@ -1,6 +1,5 @@
 """Plug-ins that draw random numbers, learn outside their weights, or decode wrongly."""
 
-import itertools
 import random
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -74,11 +73,8 @@ class Count:
     steps: int = 0
 
 
-STEPS = 0
-
-
 class Learning(Residual):
-    """Each way of counting its steps gives the same model. `buffer` is the documented way."""
+    """It counts its steps in the documented `buffer`, or else in the mean of all other ways."""
 
     shared = 0
 
@@ -90,28 +86,28 @@ class Learning(Residual):
         self.register_buffer("buffer", torch.zeros(1))
         self.register_buffer("unsaved", torch.zeros(1), persistent=False)
         self.register_buffer("grown", torch.zeros(0))
-        self.counter = itertools.count(1)
 
     def steps(self):
-        ways = {
-            "buffer": lambda: self.buffer,
-            "unsaved": lambda: self.unsaved,
-            "tensor": lambda: self.tensor,
-            "list": lambda: len(self.history),
-            "array": lambda: float(self.array[0]),
-            "helper": lambda: self.helper.steps,
-            "nested": lambda: self.alias["steps"],
-            "grown": lambda: len(self.grown),
-            "lazy": lambda: getattr(self, "lazy", 0),
-        }
-        return ways.get(self.how, lambda: self.number)()
+        if self.how == "buffer":
+            return self.buffer
+        counts = [
+            self.unsaved,
+            self.number,
+            self.tensor,
+            len(self.history),
+            float(self.array[0]),
+            self.helper.steps,
+            self.alias["steps"],
+            len(self.grown),
+            getattr(self, "lazy", 0),
+        ]
+        return sum(counts) / len(counts)
 
     def forward(self, x, branch):
         self.add_tally("tokens", torch.ones_like(x[..., 0]))
         return x + branch * (1 + self.steps())
 
     def use_tallies(self, totals):
-        global STEPS
         self.number += 1
         self.buffer += 1
         self.unsaved += 1
@@ -123,12 +119,8 @@ class Learning(Residual):
         self.nested["recent"].append((np.float32(1), {2}))
         self.grown = torch.zeros(len(self.grown) + 1)
         self.lazy = getattr(self, "lazy", 0) + 1
-        if self.how == "iterator":
-            next(self.counter)
-        if self.how == "class" or (self.how == "late_class" and self.number > 3):
+        if self.how == "late_class" and self.number > 3:
             Learning.shared += 1
-        if self.how == "global":
-            STEPS += 1
 
     @classmethod
     def count(cls, spec, index, seq_len, how):
@@ -211,7 +203,7 @@ MASKS = {}
 
 
 class Caching(Mixer):
-    """A mean over the tokens so far, whose mask is built on first use."""
+    """A mean over the tokens so far, whose mask is cached in the file, the class and the part."""
 
     last = made_for = None
 
@@ -223,18 +215,15 @@ class Caching(Mixer):
     def mix(self, x, context):
         length = x.shape[1]
         key = length, x.device
-        if self.how == "global":
-            mask = MASKS.setdefault(key, torch.ones(length, length, device=x.device).tril())
-        elif self.how == "class":  # which has room for one batch size, and validation has others
-            if Caching.made_for != (len(x), key):
-                Caching.made_for = len(x), key
-                Caching.last = torch.ones(len(x), length, length, device=x.device).tril()
-            mask = Caching.last
-        else:
-            if self.length != length:
-                new = torch.ones(length, length, device=x.device).tril()
-                self.length, self.kept = length, new if self.how == "tensor" else new.clone
-            mask = self.kept if self.how == "tensor" else self.kept()
+        in_file = MASKS.setdefault(key, torch.ones(length, length, device=x.device).tril())
+        # The class has room for one batch size, and validation has others.
+        if Caching.made_for != (len(x), key):
+            Caching.made_for = len(x), key
+            Caching.last = torch.ones(len(x), length, length, device=x.device).tril()
+        if self.length != length:
+            new = torch.ones(length, length, device=x.device).tril()
+            self.length, self.kept = length, new if self.how == "tensor" else new.clone
+        mask = in_file * Caching.last * (self.kept if self.how == "tensor" else self.kept())
         return self.out(mask.to(x) @ x / 8)
 
 

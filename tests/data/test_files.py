@@ -6,6 +6,7 @@ import json
 import lzma
 import re
 import tracemalloc
+from itertools import product
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,7 +16,6 @@ from pyarrow import feather, parquet
 from satlab.data.sources import columns, text_formats
 from satlab.errors import SatlabError
 from tests.data.helpers import folders_in_cache, ids_of, prepared, prose, texts_of, write_jsonl
-from tests.helpers import slow_but
 
 # Each of the odd ones is something that a reader could split, trim or take for another type.
 TEXTS = [
@@ -101,8 +101,15 @@ def assert_holds_the_texts(corpus):
     assert ids_of(corpus, "train").tolist() == expected
 
 
-@pytest.mark.parametrize("packing", slow_but(["", ".zst"], PACKINGS))
-@pytest.mark.parametrize("name", FORMATS)
+# Unpacking knows of no format, but for whether its reader streams or seeks.
+OTHER_PACKINGS = list(product(["a.jsonl", "a.parquet"], [".gz", ".bz2", ".xz"]))
+QUICK_PACKINGS = list(product(FORMATS, ["", ".zst"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "packing"),
+    [*QUICK_PACKINGS, *(pytest.param(*case, marks=pytest.mark.slow) for case in OTHER_PACKINGS)],
+)
 def test_every_format_gives_the_same_tokens(read, name, packing):
     corpus = read(name + packing, PACKINGS[packing](FORMATS[name]))
     assert_holds_the_texts(corpus)

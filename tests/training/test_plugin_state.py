@@ -122,10 +122,7 @@ def test_a_part_that_skips_its_work_at_random_is_counted_in_full():
     assert stateful_plugins.Skipping.count(plan_of(*SMALL).model, 0, 16).flops == 6 * 32 * 32
 
 
-WAYS = ["unsaved", "number", "tensor", "list", "array", "helper", "nested", "grown", "lazy"]
-
-
-@pytest.mark.parametrize("how", slow_but(["nested"], [*WAYS, "extra"]))
+@pytest.mark.parametrize("how", slow_but(["all"], ["all", "extra"]))
 def test_state_is_saved_however_a_part_holds_it(resumes_and_evaluates, train, how):
     own = residual("WithExtraState") if how == "extra" else residual("Learning", how=how)
     folder = resumes_and_evaluates(*own, UNCHECKED)
@@ -134,14 +131,18 @@ def test_state_is_saved_however_a_part_holds_it(resumes_and_evaluates, train, ho
 
 
 OTHERS = {
-    "generators": residual("OwnGenerators"),
-    "every pass": [*plugged("CountsPasses", "stream", OWN), UNCHECKED, "batch.micro=4"],
-    "draws in evaluation": [*residual("Drawing", how="always"), UNCHECKED],
-    "an objective": custom("objective", "WarmingObjective", OWN),
-    **{
-        f"a {how} cache": mixer("Caching", how=how)
-        for how in ("tensor", "global", "class", "callable")
-    },
+    "generators and an objective": [
+        *residual("OwnGenerators"),
+        *custom("objective", "WarmingObjective", OWN),
+    ],
+    "changes and draws in every pass": [
+        *plugged("CountsPasses", "stream", OWN),
+        *residual("Drawing", how="always"),
+        UNCHECKED,
+        "batch.micro=4",
+    ],
+    "cached tensors": mixer("Caching", how="tensor"),
+    "a cached callable": mixer("Caching", how="callable"),
 }
 
 
@@ -151,18 +152,9 @@ def test_other_state_and_caches_resume_and_evaluate(resumes_and_evaluates, case)
     resumes_and_evaluates(*OTHERS[case])
 
 
-REFUSALS = {
-    "iterator": "counter changes in training",
-    "class": "Learning.shared changes in training",
-    "late_class": "Learning.shared changes in training",
-    "global": "STEPS changes in training",
-}
-
-
-@pytest.mark.parametrize("how", slow_but(["late_class"], REFUSALS))
-def test_state_that_cannot_be_saved_is_refused(satlab, how):
-    result = satlab("train", *SMALL, *residual("Learning", how=how), UNCHECKED)
-    assert (result.code, REFUSALS[how] in result.err) == (2, True), result
+def test_state_that_cannot_be_saved_is_refused_however_late_it_changes(satlab):
+    result = satlab("train", *SMALL, *residual("Learning", how="late_class"), UNCHECKED)
+    assert (result.code, "Learning.shared changes in training" in result.err) == (2, True), result
 
 
 HELPER = """
@@ -184,7 +176,9 @@ import functools, itertools, torch
 from random import uniform
 from satlab.model import Residual
 {imports}
+STEPS = 0
 class Part(Residual):
+    shared = 0
     def __init__(self, spec, index):
         super().__init__(spec, index)
         self.steps = 0
@@ -219,25 +213,27 @@ def learnt_in_steps(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "code",
+    ("name", "stepped", "imports", "built"),
     [
-        ("bump()", "from ramp import bump"),
-        ("ramp.COUNTS['steps'] += 1", "import ramp"),
-        ("other.total += 1", "import ramp as other"),
-        ("from ramp import bump; bump()",),
-        ("decorated()", "from ramp import decorated"),
-        ("method()", "from ramp import method"),
-        ("self.bump()", "from ramp import bump", "self.bump = functools.partial(bump)"),
-        ("next(self.it)", "", "self.it = iter(range(9))"),
-        ("next(self.it)", "", "self.it = itertools.cycle('abc')"),
-        ("next(self.it)", "", "self.it = (n for n in range(9))"),
-        ("self.act = functools.partial(torch.mul, other=self.steps)",),
+        ("Part.shared", "Part.shared += 1", "", ""),
+        ("STEPS", "global STEPS; STEPS += 1", "", ""),
+        ("COUNTS", "bump()", "from ramp import bump", ""),
+        ("ramp.COUNTS", "ramp.COUNTS['steps'] += 1", "import ramp", ""),
+        ("ramp.total", "other.total += 1", "import ramp as other", ""),
+        ("ramp.COUNTS", "from ramp import bump; bump()", "", ""),
+        ("COUNTS", "decorated()", "from ramp import decorated", ""),
+        ("steps", "method()", "from ramp import method", ""),
+        ("COUNTS", "self.bump()", "from ramp import bump", "self.bump = functools.partial(bump)"),
+        ("counter", "next(self.counter)", "", "self.counter = itertools.count()"),
+        ("counter", "next(self.counter)", "", "self.counter = iter(range(9))"),
+        ("counter", "next(self.counter)", "", "self.counter = itertools.cycle('abc')"),
+        ("counter", "next(self.counter)", "", "self.counter = (n for n in range(9))"),
+        ("act", "self.act = functools.partial(torch.mul, other=self.steps)", "", ""),
     ],
-    ids=" | ".join,
 )
-def test_state_in_a_helper_module_an_iterator_or_a_function_is_refused(learnt_in_steps, code):
-    with pytest.raises(SatlabError, match="changes in training"):
-        learnt_in_steps(*code)
+def test_state_that_cannot_be_saved_is_named(learnt_in_steps, name, stepped, imports, built):
+    with pytest.raises(SatlabError, match=f"{name} changes in training"):
+        learnt_in_steps(stepped, imports, built)
 
 
 def test_memo_tables_idle_iterators_and_functions_made_anew_are_no_state(learnt_in_steps):
@@ -260,7 +256,7 @@ def test_a_schedule_that_keeps_state_is_refused(monkeypatch, how):
 
 @pytest.mark.slow
 def test_restored_tensors_move_with_the_model(train):
-    model = load_model(train(*residual("Learning", how="tensor"), UNCHECKED)).double()
+    model = load_model(train(*residual("Learning", how="all"), UNCHECKED)).double()
     assert_close(model.blocks[0].mixer_residual.tensor, torch.tensor([6.0], dtype=torch.float64))
 
 
@@ -310,7 +306,7 @@ def test_an_export_has_its_parts_state(
     modules = tmp_path_factory.getbasetemp() / "modules"  # Python remembers the first one.
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(modules))
 
-    own = residual(name, how="nested") if name == "Learning" else residual(name)
+    own = residual(name, how="all") if name == "Learning" else residual(name)
     folder = train(*own, UNCHECKED, "seed=1")
     assert satlab("export", f"run={folder}", f"out={tmp_path / name}").code == 0
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / name, trust_remote_code=True)
