@@ -2,9 +2,13 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
+
+# Each has a thread of its own, so reading one may take this many steps without holding any up.
+STEPS_AHEAD = 4
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,27 +20,37 @@ def usable_cores() -> int:
 
 
 def map_in_order(
-    work: Callable[[Item], Result], items: Iterable[Item], workers: int
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int, per_worker: int = 4
 ) -> Generator[Result]:
-    """Reads only a few items ahead. An error in reading one comes after the results before it,
-    so that a consumer who stops early sees the same for any number of workers."""
-    pending: deque[Future[Result]] = deque()
-    remaining, failure = iter(items), None
-    pool = ThreadPoolExecutor(workers)
+    """Yield each item's result, while up to `per_worker` further items wait for each thread.
+
+    An error, in the work or in reading an item, comes only after the results before it. So a
+    consumer who stops early sees the same for any number of workers.
+    """
+    pool = ThreadPoolExecutor(workers, "satlab-map")
+    futures = _submit_each(pool, work, items)
     try:
-        while True:
-            try:
-                pending.append(pool.submit(work, next(remaining)))
-            except StopIteration:
-                break
-            except Exception as error:
-                failure = error
-                break
-            while pending and (pending[0].done() or len(pending) > 4 * workers):
-                yield pending.popleft().result()
+        pending = deque(islice(futures, per_worker * workers))
         while pending:
-            yield pending.popleft().result()
-        if failure:
-            raise failure
+            result = pending.popleft().result()
+            pending.extend(islice(futures, 1))
+            yield result
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def prefetched(load: Callable[[int], Result], steps: Iterable[int]) -> Iterator[Result]:
+    """Load the batches of the next steps while the present one trains."""
+    return map_in_order(load, steps, STEPS_AHEAD, per_worker=1)
+
+
+def _submit_each(
+    pool: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Future[Result]]:
+    try:
+        for item in items:
+            yield pool.submit(work, item)
+    except Exception as error:
+        failed: Future[Result] = Future()
+        failed.set_exception(error)
+        yield failed

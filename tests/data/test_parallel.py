@@ -2,7 +2,7 @@ from threading import Event
 
 import pytest
 
-from satlab.data.prefetch import STEPS_AHEAD, prefetched
+from satlab.data.parallel import STEPS_AHEAD, map_in_order, prefetched
 
 
 def test_later_steps_are_read_meanwhile_and_arrive_in_order():
@@ -25,3 +25,11 @@ def test_a_failed_read_costs_no_step_before_it_and_reading_stays_bounded():
     with pytest.raises(ZeroDivisionError):
         next(steps)
     assert max(asked) < 2 + STEPS_AHEAD
+
+
+@pytest.mark.parametrize("workers", [1, 5])
+def test_a_fault_in_the_items_comes_after_the_results_before_it(workers):
+    results = map_in_order(str, (1 // (2 - number) for number in range(9)), workers)
+    assert [next(results), next(results)] == ["0", "1"]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
