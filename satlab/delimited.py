@@ -107,9 +107,9 @@ class _Dialect:
         line, is_spaced = first_line, None
         try:
             for fields in self._parse(remembered(), skips_spaces):
+                if is_spaced is None:  # Spaces in the first line are the file's style, and no text.
+                    is_spaced = f"{self.delimiter} " in own_texts[0]
                 if any(field.strip() for field in fields):
-                    if is_spaced is None:  # Spaces in the header are the file's style, and no text.
-                        is_spaced = f"{self.delimiter} " in own_texts[0]
                     if skips_spaces and not is_spaced:
                         fields = self._with_own_spaces(fields, own_texts)
                     yield Row(line, fields, own_texts.copy())
