@@ -316,7 +316,7 @@ def test_an_export_has_its_parts_state(
 
 @pytest.mark.slow
 def test_a_teacher_that_draws_gives_its_students_one_result(train, satlab, after_step):
-    teacher = train(*residual("Drawing", how="always"), UNCHECKED)
+    teacher = train(*residual("Drawing", how="always"), UNCHECKED, "data.val_tokens=500")
     fit = ["distill", f"run={teacher}", "budget.steps=6", "batch.sequences=4", "logger=none"]
     satlab(*fit, "study=unbroken")
     after_step(3, press_ctrl_c)
