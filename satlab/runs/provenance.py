@@ -32,7 +32,7 @@ LIBRARIES = (
 # The code between a run's definition and its losses. What prepares the tokens or solves the model
 # is not listed, since the definition holds what that comes to.
 TRAINING_CODE = (
-    "model", "kernels", "training", "data/batches", "data/corpus", "data/facts", "data/prefetch",
+    "model", "kernels", "training", "data/batches", "data/corpus", "data/facts", "data/parallel",
     "data/shards", "data/shuffle", "evaluation/loss", "interop/weights", "launch/extension",
     "launch/run", "runtime/checkpoints",
     "runtime/hardware", "runtime/world", "spec/model", "spec/roles", "spec/schedules",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from satlab.data.batches import Ids, TrainingBatches
 from satlab.data.facts import Planter
-from satlab.data.prefetch import prefetched
+from satlab.data.parallel import prefetched
 from satlab.runtime.world import World
 from satlab.spec.layout import Layout
 from satlab.spec.model import UNSCORED
