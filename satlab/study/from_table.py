@@ -1,6 +1,5 @@
 """Fill the table of results from any trainer's runs, in a CSV file or a pandas frame."""
 
-import csv
 import io
 import math
 import re
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from satlab.delimited import MalformedRow, read_delimited
 from satlab.errors import SatlabError, suggest
 from satlab.study.results import UNKNOWN, Arm, Plan, Results, Row, Scale, Seed
 from satlab.study.statistics import MIN_SEEDS
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 KEYS = ("arm", "seed")
 SCALES = ("params", "tokens", "flops")
-DELIMITERS = ",;\t"
 NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "diverged", "failed")
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?"
 
@@ -173,29 +172,16 @@ def _read_lines(path: Path) -> tuple[str, list[Line]]:
         raise SatlabError(f'{path} is not in UTF-8. Save it as "CSV UTF-8".') from None
     except OSError as error:
         raise SatlabError(f"{path} cannot be read: {error.strerror}.") from None
-    delimiter = _guess_delimiter(text, path)
-    return delimiter, _split(text, delimiter, path)
-
-
-def _guess_delimiter(text: str, path: Path) -> str:
-    """Returns the delimiter under which the header names most of the columns that are needed."""
-    return max(DELIMITERS, key=lambda mark: _keys_in_header(_split(text, mark, path)))
-
-
-def _split(text: str, delimiter: str, path: Path) -> list[Line]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    try:
-        lines = [(reader.line_num, [field.strip() for field in row]) for row in reader]
-    except csv.Error as error:
-        raise SatlabError(f"{path}, line {reader.line_num}: {error}.") from None
-    lines = [(number, fields) for number, fields in lines if any(fields)]
     # A title, or Excel's line that names the delimiter, may stand before the header.
-    headers = (n for n, line in enumerate(lines) if _keys_in_header([line]) >= len(KEYS))
-    return lines[next(headers, 0) :]
+    delimiter, rows = read_delimited(io.StringIO(text), _is_header, lenient=True)
+    try:
+        return delimiter, [(row.line, [field.strip() for field in row.fields]) for row in rows]
+    except MalformedRow as error:
+        raise SatlabError(f"{path}, line {error.line}: {error}.") from None
 
 
-def _keys_in_header(lines: list[Line]) -> int:
-    return sum(name.casefold() in KEYS for name in lines[0][1]) if lines else 0
+def _is_header(names: list[str]) -> bool:
+    return set(KEYS) <= {name.casefold() for name in names}
 
 
 def _seed(text: str) -> int | str:
