@@ -2,16 +2,13 @@ import gc
 import json
 import os
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from satlab.commands.cli import main
-from satlab.config import compose
 from satlab.data.sources import stdlib
 from satlab.log import to_terminal
-from tests import quick_hydra
 from tests.helpers import SMALL, Result
 
 settings.register_profile(
@@ -43,12 +40,6 @@ def private_environment(tmp_path_factory):
         environment.setenv("NETRC", str(home / "netrc"))
         environment.setenv("WANDB_CONFIG_DIR", str(home / "wandb"))
         environment.setenv("WANDB_ERROR_REPORTING", "false")
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def quick_configs():
-    with patch.object(compose, "compose", quick_hydra.compose):
         yield
 
 

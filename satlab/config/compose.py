@@ -1,7 +1,7 @@
 """From overrides to a plan, through Hydra, with every fault on the way reported at once."""
 
 import copy
-import pickle
+import json
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,17 +10,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 import yaml
-from hydra import compose, initialize_config_dir
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from satlab.config.folders import own_configs, replaced_configs
+from satlab.config.hydra_configs import GROUPS, STORED, HydraConfigs, own_hydra
 from satlab.config.locations import (
     anchor_data,
     anchor_plugins,
@@ -28,11 +24,10 @@ from satlab.config.locations import (
     fill_vocab_size,
     fit_default_batch,
 )
-from satlab.config.overrides import Override, parse_overrides, parsed, quoted
+from satlab.config.overrides import Override, parse_overrides
 from satlab.config.pretrained import adopt_pretrained
 from satlab.config.received import ReceivedConfig, targets_in
 from satlab.errors import SatlabError, choices, suggest, summarise
-from satlab.files import bundled
 from satlab.runs.folder import RECORD_FILE
 from satlab.runs.migrate import lift_config
 from satlab.runs.restore import restore_plan
@@ -44,13 +39,13 @@ from satlab.spec.plugin_code import READ_BY_COMMAND
 from satlab.spec.yaml_reading import MAX_BYTES, IsText, parse_yaml
 
 COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
-GROUPS = {path.name for path in bundled("conf").iterdir() if path.is_dir()} - {"hydra"}
-STORED = "stored_run"
 YOUR_OWN = {
     "arch": " For one of your own, add --config-dir DIR.",
     "optim": " For any other, use optim=custom optim.target=MODULE:CLASS.",
 }
-PLAIN_NUMBER = r"((optim|schedule|budget)\.\w+|seed|z_loss)=\d[\d.e+-]*"
+# Hydra and JSON read these numbers alike.
+NUMBER = r"(0|[1-9][0-9]*)(\.[0-9]+)?(e[+-]?[0-9]+)?"
+PLAIN_NUMBER = rf"((optim|schedule|budget)\.\w+|seed|z_loss)={NUMBER}"
 # A stored run's model is solved again only if an override names one of these.
 MODEL_KEYS = ("arch", "size", "match", "param", "tokenizer", "seq_len", "pretrained", "imported")
 # The choices that take no plug-in. With any other, a key that its file lacks is one of its options.
@@ -92,45 +87,27 @@ TRAIN = Command(
 
 
 @dataclass
-class Composer:
-    config_name: str
-    hydra_overrides: list[str]  # those that configure Hydra itself, and so every job alike
-    config_dir: Path | None = None
+class Family:
+    """Jobs that differ only in plain numbers, such as their seed or their learning rate."""
+
+    resolved: dict[str, Any] | None = None  # the first job's config
+    reference: Arch | None = None
+    plans: dict[str, RunPlan] = field(default_factory=dict)  # by the numbers, without the seed
+
+
+@dataclass
+class Composer(HydraConfigs):
+    """Plans the jobs of one command."""
+
     may_download: bool = False  # a tokenizer or a pretrained model, to learn its size
     command: Command = TRAIN
     received: ReceivedConfig | None = None  # the stored config, if it starts from one
     # What the command needs of a stored config. It loads no plug-in for anything more.
     needs: Literal["data", "model", "training"] = "training"
-    _composed: dict[tuple[str, ...], bytes] = field(default_factory=dict)
-    _groups: dict[str, bool] = field(default_factory=dict)
-    _resolved: dict[object, dict[str, Any]] = field(default_factory=dict)
-    _plans: dict[object, RunPlan] = field(default_factory=dict)
-    _references: dict[str, Arch] = field(default_factory=dict)
-
-    @property
-    def is_stored(self) -> bool:
-        return self.config_name == STORED
-
-    @property
-    def loader(self) -> ConfigLoader:
-        return GlobalHydra.instance().config_loader()
-
-    @property
-    def _search_path(self) -> list[str]:
-        return [line for line in self.hydra_overrides if line.startswith("hydra.searchpath")]
-
-    def compose(self, lines: Sequence[str], with_hydra: bool = False) -> DictConfig:
-        return compose(self.config_name, [*self.hydra_overrides, *lines], with_hydra)
+    _families: dict[object, Family] = field(default_factory=dict)
 
     def parse(self, arguments: Sequence[str]) -> tuple[list[Override], list[str]]:
-        """The overrides that could be read, and a fault for each of the others."""
         return parse_overrides(arguments, self.loader, self.command.text_keys)
-
-    def hydra_yaml(self) -> str:
-        return OmegaConf.to_yaml({"hydra": self.compose([], with_hydra=True).hydra})
-
-    def default_choices(self) -> dict[str, str]:
-        return dict(self.compose([], with_hydra=True).hydra.runtime.choices)
 
     def lacks(self, choice: str, key: str) -> bool:
         """Whether a group's `choice`, such as optim=adamw, has no such key."""
@@ -140,57 +117,66 @@ class Composer:
             return False  # planning the job reports the choice itself
 
     def plan(self, overrides: Sequence[Override]) -> RunPlan:
-        """Jobs that differ only in plain numbers are composed once, and an arm is planned once."""
-        numbers = [one for one in overrides if re.fullmatch(PLAIN_NUMBER, one.choices[0])]
-        values = {one.key: parsed(one.choices[0]).value() for one in numbers}
-        family = (tuple(one for one in overrides if one not in numbers), tuple(values))
-        arm = (family, repr(values | {"seed": None}))
-        given = {one.key for one in overrides}
-        if family in self._resolved:
-            if arm in self._plans and re.fullmatch(r"\d{1,18}", str(values.get("seed"))):
-                config = self._plans[arm].config.model_copy(update={"seed": values["seed"]})
-                return replace(self._plans[arm], config=config)
-            raw = copy.deepcopy(self._resolved[family])
-            for key, value in values.items():
+        """Plan one job. A family's config is resolved once, and an arm is solved once."""
+        numbers, others = {}, []
+        for override in overrides:
+            if re.fullmatch(PLAIN_NUMBER, override.choices[0]):
+                numbers[override.key] = json.loads(override.value)
+            else:
+                others.append(override)
+        family = self._families.setdefault((tuple(others), tuple(numbers)), Family())
+        arm, seed = repr(numbers | {"seed": None}), numbers.get("seed")
+        given = {override.key for override in overrides}
+        if family.resolved is None:
+            family.plans[arm] = self._plan_first(family, overrides, numbers)
+        elif arm in family.plans and isinstance(seed, int) and seed < 10**18:
+            plan = family.plans[arm]
+            return replace(plan, config=plan.config.model_copy(update={"seed": seed}))
+        else:
+            raw = copy.deepcopy(family.resolved)
+            for key, number in numbers.items():
                 section, _, name = key.rpartition(".")
-                (raw[section] if section else raw)[name] = value
-            self._plans[arm] = self._plan_resolved(raw, given)
-            return self._plans[arm]
-        shared = []
+                (raw[section] if section else raw)[name] = number
+            family.plans[arm] = self._plan_resolved(raw, given, family)
+        return family.plans[arm]
+
+    def _plan_first(
+        self, family: Family, overrides: Sequence[Override], number_keys: Collection[str]
+    ) -> RunPlan:
+        """Plan a job from its overrides, and keep its config if the family can share it."""
+        shareable = None
 
         def build(composed: DictConfig) -> RunPlan:
+            nonlocal shareable
             adopt_pretrained(composed, overrides, self.may_download)
             self._adopt_base_size(composed)
-            raw, written = resolve(composed), str(OmegaConf.to_container(composed))
-            followed = " ".join(re.findall(r"\$\{[^}]*", written))
-            # Another key may follow one of the numbers, as in placement_seed=${seed}.
-            if not set(re.findall(r"\w+", followed)) & set(".".join(values).split(".")):
-                shared.append(copy.deepcopy(raw))
-            return self._plan_resolved(raw, given)
+            raw = resolve(composed)
+            if not _may_interpolate(composed, number_keys):
+                shareable = copy.deepcopy(raw)
+            return self._plan_resolved(raw, {override.key for override in overrides}, family)
 
-        self._plans[arm] = self._plan(build, self._with_open_keys(overrides))
-        if shared:
-            self._resolved[family] = shared[0]
-        return self._plans[arm]
+        plan = self._plan(build, self._with_open_keys(overrides))
+        family.resolved = shareable
+        return plan
 
     def plan_with(
         self, build: Callable[[dict[str, Any]], AnyPlan], overrides: Sequence[Override]
     ) -> AnyPlan:
-        """Another command's plan, which `build` makes from the config's plain values."""
+        """Plan a job of another command. `build` gets the config as plain values."""
         return self._plan(lambda composed: build(resolve(composed)), overrides)
 
     def _with_open_keys(self, overrides: Sequence[Override]) -> list[Override]:
         """A plug-in's options need no +, since no file can list them."""
         is_open = dict.fromkeys(CLOSED_CHOICES, self.is_stored)
-        for one in overrides:
-            if one.key in CLOSED_CHOICES:
-                is_open[one.key] = one.value not in CLOSED_CHOICES[one.key]
+        for override in overrides:
+            if override.key in CLOSED_CHOICES:
+                is_open[override.key] = override.value not in CLOSED_CHOICES[override.key]
         opened = []
-        for one in overrides:
-            section, dot, _ = one.choices[0].partition("=")[0].partition(".")
+        for override in overrides:
+            section, dot, _ = override.choices[0].partition("=")[0].partition(".")
             if dot and is_open.get(section):
-                one = Override(one.key, (f"++{one.choices[0]}",))
-            opened.append(one)
+                override = Override(override.key, (f"++{override.choices[0]}",))
+            opened.append(override)
         return opened
 
     def _plan(
@@ -198,7 +184,7 @@ class Composer:
     ) -> AnyPlan:
         faults: list[str] = []
         try:
-            composed = self._compose_job([one.choices[0] for one in overrides])
+            composed = self.compose([override.choices[0] for override in overrides])
         except COMPOSE_ERRORS:
             composed, faults = self.compose_what_works(overrides)
         try:
@@ -209,29 +195,10 @@ class Composer:
             raise SatlabError(*faults)
         return plan
 
-    def _compose_job(self, lines: list[str]) -> DictConfig:
-        """Hydra takes a fifth of a second, so each choice of groups is composed only once."""
-        chosen = tuple(line for line in lines if self._is_choice(line.partition("=")[0]))
-        if chosen not in self._composed:
-            self._composed[chosen] = pickle.dumps(self.compose(chosen))
-        composed: DictConfig = pickle.loads(self._composed[chosen])  # quicker than a deep copy
-        values = [parsed(line) for line in lines if line not in chosen]
-        ConfigLoaderImpl._apply_overrides_to_config(values, composed)
-        return composed
-
-    def _is_choice(self, key: str) -> bool:
-        """Hydra is slow to list a group, so it is asked only where there may be other groups."""
-        group = key.lstrip("+~").partition("@")[0]
-        if group in GROUPS:
-            return True
-        if "/" not in group and not self._search_path:
-            return False
-        if group not in self._groups:
-            self._groups[group] = bool(self.options(group))
-        return self._groups[group]
-
-    def _plan_resolved(self, raw: dict[str, Any], given: Collection[str]) -> RunPlan:
-        """`given` has the keys that the user has typed."""
+    def _plan_resolved(
+        self, raw: dict[str, Any], given: Collection[str], family: Family
+    ) -> RunPlan:
+        """Complete, check and solve a config. `given` has the keys that the user has typed."""
         reference = None
         if "batch.tokens" not in given and not self.is_stored:
             fit_default_batch(raw)
@@ -254,7 +221,7 @@ class Composer:
         faults = fill_vocab_size(raw, self.may_download)
         if isinstance(match := raw.get("match"), dict) and isinstance(match.get("reference"), str):
             try:
-                reference = self.reference(match["reference"])
+                reference = family.reference or self.reference(match["reference"])
             except SatlabError as error:
                 faults += error.faults
         try:
@@ -265,6 +232,7 @@ class Composer:
             raise SatlabError(*faults)
         if faults := reference_faults(reference, config):
             raise SatlabError(*faults)
+        family.reference = reference
         return make_plan(config, reference, trains)
 
     def _leave_out_model(self, raw: dict[str, Any]) -> None:
@@ -283,10 +251,11 @@ class Composer:
                 composed.size.preset[rate] = getattr(base.preset, rate)
 
     def size(self, name: str, key: str) -> Size:
-        """The size that `key` names, as its own file has it."""
-        if name not in (known := self.options("size")):
+        """Read a size from its own file. `key` is the config key that named it."""
+        if not self.has_option("size", name):
+            known = self.options("size")
             raise SatlabError(f"{key}={name} is not a size. {choices(name, known)}")
-        composed = compose("config", [*self.hydra_overrides, f"size={name}"])
+        composed = self.compose([f"size={name}"], config_name="config")
         try:
             return Size.model_validate(resolve(composed.size))
         except ValidationError as error:
@@ -294,30 +263,22 @@ class Composer:
 
     def reference(self, name: str) -> Arch:
         """The reference is read from its own file, so that no `arch.*` override reaches it."""
-        if name not in self._references:
-            if name not in (known := self.options("arch")):
-                raise SatlabError(f"match.reference={name} is not an arch. {choices(name, known)}")
-            composed = compose("config", [*self.hydra_overrides, f"arch={name}"])
-            try:
-                self._references[name] = Arch.model_validate(
-                    anchor_plugins(resolve(composed.arch), self.config_dir)
-                )
-            except ValidationError as error:
-                faults = (f"In the reference arch {name}, {fault}" for fault in field_faults(error))
-                raise SatlabError(*faults) from None
-        return self._references[name]
-
-    def options(self, group: str) -> list[str]:
-        return self.loader.get_group_options(
-            group, config_name="config", overrides=self._search_path
-        )
+        if not self.has_option("arch", name):
+            known = self.options("arch")
+            raise SatlabError(f"match.reference={name} is not an arch. {choices(name, known)}")
+        composed = self.compose([f"arch={name}"], config_name="config")
+        try:
+            return Arch.model_validate(anchor_plugins(resolve(composed.arch), self.config_dir))
+        except ValidationError as error:
+            faults = (f"In the reference arch {name}, {fault}" for fault in field_faults(error))
+            raise SatlabError(*faults) from None
 
     def compose_what_works(self, overrides: Sequence[Override]) -> tuple[DictConfig, list[str]]:
         """Hydra stops at the first fault, so add one override at a time to find them all."""
         composed = self.compose([])
         lines: list[str] = []
         faults: dict[str, str] = {}
-        for override in sorted(overrides, key=lambda one: one.key not in GROUPS):
+        for override in sorted(overrides, key=lambda override: override.key not in GROUPS):
             if override.key.partition(".")[0] in faults:
                 continue  # a field of a group that was not found
             try:
@@ -359,16 +320,15 @@ def composer_for(
     may_download: bool = False,
     command: Command = TRAIN,
 ) -> Iterator[Composer]:
-    """A composer for satlab's own configs and those in `config_dir`, or for a stored config."""
+    """Open a composer on satlab's configs and those in `config_dir`, or on a stored config."""
     READ_BY_COMMAND.clear()
-    search_path, replaced = [], []
     if config_dir is not None:
         config_dir = config_dir.expanduser().resolve()
-        replaced = replaced_configs(config_dir)
-        search_path = [f"hydra.searchpath=[{quoted(f'file://{config_dir}')}]"]
-    with own_configs(without=replaced) as folder, _own_hydra(folder):
+    with own_hydra(config_dir):
         if config_file is None:
-            yield Composer(command.primary_config, search_path, config_dir, may_download, command)
+            yield Composer(
+                command.primary_config, config_dir, may_download=may_download, command=command
+            )
             return
         if not config_file.expanduser().is_file():
             raise SatlabError(
@@ -387,18 +347,9 @@ def composer_for(
         except OmegaConfBaseException as error:
             raise SatlabError(f"{config_file} is not a valid config: {summarise(error)}.") from None
         received = ReceivedConfig(config_file.expanduser(), stored)
-        yield Composer(STORED, search_path, config_dir, may_download, command, received=received)
-
-
-@contextmanager
-def _own_hydra(folder: Path) -> Iterator[None]:
-    """Hydra is global, and the program that calls satlab may be using it too."""
-    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with initialize_config_dir(str(folder), job_name="satlab", version_base="1.3"):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = theirs
+        yield Composer(
+            STORED, config_dir, may_download=may_download, command=command, received=received
+        )
 
 
 def read_yaml(path: Path, is_text: IsText = lambda _keys: False) -> Any:
@@ -418,6 +369,12 @@ def resolve(composed: DictConfig) -> dict[str, Any]:
         raise SatlabError(
             f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}"
         ) from None
+
+
+def _may_interpolate(composed: DictConfig, keys: Collection[str]) -> bool:
+    """Whether another key may follow one of `keys`, as in placement_seed=${seed}."""
+    interpolations = " ".join(re.findall(r"\$\{[^}]*", str(OmegaConf.to_container(composed))))
+    return bool(set(re.findall(r"\w+", interpolations)) & set(".".join(keys).split(".")))
 
 
 def _keys(section: Any, prefix: str = "") -> Iterator[str]:

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -104,7 +103,7 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
         return text_override(key, _as_text(key, value))
     try:
         _check_size(key, value)
-        found = parsed(argument, loader if "glob" in value else None)
+        found = OverridesParser.create(config_loader=loader).parse_overrides([argument])[0]
         if not found.is_sweep_override():
             return Override(found.key_or_group, (argument,))
         values = islice(found.sweep_string_iterator(), MAX_JOBS + 1)
@@ -121,12 +120,6 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
     if len(choices) > MAX_JOBS:
         raise SatlabError(f"{key} has more values than the limit of {MAX_JOBS:,} jobs in a sweep.")
     return Override(found.key_or_group, tuple(choices))
-
-
-@lru_cache(MAX_JOBS)
-def parsed(line: str, loader: ConfigLoader | None = None) -> Any:
-    """Hydra's reading of it. A sweep repeats most of its lines for every job."""
-    return OverridesParser.create(config_loader=loader).parse_overrides([line])[0]
 
 
 def _check_size(key: str, value: str) -> None:

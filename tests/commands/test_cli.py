@@ -6,11 +6,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from hydra import compose
 
 from satlab.commands.cli import COMMANDS
-from satlab.config.compose import composer_for, resolve
-from tests import quick_hydra
 from tests.helpers import ROOT, SMALL, slow_but
 
 
@@ -92,9 +89,3 @@ def test_the_python_example_in_the_docs_runs():
     page, names = (ROOT / "docs/python.md").read_text(encoding="utf-8"), {}
     exec(page.split("```python")[-1].split("```")[0], names)
     assert names["next_logits"].shape == (1, 1, 1000)
-
-
-def test_the_tests_shortcut_composes_what_hydra_does():
-    lines = ["size.d_model=96", "arch=latin", "size=130m", "optim=muon", "+arch.plugins.a.b=[1,2]"]
-    with composer_for(None):
-        assert resolve(quick_hydra.compose("config", lines)) == resolve(compose("config", lines))
