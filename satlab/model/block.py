@@ -6,18 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from satlab.model.context import Context, LayerCache
-from satlab.model.experts import Experts
-from satlab.model.feed_forward import FeedForward, SwiGLU
+from satlab.model.feed_forward import FeedForward
 from satlab.model.layers import RMSNorm
 from satlab.model.mixers import MIXERS
-from satlab.model.part import build, gather_reports
+from satlab.model.part import build, built_in_classes, gather_reports
 from satlab.model.reports import Report, take
-from satlab.model.residuals import RESIDUALS
+from satlab.model.residuals import Residual
 from satlab.model.streams.base import SeparateInputs, State, Stream, Sublayer
 from satlab.model.values import ValueAccess
 from satlab.spec.model import ModelSpec
 
-FEED_FORWARDS: dict[str, type[FeedForward]] = {"swiglu": SwiGLU, "moe": Experts}
+FEED_FORWARDS, RESIDUALS = built_in_classes(FeedForward), built_in_classes(Residual)
 
 
 class Block(nn.Module):

@@ -1,6 +1,7 @@
 """What a value on any axis is: a class that is built, counted and audited alike."""
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -12,8 +13,9 @@ from satlab.model.init import Initialised
 from satlab.model.own_values import keeping_own_values, sets_own_values
 from satlab.model.reports import Kind, Report
 from satlab.model.roles import declared_roles
+from satlab.spec.built_in import BUILT_IN, Axis
 from satlab.spec.costs import Cost
-from satlab.spec.model import Axis, ModelSpec, PluginSpec
+from satlab.spec.model import ModelSpec, PluginSpec
 from satlab.spec.plugins import blamed_on, load_class
 
 
@@ -90,6 +92,17 @@ def gather_reports(owner: nn.Module, place: str = "") -> list[Report]:
 
 AnyPart = TypeVar("AnyPart", bound=Part)
 Built = TypeVar("Built", bound=Initialised)
+
+
+def built_in_classes(base: type[AnyPart]) -> dict[str, type[AnyPart]]:
+    """Import the class that each entry on the axis of `base` names in `spec/built_in.py`."""
+    classes = {}
+    for name, entry in BUILT_IN[base.axis].items():
+        if entry.target:
+            # In an exported model, the module's name is relative.
+            module, _, class_name = entry.target.partition(":")
+            classes[name] = getattr(import_module(module, __package__), class_name)
+    return classes
 
 
 def build(

@@ -41,11 +41,3 @@ class GatedResidual(ReZero):
 class NoResidual(Residual):
     def forward(self, x: Tensor, branch: Tensor) -> Tensor:
         return branch.to(x.dtype)
-
-
-RESIDUALS: dict[str, type[Residual]] = {
-    "plain": Residual,
-    "gated": GatedResidual,
-    "rezero": ReZero,
-    "none": NoResidual,
-}

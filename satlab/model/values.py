@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from satlab.model.draws import global_seed
 from satlab.model.init import Initialised
 from satlab.model.layers import Gate, Linear, ScalarGate
-from satlab.model.part import Part
+from satlab.model.part import Part, built_in_classes
 from satlab.model.roles import matrix_parameters
 from satlab.spec.costs import Cost
 from satlab.spec.model import ModelSpec
@@ -183,9 +183,4 @@ class SharedGate(Gate):
         return ACTIVATIONS[self.activation](self.weight)
 
 
-VALUE_ACCESS: dict[str, type[ValueAccess]] = {
-    "none": ValueAccess,
-    "static": StaticValues,
-    "selective": SelectiveValues,
-    "pool": PooledValues,
-}
+VALUE_ACCESS = built_in_classes(ValueAccess)

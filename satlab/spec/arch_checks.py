@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from satlab.errors import SatlabError
+from satlab.spec.built_in import BUILT_IN, MIXERS, Axis
 from satlab.spec.config import Arch
-from satlab.spec.model import BUILT_IN, MIXER_OPTIONS, Axis
 from satlab.spec.plugins import load_class
 from satlab.spec.shape import (
     NO_PART,
@@ -94,7 +94,7 @@ def combination_faults(arch: Arch) -> Faults:
 
 def _has_separate_inputs(arch: Arch, mixer: str) -> bool:
     if uses_built_in(arch, "mixer", mixer):
-        return mixer not in ("mamba2", "gated_delta")
+        return MIXERS[mixer].has_separate_inputs
     return bool(load_class(part_plugin(arch, mixer)).has_separate_inputs)
 
 
@@ -162,9 +162,9 @@ def retrofit_faults(arch: Arch) -> Faults:
 
 
 def head_faults(arch: Arch, d_model: int, heads: int) -> Faults:
-    for mixer in {"differential", "hybrid"} & set(arch.kept_mixers):
-        is_odd = d_model % (2 * heads) == 0 and d_model % (4 * heads)
-        if is_odd and uses_built_in(arch, "mixer", mixer):
+    is_odd = d_model % (2 * heads) == 0 and d_model % (4 * heads)
+    for mixer in dict.fromkeys(arch.kept_mixers):
+        if is_odd and uses_built_in(arch, "mixer", mixer) and MIXERS[mixer].halves_heads:
             yield (
                 f"{mixer} halves each head, and RoPE pairs each half, so the head size must be a "
                 f"multiple of 4. size.d_model={d_model} and size.heads={heads} give "
@@ -177,8 +177,9 @@ def context_faults(arch: Arch, seq_len: int) -> Faults:
     window, block, top = (options.get(key) for key in ("window", "block", "top_blocks"))
 
     def equal_to_full(key: str) -> str:
-        users = [m for m in dict.fromkeys(arch.kept_mixers) if key in MIXER_OPTIONS.get(m, ())]
-        named = [f"a branch of {m}" if m in ("nsa", "hybrid") else m for m in users]
+        mixers = [mixer for mixer in dict.fromkeys(arch.kept_mixers) if mixer in MIXERS]
+        users = [mixer for mixer in mixers if key in MIXERS[mixer].options]
+        named = [f"a branch of {user}" if MIXERS[user].has_branches else user for user in users]
         return f"arch.{key}={options[key]} makes {' and '.join(named)} equal to full attention"
 
     if window and window >= seq_len:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from satlab.spec.built_in import nearest_built_in
+from satlab.spec.built_in import RESIDUALS, STREAMS, nearest_built_in
 from satlab.spec.execution import EAGER_ON_CPU, Execution
 from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, LayerSpec, ModelSpec
 from satlab.spec.plan import RunPlan
@@ -67,21 +67,14 @@ def estimate_memory(
 
 
 def _stream_bytes(model: ModelSpec, recompute: bool, compiled: bool) -> int:
-    """What a built-in stream keeps of each token beyond the plain one. The factors are fitted to
-    the tensors of a rehearsal in bf16."""
-    if model.stream == "plain" or model.plugin("stream", model.stream):
+    """The bytes that a built-in stream keeps of each token, beyond the plain stream's."""
+    if model.plugin("stream", model.stream):
         return 0
-    blocks, sublayers = len(model.layers), model.sublayers
-    if model.stream in ("hyper", "mhc"):
-        streams = getattr(model, model.stream).streams
-        kept = 4 * (streams - 1) * blocks if recompute else 6 * streams * sublayers
-        if model.stream == "mhc" and not recompute:  # It forms no normed copy of the streams.
-            kept = 4 * streams * sublayers
-    elif model.stream == "attnres":
-        kept = (8 if compiled or recompute else 4) * sublayers
-    else:
-        kept = (20 if model.stream == "muddformer" and not recompute else 5) * blocks
-    return kept * model.d_model
+    return STREAMS[model.stream].kept_bytes(model, recompute, compiled) * model.d_model
+
+
+def _residual_keeps_branch(model: ModelSpec) -> bool:
+    return model.residual in RESIDUALS and RESIDUALS[model.residual].keeps_branch
 
 
 def _logit_bytes(bf16: bool, execution: Execution) -> int:
@@ -113,7 +106,7 @@ def _eager_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
     """Norms keep their input and its scaled copy in float32."""
     width, kv_width = model.d_model, model.kv_heads * model.head_dim
     sublayer = 8 * width * (1 + model.sandwich_norm) + 4 * width
-    sublayer += size * width * (model.residual in ("gated", "rezero"))
+    sublayer += size * width * _residual_keeps_branch(model)
     total = sublayer + size * 2 * (width + kv_width) + 2 * width * (size == 2)
     total += 8 * (width + kv_width) * model.qk_norm
     if layer.ffn != "none":
@@ -124,7 +117,7 @@ def _eager_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
 def _compiled_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
     """Only the block's input and the operands of products are kept. The rest is recomputed."""
     width, kv_width = model.d_model, model.kv_heads * model.head_dim
-    branch = size * width * (model.sandwich_norm or model.residual in ("gated", "rezero"))
+    branch = size * width * (model.sandwich_norm or _residual_keeps_branch(model))
     total = 4 * width + size * (3 * width + 2 * kv_width) + branch
     total += size * (width + kv_width) * model.qk_norm
     if layer.ffn != "none":

@@ -7,37 +7,18 @@ import math
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, Self
 
-Axis = Literal["mixer", "ffn", "values", "residual", "stream"]
+from satlab.spec.built_in import BUILT_IN, MIXERS, Axis
+
 Norm = Literal["rms", "zero_centred"]
 GateActivation = Literal["relu", "sigmoid", "tanh", "identity", "softmax", "softmax_sigmoid"]
 GateEntry = Literal["values", "output"]
 
-# Each built-in mixer, and the fields of `ModelSpec` that it alone needs.
-MIXER_OPTIONS: dict[str, tuple[str, ...]] = {
-    "full": (),
-    "sliding": ("window",),
-    "differential": (),
-    "mamba2": ("mamba2",),
-    "gated": (),
-    "linear": (),
-    "compress": ("block",),
-    "nsa": ("window", "block", "top_blocks"),
-    "hybrid": ("window", "block", "top_blocks"),
-    "gated_delta": (),
-}
-BUILT_IN: dict[Axis, tuple[str, ...]] = {
-    "mixer": tuple(MIXER_OPTIONS),
-    "ffn": ("swiglu", "moe", "none"),
-    "values": ("none", "static", "selective", "pool"),
-    "residual": ("plain", "gated", "rezero", "none"),
-    "stream": ("plain", "denseformer", "hyper", "mhc", "muddformer", "attnres"),
-}
-# The fields of `ModelSpec` that other parts alone need.
+# The fields of `ModelSpec` that only some of the parts other than mixers need.
 PART_OPTIONS: dict[tuple[Axis, str], tuple[str, ...]] = {
-    ("ffn", "moe"): ("moe",),
-    ("values", "selective"): ("gate",),
-    ("values", "pool"): ("gate", "pool"),
-    **{("stream", name): (name,) for name in BUILT_IN["stream"][1:]},
+    (axis, name): entry.options
+    for axis, entries in BUILT_IN.items()
+    for name, entry in entries.items()
+    if axis != "mixer" and entry.options
 }
 
 UNSCORED = -100  # a target that the loss leaves out
@@ -257,7 +238,7 @@ class ModelSpec(ArchOptions):
         if not self.layers or self.layers[0].values != "none":
             raise ValueError("A model needs a first layer, and that layer has values='none'.")
         for mixer in self.mixers:
-            needed = MIXER_OPTIONS.get(mixer, ()) if self.uses_built_in("mixer", mixer) else ()
+            needed = MIXERS[mixer].options if self.uses_built_in("mixer", mixer) else ()
             if missing := [key for key in needed if not getattr(self, key)]:
                 raise ValueError(f"The mixer {mixer} needs {' and '.join(missing)}.")
 

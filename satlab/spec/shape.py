@@ -6,14 +6,12 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Self
 
+from satlab.spec.built_in import BUILT_IN, MIXERS, Axis
 from satlab.spec.config import Arch, Imported, Size
 from satlab.spec.model import (
-    BUILT_IN,
-    MIXER_OPTIONS,
     PART_OPTIONS,
     SECTIONS,
     ArchOptions,
-    Axis,
     LayerSpec,
     ModelSpec,
     PluginSpec,
@@ -24,7 +22,7 @@ from satlab.spec.plugins import load_class
 # MUDDFormer rounds each re-allocated d_ff to a multiple of this.
 REALLOCATION_MULTIPLE = 128
 NO_PART = ("none", "plain")  # These say that a model lacks a part, and name none.
-OPTIONAL = set().union(*MIXER_OPTIONS.values(), *PART_OPTIONS.values())
+OPTIONAL = {key for axis in BUILT_IN.values() for entry in axis.values() for key in entry.options}
 
 
 @dataclass(frozen=True)
@@ -127,14 +125,14 @@ def _section(arch: Arch, key: str) -> Any:
 def mixer_options(arch: Arch, mixers: Iterable[str], seq_len: int) -> dict[str, Any]:
     """The options that `mixers` use, with the defaults that follow from the context."""
     built_in = (mixer for mixer in set(mixers) if uses_built_in(arch, "mixer", mixer))
-    used = {key for mixer in built_in for key in MIXER_OPTIONS[mixer]}
+    used = {key for mixer in built_in for key in MIXERS[mixer].options}
     block = arch.block or default_block(seq_len)
     filled_in = {
         "window": arch.window or max(2, seq_len // 8),
         "block": block,
         "top_blocks": arch.top_blocks or max(1, seq_len // 8 // block),
-        "mamba2": _section(arch, "mamba2"),
     }
+    filled_in |= {key: _section(arch, key) for key in used if key in SECTIONS}
     return {key: filled_in.get(key, getattr(arch, key)) for key in used}
 
 

@@ -12,7 +12,7 @@ from satlab.model.context import make_context
 from satlab.model.init import initialise
 from satlab.model.mixers.delta_rule import delta_rule
 from satlab.model.mixers.gated_delta import GatedDelta
-from satlab.spec.built_in import COSTS
+from satlab.spec.built_in import MIXERS
 from tests.helpers import SHAPE, plan_of, random_tokens, scrambled_model
 from tests.kernels.helpers import by_delta_rule
 
@@ -29,7 +29,7 @@ def test_a_layer_of_twelve_heads_of_64_has_the_known_count():
     spec = plan_of("size=130m arch.mixers=gated_delta match=depth").model
     with torch.device("meta"):
         built = sum(parameter.numel() for parameter in GatedDelta(spec, 0).parameters())
-    assert built == COSTS["mixer"]["gated_delta"](spec, spec.layers[0], 4096).params == 2_976_856
+    assert built == MIXERS["gated_delta"].cost(spec, 0, 4096).params == 2_976_856
 
 
 def test_its_heads_start_with_memories_from_long_to_short():

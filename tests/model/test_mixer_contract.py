@@ -12,8 +12,7 @@ from satlab.evaluation.audit import contract
 from satlab.model import Cache, Transformer
 from satlab.model.context import make_context
 from satlab.model.mixers import MIXERS as REGISTRY
-from satlab.spec.built_in import COSTS
-from satlab.spec.model import MIXER_OPTIONS
+from satlab.spec.built_in import BUILT_IN
 from tests.helpers import MIXERS, SHAPE, plan_of, random_tokens, scrambled_model, slow_but
 from tests.model.reference import reference_logits
 
@@ -45,7 +44,7 @@ def assert_equals_reference(overrides, length):
 
 
 def test_the_suite_covers_every_mixer():
-    assert MIXERS == list(REGISTRY) == list(MIXER_OPTIONS)
+    assert MIXERS == list(REGISTRY) == list(BUILT_IN["mixer"])
 
 
 @each_mixer
@@ -133,7 +132,7 @@ def test_its_causal_flops_are_near_those_of_the_references_average_token(mixer):
     )
     with torch.no_grad():
         reference_logits(weights, plan.config, random_tokens(128), [mixer], work := [])
-    cost = COSTS["mixer"][mixer](plan.model, plan.model.layers[0], 128)
+    cost = BUILT_IN["mixer"][mixer].cost(plan.model, 0, 128)
     assert cost.work - cost.masked_work == pytest.approx(6 * work[0].total() / 128, rel=0.05)
 
 

@@ -7,19 +7,17 @@ from pydantic import create_model
 from satlab.distill.spec.config import DistillConfig
 from satlab.distill.spec.plan import BY_STAGE, ONLY_FOR_SCORING
 from satlab.evaluation import measures
-from satlab.model.block import FEED_FORWARDS
+from satlab.model.block import FEED_FORWARDS, RESIDUALS
 from satlab.model.mixers import MIXERS
-from satlab.model.residuals import RESIDUALS
 from satlab.model.streams import STREAMS
 from satlab.model.values import VALUE_ACCESS
 from satlab.runs.evaluations import MEASURES
 from satlab.spec import config as schema
-from satlab.spec.built_in import COSTS
+from satlab.spec.built_in import BUILT_IN, MixerEntry
 from satlab.spec.counts import count
 from satlab.spec.definition import NOT_DEFINING, RESOLVED_INTO
-from satlab.spec.model import BUILT_IN, ArchOptions, LayerSpec
+from satlab.spec.model import ArchOptions, LayerSpec
 from satlab.spec.schedules import schedule_function
-from satlab.spec.stream_costs import STREAM_COSTS
 from satlab.training.optimizers import build_optimizer
 from tests.helpers import SHAPE, plan_of, scrambled_model
 
@@ -127,10 +125,15 @@ def test_a_new_key_defines_the_arm_once_it_is_on(section):
 
 
 def test_every_built_in_name_has_its_class_and_its_cost():
-    classes = {"mixer": MIXERS, "ffn": [*FEED_FORWARDS, "none"], "values": VALUE_ACCESS}
-    for axis, names in (classes | {"residual": RESIDUALS}).items():
-        assert set(names) == set(BUILT_IN[axis]) == set(COSTS[axis])
-    assert set(STREAMS) == set(BUILT_IN["stream"]) == set(STREAM_COSTS)
+    classes = {"mixer": MIXERS, "ffn": FEED_FORWARDS, "values": VALUE_ACCESS}
+    spec = plan_of().model
+    for axis, named in (classes | {"residual": RESIDUALS, "stream": STREAMS}).items():
+        assert set(BUILT_IN[axis]) - set(named) == ({"none"} if axis == "ffn" else set())
+        assert {part.axis for part in named.values()} == {axis}
+        assert len(set(named.values())) == len(named)
+        for entry in BUILT_IN[axis].values():
+            assert entry.cost(spec, 1, 16).params >= 0
+            assert set(entry.options) <= set(ARCH_OPTIONS)
     assert tuple(measures.BUILT_IN) == MEASURES
 
 
@@ -141,6 +144,6 @@ def test_a_new_name_falls_through_to_no_default(monkeypatch):
     with pytest.raises(AssertionError, match="lion"):
         optim = plan.config.optim.model_copy(update={"name": "lion"})
         build_optimizer(scrambled_model(), optim, "32-true")
-    monkeypatch.setitem(BUILT_IN, "mixer", (*BUILT_IN["mixer"], "novel"))
-    with pytest.raises(KeyError, match="novel"):
+    monkeypatch.setitem(BUILT_IN["mixer"], "novel", MixerEntry())
+    with pytest.raises(NotImplementedError, match="needs a `cost`"):
         count(replace(plan.model, layers=(LayerSpec(mixer="novel"),)), 16)

@@ -15,7 +15,7 @@ class Attention(Mixer):
     Its variants keep the projections, and replace `attend` or `output`.
     """
 
-    has_values = has_separate_inputs = True
+    has_values = True
     maps = 1  # queries and keys are split into this many parts for each head
 
     def __init__(self, spec: ModelSpec, index: int) -> None:

@@ -88,8 +88,6 @@ class Hybrid(Mixer):
     """N(g * nsa + (1 - g) * differential). Each branch has its own access to the first layer's
     values, and nsa's values are the layer's."""
 
-    has_separate_inputs = True
-
     def __init__(self, spec: ModelSpec, index: int) -> None:
         super().__init__(spec, index)
         self.nsa, self.differential = NativeSparse(spec, index), Differential(spec, index)
