@@ -60,8 +60,12 @@ def peak_bytes(run: Callable[[], None]) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         run()
     assert trace.profiler is not None and trace.profiler.kineto_results is not None
-    events = [one for one in trace.profiler.kineto_results.events() if one.name() == "[memory]"]
-    return max(accumulate(one.nbytes() for one in sorted(events, key=lambda one: one.start_ns())))
+    events = [
+        event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"
+    ]
+    return max(
+        accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    )
 
 
 def main() -> None:
@@ -83,7 +87,7 @@ def main() -> None:
         for _ in range(REPEATS + 1)
     ][1:]
     for mixer, runs in passes.items():
-        by_context = zip(*(one[mixer] for one in rounds), strict=True)
+        by_context = zip(*(timings[mixer] for timings in rounds), strict=True)
         ms = [1e3 * statistics.median(times) for times in by_context]
         mb = [peak_bytes(run) / 1e6 for run in runs]
         rows.append([f"`{mixer}`", *ms, ms[1] / ms[0], *mb, mb[1] / mb[0]])

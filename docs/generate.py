@@ -59,7 +59,7 @@ Rows = dict[str, tuple[str, str]]  # each key's type and default
 def keys_of(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, field in schema.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
-        inner = [one for one in kinds if inspect.isclass(one) and issubclass(one, BaseModel)]
+        inner = [kind for kind in kinds if inspect.isclass(kind) and issubclass(kind, BaseModel)]
         if inner:
             middle = ".NAME." if get_origin(field.annotation) is dict else "."
             yield from keys_of(inner[0], f"{prefix}{name}{middle}")
@@ -72,9 +72,9 @@ def type_words(kind: Any) -> str:
     if origin is Annotated:
         return type_words(parts[0])
     if origin is Literal:
-        return ", ".join(f"`{spelt(one)}`" for one in parts)
+        return ", ".join(f"`{spelt(part)}`" for part in parts)
     if origin in (Union, UnionType):
-        return " or ".join(type_words(one) for one in parts if one is not type(None))
+        return " or ".join(type_words(part) for part in parts if part is not type(None))
     if origin in (tuple, list):
         return f"list ({type_words(parts[0])})"
     return "mapping" if origin is dict else WORDS[kind]
@@ -112,7 +112,9 @@ def rows_of(schema: type[BaseModel], command: Command) -> Rows:
         usual = values()
         # The architectures and sizes are too many to list here.
         groups = [group for group in command.groups if group not in ("arch", "size")]
-        chosen = {f"{g}={one}": values(f"{g}={one}") for g in groups for one in composer.options(g)}
+        chosen = {
+            f"{g}={name}": values(f"{g}={name}") for g in groups for name in composer.options(g)
+        }
     rows = {}
     for key, field in keys_of(schema):
         group, _, name = key.partition(".")
@@ -123,9 +125,9 @@ def rows_of(schema: type[BaseModel], command: Command) -> Rows:
         if name == "name":
             key = group
         else:
-            changed = {c: one for c, one in others.items() if one not in (default, None)}
-            shown = {c: default_words(one) for c, one in changed.items()}
-            words += [f"{one} with `{c}`" for c, one in shown.items() if one != words[0]]
+            changed = {c: value for c, value in others.items() if value not in (default, None)}
+            shown = {c: default_words(value) for c, value in changed.items()}
+            words += [f"{text} with `{c}`" for c, text in shown.items() if text != words[0]]
         kind = SPELT_OTHERWISE.get(key) or type_words(field.annotation)
         rows[key] = kind, "; ".join(filter(None, words))
     return rows
@@ -175,20 +177,22 @@ def configuration() -> str:
 def signature(name: str, function: Any, returns: bool = True) -> str:
     found = inspect.signature(function)
     parts: list[str] = []
-    for one in found.parameters.values():
-        if one.kind is one.KEYWORD_ONLY and not any(part.startswith("*") for part in parts):
+    for parameter in found.parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and not any(
+            part.startswith("*") for part in parts
+        ):
             parts.append("*")
-        if one.name != "self":
-            parts.append(str(one))
+        if parameter.name != "self":
+            parts.append(str(parameter))
     result = ""
     if returns and found.return_annotation is not found.empty:
         result = f" -> {inspect.formatannotation(found.return_annotation)}"
     # Types go by their own names, without the modules that define them.
-    parts = [re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Za-z])", "", one) for one in (*parts, result)]
-    *parts, result = (re.sub(r"(= \w+)\(.+\)$", r"\1()", one).replace("~", "") for one in parts)
+    parts = [re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Za-z])", "", part) for part in (*parts, result)]
+    *parts, result = (re.sub(r"(= \w+)\(.+\)$", r"\1()", part).replace("~", "") for part in parts)
     if len(line := f"{name}({', '.join(parts)}){result}") <= 80:
         return line
-    return "".join([f"{name}(\n", *(f"    {one},\n" for one in parts), f"){result}"])
+    return "".join([f"{name}(\n", *(f"    {part},\n" for part in parts), f"){result}"])
 
 
 def entry(module: str, name: str, thing: Any) -> str:
@@ -202,9 +206,9 @@ def entry(module: str, name: str, thing: Any) -> str:
             if inspect.isfunction(method) and not key.startswith("_")
         ]
         lines += [
-            f"{name}.{key}: {signature('', one.fget).rpartition(' -> ')[2]}"
-            for key, one in vars(thing).items()
-            if isinstance(one, property) and not key.startswith("_")
+            f"{name}.{key}: {signature('', member.fget).rpartition(' -> ')[2]}"
+            for key, member in vars(thing).items()
+            if isinstance(member, property) and not key.startswith("_")
         ]
     words = inspect.cleandoc(thing.__doc__ or "")
     words = "" if words.startswith(f"{name}(") else f"{words}\n"  # which a dataclass makes up

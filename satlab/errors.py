@@ -55,7 +55,7 @@ def about_source(name: str, data_name: str) -> Iterator[None]:
 
 
 def summarise(error: Exception) -> str:
-    """A library's error, in a line."""
+    """Shorten a library's error to one line."""
     return shorten(f"{type(error).__name__}: {error}", 300, placeholder=" ...").rstrip(".")
 
 
@@ -68,7 +68,7 @@ def explain(error: SatlabError | OSError) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The known name closest to a mistyped one, or else all of them."""
+    """Suggest the known name closest to a mistyped one, or else list all of them."""
     known = sorted(known)
     if close := get_close_matches(name, known, n=1, cutoff=0.75):
         return f"Did you mean {close[0]}?"

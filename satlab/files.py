@@ -69,8 +69,8 @@ def parse_json(content: bytes) -> Any:
         raise ValueError(TOO_DEEP) from None
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
-        nested = (one.values() if isinstance(one, dict) else one for one in level)
-        level = [item for one in nested for item in one if isinstance(item, dict | list)]
+        nested = (section.values() if isinstance(section, dict) else section for section in level)
+        level = [item for items in nested for item in items if isinstance(item, dict | list)]
         if not level:
             return value
     raise ValueError(TOO_DEEP)

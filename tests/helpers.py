@@ -63,7 +63,7 @@ class Result(NamedTuple):
 def slow_but(quick, cases):
     """For `parametrize`: `make test` runs the `quick` cases, and `make test-slow` the others."""
     assert set(quick) <= set(cases)
-    return [one if one in quick else pytest.param(one, marks=pytest.mark.slow) for one in cases]
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def newer(module, name):
@@ -133,7 +133,7 @@ def assert_same_run(resumed, unbroken, **traced):
 
 def assert_similar_run(folder, expected, tolerance=1e-4):
     assert record_of(folder)["status"] == "finished"
-    assert trace_of(folder) == [pytest.approx(one, abs=tolerance) for one in trace_of(expected)]
+    assert trace_of(folder) == [pytest.approx(step, abs=tolerance) for step in trace_of(expected)]
 
 
 def contents_of(folder):

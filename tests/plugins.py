@@ -141,7 +141,7 @@ class LeakyChunks(Mixer):
 
     def mix(self, x, context):
         first, *later = x.split(64, dim=1)
-        return torch.cat([first, *(one + one.mean(1, keepdim=True) for one in later)], dim=1)
+        return torch.cat([first, *(chunk + chunk.mean(1, keepdim=True) for chunk in later)], dim=1)
 
 
 class IdleReference(Projected):

@@ -72,7 +72,7 @@ def test_the_parts_are_matched_audited_and_compared(satlab, monkeypatch, arch):
     audited = satlab("audit", *LAB, f"arch={arch}", "contract=true")
     assert audited.code == 0, audited
     assert arch != "conv" or audited.out.count("passed") == len(list(contract.checks("aot_eager")))
-    small = [one for one in SMALL if one != "match=depth"]
+    small = [override for override in SMALL if override != "match=depth"]
     assert satlab("train", *LAB, "-m", f"arch=vanilla,{arch}", "seed=0,1,2", *small).code == 0
     compared = " ".join(satlab("compare").out.split())
     assert ("short_conv.taps (4 against off)" if arch == "conv" else "start (0.1") in compared
@@ -144,7 +144,7 @@ def test_multi_token_prediction_is_that_of_transformers():
     found = ours(outputs, ours.targets(tokens, next_tokens))
     assert found.item() == pytest.approx(expected.item(), rel=1e-5)
     grads = [
-        torch.autograd.grad(one, model.embedding, retain_graph=True) for one in (found, expected)
+        torch.autograd.grad(loss, model.embedding, retain_graph=True) for loss in (found, expected)
     ]
     assert_close(*grads, rtol=0, atol=1e-4)
 
@@ -182,7 +182,7 @@ def test_compare_reads_a_callbacks_metric_and_a_measure(satlab):
         for path in Path("runs/default").glob("*-seed*")
     }
     norms = {
-        name: torch.cat([one.flatten() for one in model.parameters()]).norm().item()
+        name: torch.cat([weight.flatten() for weight in model.parameters()]).norm().item()
         for name, model in models.items()
     }
     assert satlab("compare", "metric=weight_norm").code == 0

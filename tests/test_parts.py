@@ -229,16 +229,18 @@ def test_stacked_matrices_take_muons_step_one_by_one():
     expected = {}
     for name, rate, decay in (("up", 0.02, plan.config.optim.weight_decay), ("down", 0.01, 0)):
         stack = getattr(ffn, name)
-        expected[name] = [torch.nn.Parameter(one.detach().clone()) for one in stack]
-        for one, grad in zip(expected[name], stack.grad, strict=True):
-            one.grad = grad.clone()
+        expected[name] = [torch.nn.Parameter(matrix.detach().clone()) for matrix in stack]
+        for matrix, grad in zip(expected[name], stack.grad, strict=True):
+            matrix.grad = grad.clone()
         torch.optim.Muon(expected[name], rate, decay, plan.config.optim.momentum).step()
     before = {name: getattr(ffn, name).detach().clone() for name in expected}
     for group in optimizer.param_groups:
         group["lr"] = group["peak_lr"]
     optimizer.step()
     for name, matrices in expected.items():
-        ours, theirs = (one - before[name] for one in (getattr(ffn, name), torch.stack(matrices)))
+        ours, theirs = (
+            after - before[name] for after in (getattr(ffn, name), torch.stack(matrices))
+        )
         assert (ours - theirs).norm() < 0.05 * theirs.norm()  # torch's works in bf16
     assert "exp_avg" in optimizer.state[ffn.router.weight]
 

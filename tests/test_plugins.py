@@ -36,7 +36,7 @@ def short_bf16_check(monkeypatch):
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("match", slow_but(["flops"], ["params", "flops"]))
 def test_each_kind_is_measured_and_matched(name, match):
-    plan, vanilla = (plan_of(f"match={match}", *one) for one in (plugged(name), []))
+    plan, vanilla = (plan_of(f"match={match}", *overrides) for overrides in (plugged(name), []))
     with torch.device("meta"):
         model, tokens = Transformer(plan.model), torch.zeros(1, 128, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:

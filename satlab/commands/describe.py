@@ -117,7 +117,7 @@ def _layer_text(layer: LayerSpec, mixed: bool) -> str:
 
 
 def _stack_text(plan: RunPlan) -> str:
-    """Each kind of layer; for several mixers, also their grid and mean depths."""
+    """Describe each kind of layer. With several mixers, add their grid and mean depths."""
     model, arch = plan.model, plan.config.arch
     mixed = len(model.mixers) > 1
     kinds = groupby(_layer_text(layer, mixed) for layer in model.layers)
@@ -155,7 +155,7 @@ def _text(plan: RunPlan) -> str:
         ("FLOPs per token", "flops_per_token_causal"),
         ("  with masked half", "flops_per_token"),
     ):
-        if key == "params_active" and all(one[key] == one["params"] for one in (facts, reference)):
+        if key == "params_active" and all(arm[key] == arm["params"] for arm in (facts, reference)):
             continue
         rows.append(
             [

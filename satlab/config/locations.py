@@ -92,6 +92,6 @@ def _vocab_size(options: Tokenizer, cache_dir: str | None, may_download: bool) -
 
 
 def _mappings(section: Any) -> list[dict[str, Any]]:
-    """The values that are sections themselves. Nothing has been validated yet."""
+    """List the values that are sections themselves. Nothing has been validated yet."""
     values = section.values() if isinstance(section, dict) else ()
     return [value for value in values if isinstance(value, dict)]

@@ -58,13 +58,15 @@ def text_override(key: str, text: str) -> Override:
 
 def is_text_key(key: str, more: str = "") -> bool:
     key = key.lstrip("+")
-    return key in TEXT_KEYS or any(re.fullmatch(one, key) for one in (*TEXT_PATTERNS, more) if one)
+    return key in TEXT_KEYS or any(
+        re.fullmatch(pattern, key) for pattern in (*TEXT_PATTERNS, more) if pattern
+    )
 
 
 def parse_overrides(
     arguments: Iterable[str], loader: ConfigLoader | None = None, text_keys: str = ""
 ) -> tuple[list[Override], list[str]]:
-    """The overrides that could be read, and a fault for each of the others."""
+    """Return the overrides that could be read, and a fault for each of the others."""
     overrides: list[Override] = []
     faults: list[str] = []
     for argument in arguments:
@@ -98,7 +100,7 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
     if re.fullmatch(TARGET_KEY, key.lstrip("+")) and re.fullmatch(
         r"[\w./-]+:\w+(,[\w./-]+:\w+)+", value
     ):
-        return Override(key.lstrip("+"), tuple(f"{key}={one}" for one in value.split(",")))
+        return Override(key.lstrip("+"), tuple(f"{key}={target}" for target in value.split(",")))
     if is_text_key(key, text_keys) and value != "null":
         return text_override(key, _as_text(key, value))
     try:
@@ -107,7 +109,7 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
         if not found.is_sweep_override():
             return Override(found.key_or_group, (argument,))
         values = islice(found.sweep_string_iterator(), MAX_JOBS + 1)
-        choices = [f"{found.get_key_element()}={one}" for one in values]
+        choices = [f"{found.get_key_element()}={choice}" for choice in values]
     except OverrideParseException:  # Its message lists the tokens of Hydra's grammar.
         raise SatlabError(
             f"Hydra's override grammar cannot read {argument}. Check commas, brackets and quotes."
@@ -124,7 +126,7 @@ def _parse(argument: str, loader: ConfigLoader | None, text_keys: str) -> Overri
 
 def _check_size(key: str, value: str) -> None:
     """Hydra's parser is recursive, and writes a range out before it shuffles or casts it."""
-    depths = accumulate((one in "[{(") - (one in "]})") for one in value)
+    depths = accumulate((character in "[{(") - (character in "]})") for character in value)
     if max(depths, default=0) > MAX_DEPTH:
         raise SatlabError(f"The value of {key} cannot be read, since {TOO_DEEP}.")
     for inner in re.findall(r"(?<=[(= ])range\([^()]*\)", value):
@@ -139,7 +141,7 @@ def _as_text(key: str, value: str) -> str:
 
 
 def _unquoted(value: str) -> str:
-    """Users of Hydra quote such values themselves, and mean what is inside."""
+    """Strip a value's outer quotes, which users of Hydra are used to adding."""
     if (
         len(value) > 1
         and value[0] == value[-1]
@@ -151,13 +153,13 @@ def _unquoted(value: str) -> str:
 
 
 def take_text(arguments: Sequence[str], key: str) -> tuple[str | None, list[str]]:
-    """The last value given for `key`, and the other arguments."""
+    """Split the arguments into the last value given for `key`, and all the others."""
     values = [_as_text(key, a.partition("=")[2]) for a in arguments if a.startswith(f"{key}=")]
     return (values[-1] if values else None), [a for a in arguments if not a.startswith(f"{key}=")]
 
 
 def as_list(value: str) -> list[str]:
-    """An option's a,b or [a,b]. A file's name may have a comma of its own."""
+    """Read an option's a,b or [a,b] as a list. A file's name may have a comma of its own."""
     if Path(value).expanduser().is_file():
         return [value]
     items = value.removeprefix("[").removesuffix("]").split(",")
@@ -173,7 +175,9 @@ def read_options(arguments: Sequence[str], schema: type[Options]) -> Options:
         if value is not None:
             values[key] = value
     overrides, faults = parse_overrides(arguments)
-    faults += [f"Unknown key {one.key}. {suggest(one.key, known)}" for one in overrides]
+    faults += [
+        f"Unknown key {override.key}. {suggest(override.key, known)}" for override in overrides
+    ]
     try:
         options = schema.model_validate(values)
     except ValidationError as error:

@@ -26,12 +26,12 @@ RATES = {"adamw_lr": 1e-4, "muon_lr": 5e-4}
 def adopt_pretrained(composed: DictConfig, overrides: Sequence[Override], fetch: bool) -> None:
     """Change the config in place. Without `fetch`, it uses no network and reads no weights."""
     name = composed.get("pretrained")
-    is_given = any(one.key == "pretrained" for one in overrides)
+    is_given = any(override.key == "pretrained" for override in overrides)
     if not name:
         if composed.get("imported"):
             raise SatlabError("This config has a pretrained model's shape, and needs `pretrained`.")
         return
-    if clashes := [one.key for one in overrides if _is_decided(one)]:
+    if clashes := [override.key for override in overrides if _is_decided(override)]:
         raise SatlabError(f"pretrained={name} decides {', '.join(clashes)}. Leave that out.")
     if composed.get("imported") and not is_given:  # a run's stored config
         return

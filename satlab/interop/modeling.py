@@ -23,7 +23,7 @@ class SatlabConfig(PreTrainedConfig):
 
 
 def _drop_extra_state(_module: nn.Module, weights: dict[str, Any], *_: Any) -> None:
-    """The config holds it, since a weights file has room only for tensors."""
+    """Leave extra state to the config, since a weights file has room only for tensors."""
     for key in [key for key in weights if key.endswith("_extra_state")]:
         del weights[key]
 
@@ -35,7 +35,9 @@ class SatlabForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: SatlabConfig) -> None:
         super().__init__(config)
         spec = ModelSpec.from_dict(config.spec)
-        plugins = [replace(one, source=f"{__package__}.plugin_{one.name}") for one in spec.plugins]
+        plugins = [
+            replace(plugin, source=f"{__package__}.plugin_{plugin.name}") for plugin in spec.plugins
+        ]
         # Transformers builds on the meta device, and a plug-in may hold tensors that no file does.
         with torch.device("cpu") if plugins else nullcontext():
             self.model = Transformer(replace(spec, plugins=tuple(plugins)))

@@ -32,7 +32,7 @@ class Source:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """A folder, NAME or NAME@REVISION."""
+        """Read a checkpoint's name, which is a folder, NAME or NAME@REVISION."""
         if (folder := Path(text).expanduser()).is_dir():
             return cls(str(folder.resolve()))
         if folder.exists() or text.startswith(("/", ".", "~")):
@@ -86,7 +86,11 @@ class Source:
             fetch_if_there(self.path, folder.name, GENERATION)
         name = GENERATION if (folder / GENERATION).is_file() else CONFIG
         ends = self._read_json(folder / name).get("eos_token_id")
-        return [one for one in (ends if isinstance(ends, list) else [ends]) if isinstance(one, int)]
+        return [
+            token
+            for token in (ends if isinstance(ends, list) else [ends])
+            if isinstance(token, int)
+        ]
 
     def weights_sha256(self) -> str:
         return digest([_sha256(path, stamp(path)) for path in self.weight_files()])

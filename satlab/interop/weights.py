@@ -72,7 +72,7 @@ def imported_weights(config: RunConfig, spec: ModelSpec) -> Iterator[tuple[str, 
 
 
 def check_pretrained(config: RunConfig, spec: ModelSpec) -> None:
-    """Raises what loading would, before a run is created."""
+    """Raise any error that loading the checkpoint would, before a run is created."""
     next(imported_weights(config, spec))
 
 

@@ -40,7 +40,7 @@ class Block(nn.Module):
             self.ffn_post_norm = sandwich()
             self.ffn_residual = build(RESIDUALS, spec.residual, spec, index, "ffn_residual")
         # They are made here, since compiled code that read their numbers would fit one layer only.
-        number = sum(1 if one.ffn == "none" else 2 for one in spec.layers[:index])
+        number = sum(1 if earlier.ffn == "none" else 2 for earlier in spec.layers[:index])
         self.mixer_sublayer = Sublayer(number, index, not self.has_ffn, self.mixer_residual)
         if self.has_ffn:
             self.ffn_sublayer = Sublayer(number + 1, index, True, self.ffn_residual)
@@ -50,7 +50,9 @@ class Block(nn.Module):
 
     @property
     def value_access(self) -> ValueAccess | None:
-        return next((one for one in self.mixer.modules() if isinstance(one, ValueAccess)), None)
+        return next(
+            (module for module in self.mixer.modules() if isinstance(module, ValueAccess)), None
+        )
 
     def forward(
         self, state: State, context: Context, v_first: Any, cache: LayerCache | None, stream: Stream

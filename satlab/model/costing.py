@@ -27,7 +27,9 @@ def measure_cost(
     with torch.enable_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         forward(torch.empty(1, seq_len, spec.d_model, requires_grad=True)).sum().backward()
     flops = round(counter.get_total_flops() / seq_len)
-    matrices = sum(one.numel() for one in set(parameters) & set(matrix_parameters(part)))
+    matrices = sum(
+        parameter.numel() for parameter in set(parameters) & set(matrix_parameters(part))
+    )
     return Cost(
         matrices=matrices,
         vectors=sum(parameter.numel() for parameter in parameters) - matrices,
@@ -51,9 +53,11 @@ def unused_shares(part: nn.Module, d_model: int) -> dict[str, float]:
     a copy.
     """
     generator = torch.Generator().manual_seed(0)
-    trained = {name: one for name, one in part.eval().named_parameters() if one.requires_grad}
-    for one in trained.values():
-        one.detach().copy_(torch.randn(one.shape, generator=generator) * d_model**-0.5)
+    trained = {
+        name: weight for name, weight in part.eval().named_parameters() if weight.requires_grad
+    }
+    for weight in trained.values():
+        weight.detach().copy_(torch.randn(weight.shape, generator=generator) * d_model**-0.5)
     uses: dict[str, list[Tensor]] = {name: [] for name in trained}
     for x in torch.randn(PROBE_TOKENS, 1, 1, d_model, generator=generator):
         with torch.enable_grad():
@@ -62,10 +66,10 @@ def unused_shares(part: nn.Module, d_model: int) -> dict[str, float]:
         for name, gradient in zip(trained, gradients[1:], strict=True):
             uses[name].append(torch.atleast_1d(gradient != 0))
     used = {name: torch.stack(tokens) for name, tokens in uses.items()}  # [tokens, ...]
-    shares = {name: _share_of_other_experts(one, d_model) for name, one in used.items()}
+    shares = {name: _share_of_other_experts(mask, d_model) for name, mask in used.items()}
     # Each expert may also have parameters of its own, which a token uses wholly or not at all.
-    wholly = {name: one.flatten(1).any(1) for name, one in used.items()}
-    if any(one.any() and not one.all() for name, one in wholly.items() if used[name].ndim > 2):
+    wholly = {name: mask.flatten(1).any(1) for name, mask in used.items()}
+    if any(mask.any() and not mask.all() for name, mask in wholly.items() if used[name].ndim > 2):
         for name, by_token in wholly.items():
             shares[name] = shares[name] or 1 - by_token.double().mean().item()
     return {name: share for name, share in shares.items() if share}

@@ -20,14 +20,14 @@ def named_seed(seed: int, name: str) -> int:
 
 
 def seed_generators(seed: int) -> None:
-    """Seed all of them, on every device."""
+    """Seed torch's generators on every device, and Python's and NumPy's."""
     torch.manual_seed(seed)
     seed_host(seed)
 
 
 @contextmanager
 def global_seed(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed them for a while, and then put them back. A GPU's is included if it is `device`."""
+    """Seed the global generators for a while. A GPU's is included if it is `device`."""
     with torch.random.fork_rng(_gpus(device)), host_at(host_state()):
         torch.default_generator.manual_seed(seed)
         for gpu in _gpus(device):
@@ -76,7 +76,7 @@ def seed_host(seed: int) -> None:
 
 
 def host_state() -> tuple[Any, Any]:
-    """It consists of plain values, so that two states can be compared."""
+    """Return the state of Python's and NumPy's generators, as values that can be compared."""
     if not (numpy := _numpy()):
         return random.getstate(), None
     state = numpy.random.get_state(legacy=False)
@@ -86,7 +86,7 @@ def host_state() -> tuple[Any, Any]:
 
 @contextmanager
 def host_at(state: tuple[Any, Any]) -> Iterator[None]:
-    """Set them to an earlier `host_state` for a while."""
+    """Put Python's and NumPy's generators in an earlier `host_state` for a while."""
     before = host_state()
     _set_host(*state)
     try:

@@ -32,7 +32,7 @@ class FeedForward(Part):
             return 0
         with torch.device("meta"):
             named = cls(spec, index, **plugin.options).named_parameters()
-        return round(sum(shares.get(name, 0) * one.numel() for name, one in named))
+        return round(sum(shares.get(name, 0) * weight.numel() for name, weight in named))
 
 
 def _probed(kind: Any, plugin: PluginSpec, spec: ModelSpec, index: int) -> dict[str, float]:

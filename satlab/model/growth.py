@@ -35,7 +35,7 @@ def growth_of(module: nn.Module, base: nn.Module) -> dict[str, Growth]:
                 "same parameters at every width."
             )
         (*_, outputs, inputs), (*_, base_outputs, base_inputs) = (
-            (1, *one.shape) for one in (parameter, theirs[name])
+            (1, *weight.shape) for weight in (parameter, theirs[name])
         )
         found[name] = Growth(outputs / base_outputs, inputs / base_inputs)
     return found

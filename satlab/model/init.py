@@ -89,8 +89,8 @@ def init_rule(model: nn.Module, name: str) -> Rule | None:
 
 @torch.no_grad()
 def initialise(model: nn.Module, seed: int, prefix: str = "") -> None:
-    """`prefix` completes the names, where this is a part of a model."""
-    owners = [one for one in model.modules() if getattr(one, "initialises_itself", False)]
+    """Give each parameter its initial values. `prefix` completes the names in a part of a model."""
+    owners = [module for module in model.modules() if getattr(module, "initialises_itself", False)]
     self_initialised = {parameter for owner in owners for parameter in owner.parameters()}
     for name, parameter in model.named_parameters():
         if parameter.is_meta:

@@ -79,7 +79,7 @@ def _exact(logits: Tensor) -> Tensor:
 
 
 def _log_probs(logits: Tensor) -> Tensor:
-    """On a CPU, this may overwrite `logits`."""
+    """Take the log-softmax of the logits. On a CPU, this may overwrite them."""
     exact = _exact(logits)
     return torch.log_softmax(exact, 1, out=exact) if exact.is_cpu else exact.log_softmax(1)
 
@@ -106,7 +106,7 @@ def _softmax_in_steps(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[T
 
 
 def _softmax_at_once(logits: Tensor, targets: Tensor, z_loss: float) -> tuple[Tensor, Tensor]:
-    """The same, in a form that compiles to one kernel."""
+    """Do the work of `_softmax_in_steps`, in a form that compiles to one kernel."""
     z = _exact(logits)
     is_target = torch.arange(z.shape[1], device=z.device) == targets
     log_z = z.logsumexp(1, keepdim=True)

@@ -108,7 +108,7 @@ def built_in_classes(base: type[AnyPart]) -> dict[str, type[AnyPart]]:
 def build(
     built_in: Mapping[str, type[AnyPart]], name: str, spec: ModelSpec, index: int, role: str
 ) -> AnyPart:
-    """`role` is the part's name within its layer."""
+    """Build the built-in part or the plug-in called `name`. `role` is its name in the layer."""
     plugin = spec.plugin(next(iter(built_in.values())).axis, name)
     if plugin is None:
         return built_in[name](spec, index)

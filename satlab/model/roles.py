@@ -30,9 +30,9 @@ def declared_roles(module: nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def roles_of(module: nn.Module) -> dict[str, Role]:
-    """By name. Parameters of two dimensions are matrices, except in a stream."""
+    """Give each parameter's role, by name. Two dimensions make a matrix, except in a stream."""
     declared, roles = declared_roles(module), {}
-    streams = [one for one in module.modules() if getattr(one, "axis", None) == "stream"]
+    streams = [part for part in module.modules() if getattr(part, "axis", None) == "stream"]
     coefficients = {parameter for stream in streams for parameter in stream.parameters()}
     for name, parameter in module.named_parameters():
         stated = declared.get(name, {})
@@ -45,6 +45,10 @@ def roles_of(module: nn.Module) -> dict[str, Role]:
 
 
 def matrix_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """Those that `Cost.matrices` counts: all of two dimensions, and the declared stacks."""
+    """List the parameters that `Cost.matrices` counts: two-dimensional ones and declared stacks."""
     roles = roles_of(module)
-    return [one for name, one in module.named_parameters() if one.ndim == 2 or roles[name].matrix]
+    return [
+        weight
+        for name, weight in module.named_parameters()
+        if weight.ndim == 2 or roles[name].matrix
+    ]

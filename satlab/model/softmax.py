@@ -27,7 +27,7 @@ class ExtraKeys(NamedTuple):
 
 
 def between(oldest: Tensor, keys: Tensor, newest: Tensor) -> Tensor:
-    """[..., queries, keys], for bounds of [..., queries] that are both included."""
+    """Mask the keys within each query's bounds, both included, as [..., queries, keys]."""
     keys = keys.unsqueeze(-2)
     return (oldest.unsqueeze(-1) <= keys) & (keys <= newest.unsqueeze(-1))
 
@@ -35,7 +35,7 @@ def between(oldest: Tensor, keys: Tensor, newest: Tensor) -> Tensor:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None = None
 ) -> Tensor:
-    """No mask means plain causal attention."""
+    """Apply softmax attention, which is plain causal attention if there is no mask."""
     if q.is_cpu and k.shape[1] <= CPU_FLOAT32_KEYS and torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):
             return _fused_attention(q.float(), k.float(), v.float(), mask, scale)
@@ -85,7 +85,7 @@ def attend_in_band(
         return pad_time(z, 0, padding).unflatten(1, (-1, size))
 
     def reached(z: Tensor) -> Tensor:
-        """[batch, chunks, behind + size, heads, head_dim]"""
+        """Give each chunk the keys it can see, [batch, chunks, behind + size, heads, head_dim]."""
         z = z[:, -(time + behind) :]
         z = pad_time(z, time + behind - z.shape[1], padding)
         own = z[:, behind:].unflatten(1, (-1, size))

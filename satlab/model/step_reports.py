@@ -25,7 +25,7 @@ class Key(NamedTuple):
 
 
 class StepReports:
-    """Only scored tokens count, so the rows that fill a micro-batch up do not."""
+    """Adds up the parts' reports over a step's scored tokens, so padding rows do not count."""
 
     def __init__(self, scored_tokens: int) -> None:
         self._scored_tokens = scored_tokens  # over the whole global batch

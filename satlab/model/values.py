@@ -46,8 +46,8 @@ class SharedAccess(Initialised):
         """Count the parameters. The FLOPs of `offer` are measured with each layer that reads."""
         with torch.device("meta"), global_seed(0):
             shared = cls(spec)
-        matrices = sum(one.numel() for one in matrix_parameters(shared))
-        total = sum(one.numel() for one in shared.parameters())
+        matrices = sum(parameter.numel() for parameter in matrix_parameters(shared))
+        total = sum(parameter.numel() for parameter in shared.parameters())
         return Cost(matrices=matrices, vectors=total - matrices, work=-6 * matrices)
 
 

@@ -48,11 +48,11 @@ class Checkpoint:
         return int(self.metadata["step"])
 
     def is_whole(self) -> bool:
-        found = [(one["step"], one.get("shard", (0, 1))) for one in self.shards]
+        found = [(shard["step"], shard.get("shard", (0, 1))) for shard in self.shards]
         return found == [(self.step, (index, len(found))) for index in range(len(found))]
 
     def tensor(self, *keys: str, rows: range | None = None) -> Tensor:
-        """A copy of, say, ("model", "embedding"), or of some of its rows."""
+        """Copy the tensor at `keys`, such as ("model", "embedding"), or only some of its rows."""
         pieces: list[Any] = self.shards
         for key in keys:
             pieces = [piece[key] for piece in pieces if key in piece]
@@ -147,7 +147,7 @@ def prune(folder: Path, newest: int, keep: int, pinned: int | None) -> None:
 
 
 def load_latest(folder: Path) -> Checkpoint | None:
-    """The newest complete checkpoint, or None if none was ever written."""
+    """Load the newest complete checkpoint, or return None if none was ever written."""
     paths = [path for _, path in _by_step(folder)]
     for path in paths:
         if checkpoint := _load(path):

@@ -16,7 +16,7 @@ USE_THE_CPU = "To use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
 
 
 def count_gpus() -> int:
-    """Raises where a user who expects GPUs would get CPUs."""
+    """Count the usable GPUs. Raise an error where a user who expects GPUs would get CPUs."""
     if _are_hidden():
         return 0
     counted = torch.cuda.device_count()  # which asks the driver, even one that is too old for CUDA
@@ -40,7 +40,7 @@ def has_idle_gpus() -> bool:
 
 
 def why_unusable() -> str:
-    """The cause and the cure, to follow "and"."""
+    """Say why the GPUs cannot be used and what to do, in words that can follow "and"."""
     driver, cuda = driver_version(), torch.version.cuda
     needed = OLDEST_DRIVERS.get(int(cuda.partition(".")[0]), 0) if cuda else 0
     torch_build = f"torch {torch.__version__}"

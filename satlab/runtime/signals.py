@@ -19,7 +19,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Any of the signals raises KeyboardInterrupt, except within `deferred`."""
+        """Make each signal raise KeyboardInterrupt, except within `deferred`."""
         numbers = SIGNALS if current_thread() is main_thread() else ()  # as Python demands
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
@@ -31,7 +31,7 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """A signal is only noted, so that the loop can finish its step and save."""
+        """Only note a signal, so that the loop can finish its step and save."""
         was_deferred, self._is_deferred = self._is_deferred, True
         try:
             yield

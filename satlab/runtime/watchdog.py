@@ -36,7 +36,7 @@ class Watchdog:
         atexit.register(self.close)
 
     def stand_down(self) -> None:
-        """The beats go on, for the ranks that are still at work."""
+        """Stop watching, but keep the heartbeat for the ranks that are still at work."""
         with self._ending:
             self._standing_down.set()
 

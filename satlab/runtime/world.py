@@ -28,7 +28,7 @@ class World:
 
     @classmethod
     def join(cls, rank_info: RankInfo) -> Self:
-        """Waits for the other ranks. NCCL on GPUs, and gloo on CPUs."""
+        """Wait for the other ranks, and connect with NCCL on GPUs or gloo on CPUs."""
         world = cls(rank_info)
         store = meet(rank_info, PATIENCE)
         world.watchdog = Watchdog(store.clone(), rank_info)  # type: ignore[attr-defined]
@@ -54,7 +54,7 @@ class World:
             dist.destroy_process_group()
 
     def gather(self, *numbers: float) -> list[list[float]]:
-        """For each argument, its value on every rank."""
+        """Collect each argument's value from every rank."""
         if self.size == 1:
             return [[number] for number in numbers]
         own = torch.tensor(numbers, dtype=torch.float64, device=self.device)
@@ -63,7 +63,7 @@ class World:
         return torch.stack(rows).T.tolist()
 
     def gather_objects(self, own: Value) -> list[Value]:
-        """The value of `own` on every rank."""
+        """Collect the value of `own` from every rank."""
         found = [own] * self.size
         if self.size > 1:
             dist.all_gather_object(found, own)

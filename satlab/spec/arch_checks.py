@@ -26,7 +26,7 @@ AXES: dict[Axis, tuple[str, str]] = {  # each one's key, and its name in words
 
 
 def name_faults(arch: Arch) -> Faults:
-    """The other checks take it that there are none of these."""
+    """Find unknown or misplaced parts. The other checks assume that there are none."""
     for axis, names in arch.parts.items():
         key, noun = AXES[axis]
         for name in names:
@@ -99,7 +99,7 @@ def _has_separate_inputs(arch: Arch, mixer: str) -> bool:
 
 
 def depth_faults(arch: Arch, layers: int, key: str) -> Faults:
-    """`key` is the one that set the depth."""
+    """Find what cannot work at this number of layers. `key` is the one that set it."""
     if arch.placement == "explicit" and len(arch.mixers) != layers:
         yield (
             f"arch.placement=explicit takes one mixer for each layer, but arch.mixers lists "
@@ -137,7 +137,7 @@ def depth_faults(arch: Arch, layers: int, key: str) -> Faults:
 
 
 def retrofit_faults(arch: Arch) -> Faults:
-    """An imported model must start as the function that it was."""
+    """Find the options that would change the function of an imported model."""
     changes = {
         "mixers": set(arch.kept_mixers) != {"full"},
         "ffn": arch.ffn != "swiglu",

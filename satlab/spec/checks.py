@@ -29,7 +29,7 @@ _RULES: list[tuple[tuple[str, ...], Rule]] = []
 def validate(
     raw: Mapping[str, Any], schema: type[AnyConfig], only: Collection[str] | None = None
 ) -> AnyConfig:
-    """`only` limits the rules to those that concern these keys."""
+    """Check a config and report all its faults. `only` limits the rules to those on its keys."""
     config, faults, bad_keys = None, [], []
     try:
         config = schema.model_validate(raw)
@@ -60,7 +60,7 @@ def reference_faults(reference: Arch, config: RunConfig) -> list[str]:
 
 
 def field_faults(error: ValidationError, section: tuple[str, ...] = ()) -> list[str]:
-    """Pydantic's findings, in the words of the command line."""
+    """Put pydantic's findings in the words of the command line."""
     faults = []
     for detail in error.errors():
         key = _key((*section, *detail["loc"]))
@@ -82,9 +82,9 @@ def _key(location: tuple[str | int, ...]) -> str:
     return ".".join(map(str, location))
 
 
-def _overlap(one: str, other: str) -> bool:
+def _overlap(key: str, other: str) -> bool:
     """Whether the keys are the same, or one is a section that holds the other."""
-    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
+    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
 
 
 def _child(section: Any, name: str) -> Any:
@@ -247,7 +247,9 @@ def _tokenizer_is_sound(raw_tokenizer: Mapping[str, Any]) -> Faults:
 @_rule("data", "tokenizer.name")
 def _tokens_come_with_their_tokenizer(raw_data: Mapping[str, Any], tokenizer: str) -> Faults:
     data = Data.model_validate(raw_data)
-    if tokenizer == "bpe" and any(one.name == "tokens" for one in (data, *data.sources.values())):
+    if tokenizer == "bpe" and any(
+        source.name == "tokens" for source in (data, *data.sources.values())
+    ):
         yield (
             "tokenizer=bpe learns a new vocabulary, which tokens that exist cannot have. "
             "Name the tokenizer that made them, such as tokenizer=gpt2."
@@ -284,19 +286,21 @@ def _optimiser_has_its_keys(raw_optim: Mapping[str, Any]) -> Faults:
 
 @_rule("schedule")
 def _schedule_has_its_keys(raw_schedule: Mapping[str, Any]) -> Faults:
-    one = Schedule.model_validate(raw_schedule)
+    schedule = Schedule.model_validate(raw_schedule)
     needed = {
         "cosine": ["warmup", "floor"],
         "wsd": ["warmup", "floor", "decay"],
         "custom": ["target"],
     }
-    yield from _choice_faults("schedule", one, needed[one.name], [*needed["wsd"], "target"])
-    if one.shape and one.name != "wsd":
-        yield f"schedule.shape does not apply to schedule={one.name}. Remove it."
-    if one.warmup and one.decay and one.warmup + one.decay > 1:
+    yield from _choice_faults(
+        "schedule", schedule, needed[schedule.name], [*needed["wsd"], "target"]
+    )
+    if schedule.shape and schedule.name != "wsd":
+        yield f"schedule.shape does not apply to schedule={schedule.name}. Remove it."
+    if schedule.warmup and schedule.decay and schedule.warmup + schedule.decay > 1:
         yield (
-            f"schedule.warmup={one.warmup} and schedule.decay={one.decay} are fractions of the "
-            "budget and add up to more than 1. Lower one."
+            f"schedule.warmup={schedule.warmup} and schedule.decay={schedule.decay} are fractions "
+            "of the budget and add up to more than 1. Lower one."
         )
 
 

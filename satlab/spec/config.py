@@ -95,12 +95,12 @@ def _keys_of(spec: type) -> Any:
         str: Text,
     }
     keys: dict[str, Any] = {}
-    for one in fields(spec):
-        if spec is ArchOptions and one.name in SECTIONS:
-            section = _keys_of(SECTIONS[one.name])
-            keys[one.name] = (section, section())
+    for option in fields(spec):
+        if spec is ArchOptions and option.name in SECTIONS:
+            section = _keys_of(SECTIONS[option.name])
+            keys[option.name] = (section, section())
         else:
-            keys[one.name] = (checked.get(one.type, one.type), one.default)
+            keys[option.name] = (checked.get(option.type, option.type), option.default)
     name = f"{spec.__name__}Keys"
     # A config is pickled for its workers, and pickle finds a class by its name in the module.
     globals()[name] = create_model(name, __base__=Section, **keys)
@@ -275,19 +275,23 @@ class Data(Source):
     @property
     def weights(self) -> dict[str, Ratio]:
         """Each source's share of the training windows, by name. Exact, so that they sum to 1."""
-        given = {name: Ratio(str(one.weight)) for name, one in sorted(self.sources.items())}
+        given = {name: Ratio(str(source.weight)) for name, source in sorted(self.sources.items())}
         total = sum(given.values())
         return {name: weight / total for name, weight in given.items()} or {self.name: Ratio(1)}
 
     @property
     def text_sources(self) -> list[Source]:
         """Those of a mixture's sources that have keys for reading text."""
-        return [one for one in self.sources.values() if one.name not in ("stdlib", "tokens")]
+        return [
+            source for source in self.sources.values() if source.name not in ("stdlib", "tokens")
+        ]
 
     @property
     def test_sources(self) -> list[Source]:
-        """Each has a `test_path`, and the keys that it is read with."""
-        found: list[Source] = [one for _, one in sorted(self.sources.items()) if one.test_path]
+        """The sources that have a `test_path`, each with the keys that it is read with."""
+        found: list[Source] = [
+            source for _, source in sorted(self.sources.items()) if source.test_path
+        ]
         if self.test_path:
             like = self.text_sources[0] if self.text_sources else self
             found.append(like.model_copy(update={"test_path": self.test_path}))

@@ -34,7 +34,7 @@ def data_faults(data: Data) -> Iterator[str]:
             "data.sources.books.name=files data.sources.books.path=DIR data.sources.books.weight=3"
         )
     readings = {
-        one.model_dump_json(include={*READING_KEYS, "group_by"}) for one in data.text_sources
+        source.model_dump_json(include={*READING_KEYS, "group_by"}) for source in data.text_sources
     }
     if data.test_path and len(readings) > 1:
         yield (

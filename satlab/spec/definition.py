@@ -23,7 +23,7 @@ NOT_DEFINING = {
 # configs that solve to the same model, tokens and steps are one arm.
 RESOLVED_INTO = {
     "model": {
-        *(f"arch.{one.name}" for one in fields(ArchOptions)),
+        *(f"arch.{option.name}" for option in fields(ArchOptions)),
         *within("arch", "mixers without placement placement_seed ffn values plugins"),
         *within("size", "d_model layers heads kv_heads d_ff preset"),
         *within("match", "name reference vary pin tolerance count count_embedding causal_flops"),

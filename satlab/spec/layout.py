@@ -63,8 +63,12 @@ def choose_layout(
     ]
     rows = math.ceil(config.batch_sequences / ranks)
     least = min(config.batch.micro or 1, rows)
-    fitting = (one for one in choices if one[2].total(least) <= USABLE_SHARE * device_bytes)
-    shards, recompute, memory = next(fitting, min(choices, key=lambda one: one[2].total(least)))
+    fitting = (
+        choice for choice in choices if choice[2].total(least) <= USABLE_SHARE * device_bytes
+    )
+    shards, recompute, memory = next(
+        fitting, min(choices, key=lambda choice: choice[2].total(least))
+    )
     micro = fit_micro_batch(plan, memory, device_bytes, ranks)
     return Layout(
         strategy="single" if ranks == 1 else "ddp" if shards == 1 else "fsdp",

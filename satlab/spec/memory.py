@@ -78,7 +78,7 @@ def _residual_keeps_branch(model: ModelSpec) -> bool:
 
 
 def _logit_bytes(bf16: bool, execution: Execution) -> int:
-    """The product itself, and unless the softmax is fused, its input and output in float32."""
+    """Count one logit's bytes. An unfused softmax adds its input and output in float32."""
     if execution.on_gpu and not execution.compiled:
         return 10 if bf16 else 8
     if execution.on_gpu:
@@ -103,7 +103,7 @@ def _layer_bytes(plan: RunPlan, layer: LayerSpec, bf16: bool, execution: Executi
 
 
 def _eager_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
-    """Norms keep their input and its scaled copy in float32."""
+    """Count an eager layer's bytes. Norms keep their input and its scaled copy in float32."""
     width, kv_width = model.d_model, model.kv_heads * model.head_dim
     sublayer = 8 * width * (1 + model.sandwich_norm) + 4 * width
     sublayer += size * width * _residual_keeps_branch(model)
@@ -115,7 +115,7 @@ def _eager_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
 
 
 def _compiled_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
-    """Only the block's input and the operands of products are kept. The rest is recomputed."""
+    """Count a compiled layer's bytes. It keeps only its input and the operands of products."""
     width, kv_width = model.d_model, model.kv_heads * model.head_dim
     branch = size * width * (model.sandwich_norm or _residual_keeps_branch(model))
     total = 4 * width + size * (3 * width + 2 * kv_width) + branch
@@ -126,7 +126,7 @@ def _compiled_bytes(model: ModelSpec, layer: LayerSpec, size: int) -> int:
 
 
 def fit_micro_batch(plan: RunPlan, memory: Memory, device_bytes: float, ranks: int = 1) -> int:
-    """`batch.micro` if given; else the largest even share of a rank's rows that fits, or 1."""
+    """Return `batch.micro`, or else the largest even share of a rank's rows that fits, or 1."""
     config = plan.config
     rows = math.ceil(config.batch_sequences / ranks)
     if config.batch.micro:

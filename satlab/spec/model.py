@@ -210,7 +210,9 @@ class ArchOptions:
 
 # The options that have keys of their own, and the class of each.
 SECTIONS: dict[str, type] = {
-    one.name: type(one.default) for one in fields(ArchOptions) if is_dataclass(one.default)
+    option.name: type(option.default)
+    for option in fields(ArchOptions)
+    if is_dataclass(option.default)
 }
 
 
@@ -263,12 +265,12 @@ class ModelSpec(ArchOptions):
 
     @property
     def width_multiple(self) -> float:
-        """The logits are divided by it."""
+        """The width over the base shape's, which the logits are divided by."""
         return self.d_model / self.base.d_model if self.base else 1.0
 
     @property
     def depth_multiple(self) -> float:
-        """The output of every mixer and feed-forward is divided by it."""
+        """The depth over the base shape's, which every sublayer's output is divided by."""
         return len(self.layers) / self.base.layers if self.base else 1.0
 
     @property
@@ -281,8 +283,8 @@ class ModelSpec(ArchOptions):
         if not (base := self.base):
             return self
         layers = tuple(
-            replace(one, d_ff=one.d_ff and max(1, round(one.d_ff * base.d_ff / self.d_ff)))
-            for one in self.layers
+            replace(layer, d_ff=layer.d_ff and max(1, round(layer.d_ff * base.d_ff / self.d_ff)))
+            for layer in self.layers
         )
         widths: dict[str, Any] = {
             key: getattr(base, key) for key in ("d_model", "heads", "kv_heads")
@@ -331,8 +333,8 @@ def _without_defaults(value: Any) -> Any:
         return [_without_defaults(item) for item in value]
     if is_dataclass(value):
         return {
-            one.name: _without_defaults(getattr(value, one.name))
-            for one in fields(value)
-            if getattr(value, one.name) != one.default and one.metadata.get("stored", True)
+            key.name: _without_defaults(getattr(value, key.name))
+            for key in fields(value)
+            if getattr(value, key.name) != key.default and key.metadata.get("stored", True)
         }
     return value

@@ -13,7 +13,7 @@ def narrowed(spec: ModelSpec) -> ModelSpec:
     if not spec.plugins:
         heads, kv_heads = HEADS, HEADS if heads == kv_heads else HEADS // 2
     d_model = heads * min(HEAD_DIM, spec.head_dim) if spec.plugins else heads * HEAD_DIM
-    layers = tuple(replace(one, d_ff=2 * d_model if one.d_ff else 0) for one in spec.layers)
+    layers = tuple(replace(layer, d_ff=2 * d_model if layer.d_ff else 0) for layer in spec.layers)
     return replace(
         spec,
         vocab_size=VOCAB_SIZE,

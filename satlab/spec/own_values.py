@@ -15,7 +15,9 @@ from satlab.spec.plugins import blamed_on, load_class
 
 @lru_cache(maxsize=256)
 def with_own_values(spec: ModelSpec) -> ModelSpec:
-    marked = (replace(one, sets_own_values=_sets_own_values(one, spec)) for one in spec.plugins)
+    marked = (
+        replace(plugin, sets_own_values=_sets_own_values(plugin, spec)) for plugin in spec.plugins
+    )
     return replace(spec, plugins=tuple(marked))
 
 

@@ -25,7 +25,7 @@ def place(mixers: Sequence[str], placement: Placement, layers: int, seed: int = 
 
 
 def mean_depths(stack: Sequence[str]) -> dict[str, float]:
-    """Layers count from 0."""
+    """Give each mixer the mean number of its layers, which count from 0."""
     return {
         mixer: fmean(depth for depth, placed in enumerate(stack) if placed == mixer)
         for mixer in dict.fromkeys(stack)

@@ -64,7 +64,7 @@ def model_spec(
     imported: Imported | None = None,
 ) -> ModelSpec:
     stack, readers = arch.stack(shape.layers), range(1, shape.layers)
-    options = {one.name: getattr(arch, one.name) for one in fields(ArchOptions)}
+    options = {option.name: getattr(arch, option.name) for option in fields(ArchOptions)}
     # An option that no part of this model uses is left off, so that it is not part of the arm.
     for key in OPTIONAL:
         del options[key]
@@ -104,11 +104,11 @@ def _ffn_widths(arch: Arch, shape: Shape) -> list[int]:
     if not reallocates(arch) or shape.layers == 1:
         return [shape.d_ff] * shape.layers
     exact = (shape.d_ff * (0.5 + index / (shape.layers - 1)) for index in range(shape.layers))
-    return [REALLOCATION_MULTIPLE * max(1, round(one / REALLOCATION_MULTIPLE)) for one in exact]
+    return [REALLOCATION_MULTIPLE * max(1, round(width / REALLOCATION_MULTIPLE)) for width in exact]
 
 
 def part_options(arch: Arch) -> dict[str, Any]:
-    """The sections that its feed-forward, value access and stream use."""
+    """Collect the sections of options that the feed-forward, value access and stream use."""
     used = (keys for part, keys in PART_OPTIONS.items() if uses_built_in(arch, *part))
     options = {key: _section(arch, key) for keys in used for key in keys}
     if moe := options.get("moe"):

@@ -27,7 +27,7 @@ _Dumper.add_implicit_resolver(
 
 
 def dump_config(config: dict[str, Any]) -> str:
-    """YAML that both Hydra and `load_config` read back as `config`."""
+    """Write YAML that both Hydra and `load_config` read back as `config`."""
     escaped = _map_text(config, escape_interpolation)
     return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 

@@ -27,7 +27,7 @@ _Loader.add_implicit_resolver(f"{TAG}float", EXPONENT, list("-+.0123456789"))
 
 
 def parse_yaml(content: bytes, is_text: IsText = lambda _keys: False) -> Any:
-    """Keys are always text, and none may be given twice. Raises yaml.YAMLError."""
+    """Parse YAML, or raise yaml.YAMLError. Keys are always text, and none may be given twice."""
     if len(content) > MAX_BYTES:
         raise yaml.YAMLError(f"it is over the limit of {MAX_BYTES:,} bytes")
     _check_size(content)
@@ -83,7 +83,7 @@ def _as_typed(node: Any, keys: tuple[str, ...], is_text: IsText) -> Any:
     if node.tag not in (f"{TAG}seq", f"{TAG}map"):
         raise yaml.YAMLError(f"line {node.start_mark.line + 1} has the tag {node.tag}")
     if isinstance(node, yaml.SequenceNode):
-        return yaml.SequenceNode(node.tag, [_as_typed(one, keys, is_text) for one in node.value])
+        return yaml.SequenceNode(node.tag, [_as_typed(item, keys, is_text) for item in node.value])
     pairs: dict[str, Any] = {}
     for key, value in node.value:
         line = key.start_mark.line + 1

@@ -56,7 +56,7 @@ def test_retrofitted_gates_change_nothing_and_have_a_gradient(tmp_path, gate):
     assert torch.equal(model(tokens), imported(tmp_path).model(tokens))
     F.cross_entropy(model(tokens)[0, :-1], tokens[0, 1:]).backward()
     gates = [block.mixer.values.gate for block in model.blocks[1:]]
-    assert all(getattr(one, "proj", one).weight.grad.abs().min() > 0 for one in gates)
+    assert all(getattr(gate, "proj", gate).weight.grad.abs().min() > 0 for gate in gates)
 
 
 def test_training_starts_from_the_checkpoint_and_then_needs_its_weights_no_more(satlab, after_step):

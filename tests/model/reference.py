@@ -55,8 +55,8 @@ def reference_logits(weights, config, tokens, stack=None, work=None):
         if n and arch.values == "pool":
             gates = [f"{name}.values.pool.{j}.gate" for j in range(1, min(n, arch.pool.layers))]
             gated = sum(
-                gate(u, one)[:, None] * own_values[j, t]
-                for j, one in enumerate([f"{name}.values.gate", *gates])
+                gate(u, gate_name)[:, None] * own_values[j, t]
+                for j, gate_name in enumerate([f"{name}.values.gate", *gates])
             )
             return (v + gated, 0 * v) if arch.gate.enters == "values" else (v, gated)
         if n == 0:

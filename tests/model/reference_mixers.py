@@ -138,7 +138,9 @@ class NaiveMixer:
             z, raw, dt = self.linear_map(f"{name}.proj", x).split(widths)
             history = [raw, *history][: options.kernel]
             self.work[t] += len(history) * len(raw)
-            convolved = bias + sum(taps[:, -1 - back] * one for back, one in enumerate(history))
+            convolved = bias + sum(
+                taps[:, -1 - back] * earlier for back, earlier in enumerate(history)
+            )
             u, b, c = silu(convolved).split([inner, options.state, options.state])
             u = u.view(heads, self.d_head)
             mixed, added = self.access(name, t, x, u[:kv])
@@ -163,7 +165,7 @@ class NaiveMixer:
             raw, z, b, dt = self.linear_map(f"{name}.proj", x).split(widths)
             history = [raw, *history][:4]
             self.work[t] += len(history) * len(raw)
-            convolved = sum(taps[:, -1 - back] * one for back, one in enumerate(history))
+            convolved = sum(taps[:, -1 - back] * earlier for back, earlier in enumerate(history))
             queries, keys, v = silu(convolved).view(-1, size).split([kv, kv, heads])
             mixed, added = self.access(name, t, x, v[:kv])
             decays, ys = (1 + torch.exp(dt + dt_bias)) ** -torch.exp(a_log), []

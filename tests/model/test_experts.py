@@ -124,7 +124,7 @@ def test_counts_at_130m_and_by_torchs_counter():
     ).counts
     assert (counts.params, counts.params_active) == (673_671_808, 128_674_432)
     arm = "arch=moe arch.moe.shared=true"
-    sparse, dense = (plan_of(*SHAPE, one).counts for one in (arm, "arch.ffn=none"))
+    sparse, dense = (plan_of(*SHAPE, override).counts for override in (arm, "arch.ffn=none"))
     ffn, x = scrambled_model(arm).blocks[0].ffn.eval(), torch.ones(1, 1, 32, dtype=torch.float64)
     formulas = {
         torch.ops.satlab_model_grouped.products: lambda x, w, *_, **__: 2 * x[0] * w[1] * w[2]
@@ -137,7 +137,7 @@ def test_counts_at_130m_and_by_torchs_counter():
 @pytest.mark.parametrize("size", ["tiny", "130m"])
 @pytest.mark.parametrize("held", ["match.count=total", "match.count=active", "match=flops"])
 def test_matching_keeps_the_depth_and_holds_what_was_asked(size, held):
-    ours, vanilla = (plan_of(f"size={size}", held, one) for one in ("arch=moe", ""))
+    ours, vanilla = (plan_of(f"size={size}", held, override) for override in ("arch=moe", ""))
     assert len(ours.model.layers) == len(vanilla.model.layers)
     measure = {
         "match.count=total": lambda counts: counts.params_non_embedding,

@@ -48,11 +48,13 @@ def test_loss_and_gradients_equal_the_plain_ones(mixer):
                 torch.autograd.grad(y, list(m.parameters()))
                 for y, m in ((ours, fast), (plain, model))
             )
-            pairs = [(one.cpu(), other) for one, other in zip(found, expected, strict=True)]
+            pairs = [
+                (gradient.cpu(), other) for gradient, other in zip(found, expected, strict=True)
+            ]
             whole = [torch.cat([g.flatten() for g in side]) for side in zip(*pairs, strict=True)]
             # In float32 each parameter, since a gate's gradient is lost in the norm of all.
-            for one, other in pairs if precision == "32-true" else [whole]:
-                assert (one - other).norm() / other.norm() < tolerance
+            for gradient, other in pairs if precision == "32-true" else [whole]:
+                assert (gradient - other).norm() / other.norm() < tolerance
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -61,12 +63,12 @@ def test_the_loss_over_several_chunks_equals_the_plain_one(compiled):
     chunk = GPU_CHUNK_TOKENS if device.type == "cuda" else CPU_CHUNK_TOKENS
     hidden, head, targets = problem(chunk + 77)
     plain = plain_losses(hidden, head, targets, 0.01)[1]
-    states, matrix = (one.to(device, torch.float32) for one in (hidden, head))
+    states, matrix = (tensor.to(device, torch.float32) for tensor in (hidden, head))
     ours = summed_loss(states, matrix, targets.to(device), 0.01, compiled).objective
     assert ours.item() == pytest.approx(plain.item(), rel=1e-5)
     found, expected = (torch.autograd.grad(y, (hidden, head)) for y in (ours, plain))
-    for one, other in zip(found, expected, strict=True):
-        assert (one - other).norm() / other.norm() < 1e-4
+    for gradient, other in zip(found, expected, strict=True):
+        assert (gradient - other).norm() / other.norm() < 1e-4
 
 
 def test_a_plug_in_starts_from_the_same_values_on_any_default_device():

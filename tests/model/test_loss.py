@@ -46,7 +46,7 @@ def test_the_chunked_and_padded_loss_and_its_gradients_equal_the_plain_ones(
     assert_close(token_losses(hidden, head, targets), each.detach())
     assert_close((sums.objective, sums.cross_entropy), (objective, each.sum()))
     assert_close(
-        *(torch.autograd.grad(0.3 * one, (hidden, head)) for one in (sums.objective, objective))
+        *(torch.autograd.grad(0.3 * total, (hidden, head)) for total in (sums.objective, objective))
     )
 
 

@@ -140,8 +140,8 @@ def test_no_two_mixers_compute_the_same():
     tokens = random_tokens(1, 16)
     # One seed, so that all have the same weights wherever they have the same parts.
     outputs = {m: Transformer(plan_of(*SHAPE, *alone(m)).model)(tokens) for m in MIXERS}
-    for one, other in combinations(MIXERS, 2):
-        assert not torch.allclose(outputs[one], outputs[other], atol=1e-4), (one, other)
+    for mixer, other in combinations(MIXERS, 2):
+        assert not torch.allclose(outputs[mixer], outputs[other], atol=1e-4), (mixer, other)
 
 
 @pytest.mark.parametrize(

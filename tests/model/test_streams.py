@@ -56,7 +56,9 @@ def test_a_stream_equals_its_naive_reference_also_when_cached(variant):
 def test_a_stream_starts_as_the_plain_one(variant):
     """A norm that gets a multiple of the plain stream hides that, but for its epsilon."""
     spec, tokens = replace(plan_of(*SHAPE, variant).model, norm_eps=1e-20), random_tokens(2, 9)
-    ours, plain = (Transformer(one, 3).double() for one in (spec, replace(spec, stream="plain")))
+    ours, plain = (
+        Transformer(variant, 3).double() for variant in (spec, replace(spec, stream="plain"))
+    )
     tolerance = {"mhc": 1e-5, "hyper": 1e-9, "attnres": 1e-9}.get(spec.stream, 0)
     assert_close(ours(tokens), plain(tokens), rtol=0, atol=tolerance)
 
@@ -90,7 +92,7 @@ def test_mhc_equals_deepseek_v4s_connection():
 
 @pytest.mark.parametrize("arm", AT_130M)
 def test_counts_at_130m(arm):
-    ours, vanilla = (plan_of("size=130m match=depth", one).counts for one in (arm, ""))
+    ours, vanilla = (plan_of("size=130m match=depth", override).counts for override in (arm, ""))
     params, flops = AT_130M[arm]
     assert ours.params - vanilla.params == params
     assert round(ours.flops_per_token / vanilla.flops_per_token - 1, 4) == flops

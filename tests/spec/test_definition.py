@@ -91,7 +91,7 @@ def test_every_key_is_listed_or_is_shown_to_change_the_hash():
     assert not NOT_DEFINING & RESOLVED
     known = {*keys_of(schema.RunConfig), *schema.RunConfig.model_fields}
     assert known >= NOT_DEFINING | RESOLVED
-    assert set(ARCH_OPTIONS) == {one.name for one in fields(ArchOptions)}
+    assert set(ARCH_OPTIONS) == {option.name for option in fields(ArchOptions)}
     refused = {"budget.tokens", "budget.flops"}
     assert unlisted(DistillConfig, NOT_DEFINING | ONLY_FOR_SCORING | BY_STAGE) == refused
 

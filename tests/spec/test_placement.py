@@ -71,7 +71,7 @@ def test_a_shuffle_follows_its_own_seed_alone():
 )
 @pytest.mark.slow
 def test_a_stack_is_matched_at_the_sizes_depth(size, match, arch):
-    plan, vanilla = (plan_of(f"size={size} match={match}", one) for one in (arch, ""))
+    plan, vanilla = (plan_of(f"size={size} match={match}", override) for override in (arch, ""))
     measure = "params_non_embedding" if match == "params" else "flops_per_token_causal"
     assert getattr(plan.counts, measure) == pytest.approx(
         getattr(vanilla.counts, measure), rel=0.01
@@ -81,7 +81,7 @@ def test_a_stack_is_matched_at_the_sizes_depth(size, match, arch):
 
 def test_an_idle_option_changes_no_arm_and_a_used_one_does():
     plain, idle, used = (
-        plan_of("arch=latin", one) for one in ("", "arch.block=4", "arch.window=4")
+        plan_of("arch=latin", override) for override in ("", "arch.block=4", "arch.window=4")
     )
     assert plain.arm_hash("data") == idle.arm_hash("data") != used.arm_hash("data")
     assert "arch.block has no effect" in idle.notes()[-1]

@@ -26,10 +26,10 @@ class LinearAttention(Attention):
             return z.unflatten(2, (k.shape[2], -1))
 
         no_decay = context.cos.new_zeros(1, q.shape[1], 1, 1)
-        one = no_decay.unsqueeze(-1) + 1
+        ones = no_decay.unsqueeze(-1) + 1
         rotated_q, rotated_k = (grouped(context.rotate(z)) for z in (q, k))
         heads = scan(rotated_q, rotated_k, grouped(v), no_decay, context, cache)
-        key_sums = scan(one, one, grouped(k), no_decay, context, cache, "key_sums")
+        key_sums = scan(ones, ones, grouped(k), no_decay, context, cache, "key_sums")
         return (heads / (grouped(q) * key_sums).sum(-1, keepdim=True)).flatten(2, 3)
 
     def spans(self) -> tuple[int, ...]:
