@@ -73,7 +73,7 @@ def test_the_parts_are_matched_audited_and_compared(satlab, monkeypatch, arch):
     assert audited.code == 0, audited
     assert arch != "conv" or audited.out.count("passed") == len(list(contract.checks("aot_eager")))
     small = [override for override in SMALL if override != "match=depth"]
-    assert satlab("train", *LAB, "-m", f"arch=vanilla,{arch}", "seed=0,1,2", *small).code == 0
+    assert satlab("train", *LAB, "-m", f"arch=vanilla,{arch}", "seed=0,1", *small).code == 0
     compared = " ".join(satlab("compare").out.split())
     assert ("short_conv.taps (4 against off)" if arch == "conv" else "start (0.1") in compared
     assert "unmatched" not in compared

@@ -298,7 +298,9 @@ def test_value_access_reaches_the_layer_that_it_names():
 @pytest.mark.parametrize("arm", slow_but(["arch=moe"], NEW))
 def test_a_new_part_keeps_the_contract(arm, monkeypatch):
     monkeypatch.setattr(contract, "BF16_CONTEXT", 256)
-    small = small_copy(plan_of(*SHAPE, arm).model)
+    # Compiling Sinkhorn's iterations takes long, and a third layer would only repeat the second.
+    depth = "size.layers=2" if arm == "arch=mhc" else ""
+    small = small_copy(plan_of(*SHAPE, arm, depth).model)
     for _, check in contract.checks("aot_eager"):
         check(small)
 

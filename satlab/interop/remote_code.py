@@ -9,8 +9,9 @@ from satlab.spec.model import ModelSpec, PluginCode, PluginSpec
 from satlab.spec.modules import find_module
 from satlab.spec.plugin_code import read_file
 
-ENTRY = "modeling_satlab"
+ENTRY, TABLE = "modeling_satlab", "satlab_spec_built_in"
 OWN_IMPORT = re.compile(r"^(\s*from )(satlab\.[\w.]+)(?= import )", re.MULTILINE)
+OWN_TARGET = re.compile(r'(target = ")(satlab\.model\.[\w.]+)(?=:)')  # of a built-in part
 # A plug-in travels as text, so that it is imported as in training: seeded, and with its own modules
 # under their names, for which a flat folder has no room.
 BUNDLE = '''"""The plug-in {name}, with the modules that it imports."""
@@ -38,11 +39,12 @@ def write_sources(spec: ModelSpec, folder: Path) -> None:
     while pending:
         name, text = pending.popitem()
         written.add(name)
-        for _, module in OWN_IMPORT.findall(text):
-            if _flat(module) not in written:
-                pending[_flat(module)] = _source_of(module)
-        relative = OWN_IMPORT.sub(lambda found: f"{found[1]}.{_flat(found[2])}", text)
-        write_text(folder / f"{name}.py", relative)
+        for mention in (OWN_IMPORT, OWN_TARGET) if name == TABLE else (OWN_IMPORT,):
+            for _, module in mention.findall(text):
+                if _flat(module) not in written:
+                    pending[_flat(module)] = _source_of(module)
+            text = mention.sub(lambda found: f"{found[1]}.{_flat(found[2])}", text)
+        write_text(folder / f"{name}.py", text)
     # From a folder, Transformers 5.0 copies only the files that the entry itself imports.
     imports = "".join(f"from .{name} import __name__ as _\n" for name in sorted(written - {ENTRY}))
     path = folder / f"{ENTRY}.py"

@@ -4,11 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from satlab.spec.built_in import COSTS, nearest_built_in
+from satlab.spec.built_in import BUILT_IN, STREAMS, VALUE_ACCESS, nearest_built_in
 from satlab.spec.costs import Cost
 from satlab.spec.model import Axis, ModelSpec, PluginSpec
 from satlab.spec.plugins import blamed_on, load_target
-from satlab.spec.stream_costs import STREAM_COSTS
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,9 @@ def count(
 ) -> Counts:
     """`assume_alike` counts equal layers once, which is quicker but misses a plug-in whose size
     depends on its depth."""
-    has_pool = spec.uses_built_in("values", "pool")  # which grows with depth
-    if (assume_alike or not spec.plugins) and not has_pool:
+    growing = (name for name, entry in VALUE_ACCESS.items() if entry.grows_with_depth)
+    grows = any(spec.uses_built_in("values", name) for name in growing)
+    if (assume_alike or not spec.plugins) and not grows:
         groups = [(spec.layers.index(layer), n) for layer, n in Counter(spec.layers).items()]
     else:
         groups = [(index, 1) for index in range(len(spec.layers))]
@@ -69,7 +69,7 @@ def count(
 def _stream_cost(spec: ModelSpec, seq_len: int) -> Cost:
     if plugin := spec.plugin("stream", spec.stream):
         return _plugin_cost(plugin, seq_len, spec)
-    return STREAM_COSTS[spec.stream](spec)
+    return STREAMS[spec.stream].cost(spec, 0, seq_len)
 
 
 def _shared_access_cost(spec: ModelSpec) -> Cost:
@@ -78,9 +78,7 @@ def _shared_access_cost(spec: ModelSpec) -> Cost:
         with blamed_on(plugin, "could not be counted"):
             shared = load_target(plugin).shared_part
             return shared.count(spec) if shared else Cost()
-    if "static" in readers:  # ResFormer has a logit for each reader, and their scale.
-        return Cost(vectors=len(readers) + 1)
-    return Cost()
+    return VALUE_ACCESS[readers[0]].shared_cost(len(readers)) if readers else Cost()
 
 
 def _layer_cost(spec: ModelSpec, index: int, seq_len: int) -> Cost:
@@ -88,8 +86,7 @@ def _layer_cost(spec: ModelSpec, index: int, seq_len: int) -> Cost:
 
     def cost(axis: Axis, name: str) -> Cost:
         if not (plugin := spec.plugin(axis, name)):
-            repeats = min(index, spec.pool.layers) if name == "pool" else 1
-            return COSTS[axis][name](spec, layer, seq_len) * repeats
+            return BUILT_IN[axis][name].cost(spec, index, seq_len)
         if axis == "ffn":
             return _feed_forward_cost(plugin, spec, index, seq_len)
         return _plugin_cost(plugin, seq_len, spec, index)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import SMALL, record_of, slow_but
+from tests.helpers import SMALL, record_of
 
 FAULTS = {
     "train sed=1": "Unknown key sed. Did you mean seed?",
@@ -68,11 +68,18 @@ def test_all_faults_are_listed_at_once(satlab):
         assert named in result.err
 
 
+# Both ways read their text alike, so only one text takes both.
 @pytest.mark.parametrize(
-    "text",
-    slow_but(["${seed}"], ["Hello, it's me!", "Año (1)", 'a"b\\', "${seed}", "1e3", "[x]=y"]),
+    ("text", "flags"),
+    [
+        ("${seed}", []),
+        ("${seed}", ["-m"]),
+        *(
+            pytest.param(text, ["-m"], marks=pytest.mark.slow)
+            for text in ("Hello, it's me!", "Año (1)", 'a"b\\', "1e3", "[x]=y")
+        ),
+    ],
 )
-@pytest.mark.parametrize("flags", [[], ["-m"]])
 def test_labels_and_paths_arrive_as_typed(satlab, text, flags):
     study = text.rstrip("\\")
     assert (

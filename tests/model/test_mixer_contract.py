@@ -94,8 +94,9 @@ def test_it_keeps_the_contract(mixer, check, monkeypatch):
 
 
 @pytest.mark.slow
-@each_mixer
+@pytest.mark.parametrize("mixer", ["hybrid", "compress", "mamba2", "linear", "gated_delta"])
 def test_it_compiles_with_inductor(mixer):
+    """`hybrid` holds `nsa` and `differential`, and with them the attention of the other three."""
     assert contract.check_compile(plan_of(*SHAPE, *alone(mixer, "size.layers=1")).model, "inductor")
 
 

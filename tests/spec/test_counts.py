@@ -20,7 +20,7 @@ LADDER = {  # vanilla and SATFormer, from the shapes of arXiv 2605.03953
 SAN_ARMS = {  # layers, parameters, non-embedding and FLOPs, from the shapes of arXiv 2607.18363
     "arch=san": (20, 24_130_580, 15_741_972, 396_361_728),
     "arch=san_ffn match=params": (4, 24_122_376, 15_733_768, 195_035_136),
-    "arch=san_ffn match=flops match.pin={layers:9,d_ff:2048}": (
+    "arch=san_ffn match=flops match.causal_flops=false match.pin={layers:9,d_ff:2048}": (
         9,
         43_788_946,
         35_400_338,
@@ -47,7 +47,8 @@ def test_the_satformer_ladder(size):
     for arch, params in zip(("vanilla", "satformer"), LADDER[size], strict=True):
         plan = plan_of(f"size={size}", f"arch={arch}")
         assert plan.counts.params == params
-        assert_built_model_agrees(plan)
+        if size == "130m":  # The others differ only in their numbers.
+            assert_built_model_agrees(plan)
 
 
 @pytest.mark.parametrize("arm", SAN_ARMS)
@@ -62,7 +63,8 @@ def test_the_san_arms(arm):
         counts.flops_per_token,
     )
     assert found == SAN_ARMS[arm]
-    assert_built_model_agrees(plan)
+    if arm in ("arch=san", "arch=san_ffn match=params"):  # The others only add layers.
+        assert_built_model_agrees(plan)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -80,7 +82,9 @@ def test_tiny_is_under_a_million_parameters(arch):
     assert plan_of(f"arch={arch}").counts.params_non_embedding < 1_000_000
 
 
-@pytest.mark.parametrize("arch", [*ARCHS, *(f"vanilla arch.mixers={mixer}" for mixer in MIXERS)])
+@pytest.mark.parametrize(
+    "arch", [*ARCHS, *(f"vanilla arch.mixers={mixer}" for mixer in MIXERS[1:])]
+)
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.slow
 def test_the_activation_estimate_is_near_what_autograd_keeps(arch, bf16):

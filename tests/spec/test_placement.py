@@ -1,4 +1,5 @@
 import json
+from itertools import cycle, product
 
 import pytest
 from hypothesis import given
@@ -64,10 +65,16 @@ def test_a_shuffle_follows_its_own_seed_alone():
     assert stack_of(shuffled) != stack_of(shuffled, "arch.placement_seed=1")
 
 
-@pytest.mark.parametrize("size", ["tiny", "130m", "1.3b"])
-@pytest.mark.parametrize("match", ["params", "flops"])
+STACKS = ["arch=latin", "arch=aether", *(f"arch.mixers={mixer}" for mixer in MIXERS)]
+
+
+# The sizes take turns, so each stack meets two of them, and each size both measures.
 @pytest.mark.parametrize(
-    "arch", ["arch=latin", "arch=aether", *(f"arch.mixers={m}" for m in MIXERS)]
+    ("arch", "match", "size"),
+    [
+        (*case, size)
+        for case, size in zip(product(STACKS, ["params", "flops"]), cycle(["tiny", "130m", "1.3b"]))
+    ],
 )
 @pytest.mark.slow
 def test_a_stack_is_matched_at_the_sizes_depth(size, match, arch):
