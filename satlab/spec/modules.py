@@ -13,7 +13,6 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from satlab.files import file_sha256
-from satlab.spec.plugins import IMPORTER
 
 # These are libraries even where they run from a checkout.
 FRAMEWORK = ("satlab", "torch", "lightning")
@@ -38,17 +37,15 @@ def _find_spec(name: str, path: list[str] | None, beside: Path | None) -> Module
     if path:  # By its last name, since Python would look for the package among the imported ones.
         return PathFinder.find_spec(name.rpartition(".")[2], path)
     for finder in sys.meta_path:
-        if finder is not IMPORTER and (spec := finder.find_spec(name, None)):
+        if not hasattr(finder, "imports_from_text") and (spec := finder.find_spec(name, None)):
             return spec
     if beside and (spec := PathFinder.find_spec(name, [str(beside)])):
         return spec
     # Its folder may have left the path since it was imported.
     spec = getattr(sys.modules.get(name), "__spec__", None)
-    return (
-        spec
-        if spec and spec.has_location and Path(spec.origin).exists() and spec.loader is not IMPORTER
-        else None
-    )
+    if not spec or not spec.has_location or hasattr(spec.loader, "imports_from_text"):
+        return None
+    return spec if Path(spec.origin).exists() else None
 
 
 def is_pythons_own(name: str) -> bool:

@@ -20,12 +20,14 @@ from satlab.spec.model import PluginCode, PluginSpec, SourceFile
 class _Importer(MetaPathFinder, Loader):
     """Imports local modules from the text that was hashed, whatever their files hold by now."""
 
+    imports_from_text = True
+
     def __init__(self) -> None:
         self.files: dict[str, SourceFile] = {}
 
     def serve(self, code: PluginCode) -> None:
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
+        if sys.meta_path[0] is not self:  # An exported model brings an importer of its own.
+            sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]
         if any(self._has_other_code(name, file) for name, file in code.modules.items()):
             self.forget(code)
         self.files.update(code.modules)
@@ -39,11 +41,11 @@ class _Importer(MetaPathFinder, Loader):
         self.files.clear()
 
     def _has_other_code(self, name: str, file: SourceFile) -> bool:
+        if name in sys.modules and getattr(sys.modules[name], "__file__", None) != file.path:
+            return True
         if name in self.files:
             return self.files[name] != file
-        if name not in sys.modules:
-            return False
-        return file.is_recent or getattr(sys.modules[name], "__file__", None) != file.path
+        return name in sys.modules and file.is_recent
 
     def find_spec(self, name: str, _path: Any = None, target: Any = None) -> ModuleSpec | None:
         if target:  # A user who reloads a module wants its file.
