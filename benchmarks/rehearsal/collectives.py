@@ -38,7 +38,7 @@ class Traffic:
             if "c10d" in name and kind.replace("_", "") in name:
                 sides = [*args, result] if "functional" in name else args
                 self.calls[kind] += 1
-                self.bytes[kind] += max(sum(t.nbytes for t in tensors_in(one)) for one in sides)
+                self.bytes[kind] += max(sum(t.nbytes for t in tensors_in(side)) for side in sides)
 
     def __str__(self) -> str:
         return ", ".join(

@@ -56,7 +56,7 @@ def rehearse_passes(plan: RunPlan) -> str:
 def _kinds_of_block(model: Transformer) -> int:
     spec = model.spec
     sources = (model.value_sources.get(index) for index in range(len(spec.layers)))
-    counts = [len(one) if isinstance(one, Sequence) else None for one in sources]
+    counts = [len(source) if isinstance(source, Sequence) else None for source in sources]
     offers = [block.offers_values for block in model.blocks]
     is_first = [index == 0 for index in range(len(spec.layers))]
     kinds = len(set(zip(spec.layers, counts, offers, is_first, strict=True)))

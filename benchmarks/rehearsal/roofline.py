@@ -47,7 +47,7 @@ class Roofline:
         name, outputs = str(op), tensors_in(result)
         if not outputs or op.is_view or "empty" in name or "_unsafe_view" in name:
             return
-        moving = sum(one.nbytes for one in (*tensors_in(args), *outputs)) / BANDWIDTH
+        moving = sum(tensor.nbytes for tensor in (*tensors_in(args), *outputs)) / BANDWIDTH
         if name.startswith("satlab.fla"):
             self.add("scan", moving * FLA_TRAFFIC[args[0]])
             return
@@ -63,7 +63,8 @@ class Roofline:
         if "attention" not in name:
             self.add("products", max(flops / PRODUCTS, moving))
             return
-        named = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
+        names = (argument.name for argument in op._schema.arguments)
+        named = dict(zip(names, args, strict=False)) | kwargs
         is_causal = named.get("is_causal", False)
         self.add(
             "attention", flops / 2 / CAUSAL_ATTENTION if is_causal else flops / MASKED_ATTENTION

@@ -32,13 +32,13 @@ def main() -> None:
     race(contenders, arguments.rounds, steps=2, warm_up_at_once=False)
     rows = [
         [
-            one.name,
-            f"{one.speed:,.0f}",
-            interval(ratios(one, vanilla)),
-            interval(ratios(one, vanilla, "flops_per_token_causal")),
-            f"{one.peak_bytes / 1e6:,.0f}",
+            other.name,
+            f"{other.speed:,.0f}",
+            interval(ratios(other, vanilla)),
+            interval(ratios(other, vanilla, "flops_per_token_causal")),
+            f"{other.peak_bytes / 1e6:,.0f}",
         ]
-        for one in others
+        for other in others
     ]
     rows.insert(0, ["vanilla", f"{vanilla.speed:,.0f}", "", "", f"{vanilla.peak_bytes / 1e6:,.0f}"])
     headers = ["Arm", "Tokens/s", "Against vanilla", "In FLOP/s", "Peak MB"]

@@ -31,7 +31,7 @@ def against_peers(name: str, machine: Machine, python: str, rounds: int) -> None
         theirs = [peer(python, library, shape, *setting) for setting in settings]
         race([*own, *theirs], rounds, 10 if machine.gpus else 1, warm_up_at_once=False)
         print(f"\n{table([*own, *theirs], machine.matmul_flops)}", flush=True)
-        peers += [(own[0], one) for one in theirs]
+        peers += [(own[0], other) for other in theirs]
     real, fastest = min(peers, key=lambda pair: statistics.median(ratios(*pair)))
     print(f"\nSpeed against {fastest.name}: {spread(ratios(real, fastest), '.2f')}")
     real, leanest = max(peers, key=lambda pair: pair[0].peak_bytes / pair[1].peak_bytes)
@@ -48,8 +48,8 @@ def duel(machine: Machine, python: str) -> None:
     ]
     race([own, *peers], DUEL_ROUNDS, 10 if machine.gpus else 1, warm_up_at_once=False)
     print(f"\nduel: {shape}\n\n{table([own, *peers], machine.matmul_flops)}\n")
-    for one in peers:
-        print(f"Speed against {one.name}: {interval(ratios(own, one))}", flush=True)
+    for other in peers:
+        print(f"Speed against {other.name}: {interval(ratios(own, other))}", flush=True)
 
 
 def across_archs(machine: Machine, rounds: int) -> None:
@@ -58,11 +58,11 @@ def across_archs(machine: Machine, rounds: int) -> None:
     vanilla, *others = contenders = [ours(arch, f"{shape} arch={arch}") for arch in ARCHS]
     race(contenders, 3 * rounds, 1, warm_up_at_once=False)
     print(f"\narchs: {shape}\n\n{table(contenders, machine.matmul_flops)}\n")
-    for one in others:
+    for other in others:
         print(
-            f"{one.name} against vanilla: tokens/s {spread(ratios(one, vanilla), '.2f')}, "
-            f"FLOP/s {spread(ratios(one, vanilla, 'flops_per_token_causal'), '.2f')}, "
-            f"memory {one.peak_bytes / vanilla.peak_bytes:.2f}",
+            f"{other.name} against vanilla: tokens/s {spread(ratios(other, vanilla), '.2f')}, "
+            f"FLOP/s {spread(ratios(other, vanilla, 'flops_per_token_causal'), '.2f')}, "
+            f"memory {other.peak_bytes / vanilla.peak_bytes:.2f}",
             flush=True,
         )
 
@@ -73,7 +73,10 @@ def loop_overhead(rounds: int) -> None:
     shape += " size.layers=1 size.d_model=8 size.d_ff=8"
     real, bare = contenders = [ours(loop, shape, loop) for loop in ("real", "bare")]
     race(contenders, 3 * rounds, 25, warm_up_at_once=False)
-    ms = [2048e3 * (1 / one - 1 / two) for one, two in zip(real.speeds, bare.speeds, strict=True)]
+    ms = [
+        2048e3 * (1 / real_speed - 1 / bare_speed)
+        for real_speed, bare_speed in zip(real.speeds, bare.speeds, strict=True)
+    ]
     print(f"\nLightning, logging and data: {spread(ms, '.1f')} ms a step", flush=True)
 
 

@@ -32,10 +32,10 @@ def doctor(*arguments: str) -> Result:
     """Fails with the doctor, and also where a GPU would go without a fast kernel."""
     said = _output([sys.executable, "-m", "satlab", "doctor", "format=json", *arguments], PIPE)
     checks = json.loads(said)["checks"]
-    lines = {one["check"]: one["detail"] for one in checks}
-    for one in checks:
-        if one["status"] == "warn" and one["check"].startswith(("kernel", "steps")):
-            raise RuntimeError(f"{one['detail']} {one['cure']}")
+    lines = {finding["check"]: finding["detail"] for finding in checks}
+    for finding in checks:
+        if finding["status"] == "warn" and finding["check"].startswith(("kernel", "steps")):
+            raise RuntimeError(f"{finding['detail']} {finding['cure']}")
     return lines
 
 
@@ -56,8 +56,9 @@ def speed(machine: Machine, size: str, variants: list[str], with_peer: bool) -> 
         contenders.append(peer(sys.executable, "transformers", shape, bool(machine.gpus)))
     race(contenders, rounds=3, steps=1, warm_up_at_once=True)
     return {
-        one.name: _figures(one, machine) | {"of_first": round(one.flops / contenders[0].flops, 3)}
-        for one in contenders
+        contender.name: _figures(contender, machine)
+        | {"of_first": round(contender.flops / contenders[0].flops, 3)}
+        for contender in contenders
     }
 
 

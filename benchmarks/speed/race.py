@@ -85,21 +85,23 @@ def race(contenders: Sequence[Contender], rounds: int, steps: int, warm_up_at_on
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         running = []
-        for number, one in enumerate(contenders):
-            own = [f"runs_dir={scratch / str(number)}"] if "real" in one.command else []
+        for number, contender in enumerate(contenders):
+            own = [f"runs_dir={scratch / str(number)}"] if "real" in contender.command else []
             process = subprocess.Popen(
-                [*one.command, *own], cwd=ROOT, text=True, bufsize=1,
+                [*contender.command, *own], cwd=ROOT, text=True, bufsize=1,
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
             )  # fmt: skip
-            running.append((one, stack.enter_context(process)))
+            running.append((contender, stack.enter_context(process)))
             if not warm_up_at_once:
-                _turn_ends(one, process)
-        for one, process in running if warm_up_at_once else ():
-            _turn_ends(one, process)
+                _turn_ends(contender, process)
+        for contender, process in running if warm_up_at_once else ():
+            _turn_ends(contender, process)
         for number in range(rounds):
-            for one, process in running[:: (1, -1)[number % 2]]:
+            for contender, process in running[:: (1, -1)[number % 2]]:
                 print(steps, file=process.stdin, flush=True)
-                one.speeds.append(steps * one.plan.config.batch.tokens / _turn_ends(one, process))
+                contender.speeds.append(
+                    steps * contender.plan.config.batch.tokens / _turn_ends(contender, process)
+                )
 
 
 def _turn_ends(contender: Contender, process: "subprocess.Popen[str]") -> float:
@@ -117,7 +119,7 @@ def _turn_ends(contender: Contender, process: "subprocess.Popen[str]") -> float:
 
 def ratios(contender: Contender, other: Contender, count: str | None = None) -> list[float]:
     """Of their speeds, round by round: in tokens, or in that `count` of FLOPs."""
-    ours, theirs = (getattr(one.plan.counts, count) if count else 1 for one in (contender, other))
+    ours, theirs = (getattr(side.plan.counts, count) if count else 1 for side in (contender, other))
     work = ours / theirs
     pairs = zip(contender.speeds, other.speeds, strict=True)
     return [own / others * work for own, others in pairs]
@@ -139,9 +141,10 @@ def interval(ratios: Sequence[float]) -> str:
 
 def table(contenders: Sequence[Contender], matmul_flops: float) -> str:
     rows = [
-        [one.name, spread(one.speeds, ",.0f"), f"{one.peak_bytes / 1e6:,.0f}"] for one in contenders
+        [contender.name, spread(contender.speeds, ",.0f"), f"{contender.peak_bytes / 1e6:,.0f}"]
+        for contender in contenders
     ]
-    for row, one in zip(rows, contenders, strict=True):
-        row.append(f"{one.flops / matmul_flops:.0%}")
+    for row, contender in zip(rows, contenders, strict=True):
+        row.append(f"{contender.flops / matmul_flops:.0%}")
     headers = ["Contender", "Tokens/s", "Peak MB", "Share of matrix speed"]
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True)

@@ -48,9 +48,9 @@ def slow_reads(overrides: str) -> None:
 
     def timed(self: StepBatches) -> Iterator[StepBatch]:
         began = time.perf_counter()
-        for one in passes(self):
+        for batch in passes(self):
             waits.append(time.perf_counter() - began)
-            yield one
+            yield batch
             began = time.perf_counter()
 
     with (

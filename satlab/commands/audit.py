@@ -44,8 +44,10 @@ class Options(BaseModel):
 
 
 def run(arguments: argparse.Namespace) -> int:
-    own = [one for one in arguments.overrides if one.partition("=")[0] in Options.model_fields]
-    overrides = [one for one in arguments.overrides if one not in own]
+    own = [
+        given for given in arguments.overrides if given.partition("=")[0] in Options.model_fields
+    ]
+    overrides = [given for given in arguments.overrides if given not in own]
     options = read_options(own, Options)
     checks = [options.quick, options.contract, options.coordinates]
     if options.coordinates and (options.quick or options.contract):

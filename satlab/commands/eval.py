@@ -237,15 +237,15 @@ def _loss_rows(loaded: "LoadedModel", loss: dict[str, Any]) -> list[list[Any]]:
     step = f"{loaded.step}/{loaded.record.steps}" if loaded.record else ""
     parts = [(loaded.name, step, loss)]
     if len(loss["sources"]) > 1:
-        parts += [(f"  {name}", "", one) for name, one in loss["sources"].items()]
+        parts += [(f"  {name}", "", figures) for name, figures in loss["sources"].items()]
     return [
         [
             name,
             at,
-            one["val_loss"],
-            f"{one['val_perplexity']:.2f}",
-            one["val_bits_per_byte"],
-            one["val_tokens"],
+            figures["val_loss"],
+            f"{figures['val_perplexity']:.2f}",
+            figures["val_bits_per_byte"],
+            figures["val_tokens"],
         ]
-        for name, at, one in parts
+        for name, at, figures in parts
     ]

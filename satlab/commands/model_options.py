@@ -28,10 +28,10 @@ def read_model_options(
     arguments: Sequence[str], schema: type[Options]
 ) -> tuple[Options, list[str]]:
     """The command's own options, and the keys that describe a pretrained model."""
-    if not any(one.startswith("pretrained=") for one in arguments):
+    if not any(argument.startswith("pretrained=") for argument in arguments):
         return read_options(arguments, schema), []
     own = {field.alias or name for name, field in schema.model_fields.items()}
-    keys = [one.partition("=")[0] for one in arguments]
+    keys = [argument.partition("=")[0] for argument in arguments]
     # A slip in one of the command's own keys is answered here, where they are known.
     own |= {
         k
@@ -42,7 +42,8 @@ def read_model_options(
         [a for a, key in zip(arguments, keys, strict=True) if key in own], schema
     )
     theirs = set(keys) - own | {"pretrained", "runs_dir", "cache_dir"}
-    return options, [one for one, key in zip(arguments, keys, strict=True) if key in theirs]
+    of_model = [given for given, key in zip(arguments, keys, strict=True) if key in theirs]
+    return options, of_model
 
 
 def plan_pretrained(overrides: Sequence[str]) -> RunPlan:

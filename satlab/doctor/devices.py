@@ -66,7 +66,7 @@ def _exchange(rank_info: RankInfo) -> list[Finding]:
     dist.all_gather(gathered, own[:1024])
     dist.reduce_scatter(scattered, [own[:1024].clone() for _ in range(rank_info.size)])
     is_right = bool((summed == total).all() and (scattered == total).all()) and all(
-        bool((one == rank + 1).all()) for rank, one in enumerate(gathered)
+        bool((piece == rank + 1).all()) for rank, piece in enumerate(gathered)
     )
     if not all(world.gather(is_right)[0]):
         raise RuntimeError("A collective gave a wrong result.")

@@ -66,8 +66,8 @@ def _check_common(spec: ModelSpec, device: torch.device, precision: Precision) -
     def compared(
         name: str, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: list[Tensor]
     ) -> Finding:
-        exact = [one.double().requires_grad_() for one in inputs]
-        own = [one.to(device).requires_grad_() for one in inputs]
+        exact = [tensor.double().requires_grad_() for tensor in inputs]
+        own = [tensor.to(device).requires_grad_() for tensor in inputs]
         with hardware.autocast(device, precision):
             output = fast(*own)
         expected = plain(*exact)
@@ -77,7 +77,7 @@ def _check_common(spec: ModelSpec, device: torch.device, precision: Precision) -
             (expected.detach(), *torch.autograd.grad(expected, exact, weights)),
             strict=True,
         )
-        errors = [(one.cpu() - other).norm() / other.norm() for one, other in pairs]
+        errors = [(tensor.cpu() - other).norm() / other.norm() for tensor, other in pairs]
         error = torch.stack(errors).max().item()
         if error <= TOLERANCE[precision]:
             return Finding(name, "ok", f"Within {error:.1e} of float64.", None, {"error": error})

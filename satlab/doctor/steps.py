@@ -46,7 +46,7 @@ def check_steps(arguments: Sequence[str], compiled: bool, scratch: Path) -> Find
     folder = RunFolder(next((scratch / "steps").glob("[!.]*")))
     record, timed = folder.read_record(), folder.metrics.read()[WARM_UP_STEPS:]
     facts = {
-        key: statistics.median(one[key] for one in timed) if key in timed[0] else None
+        key: statistics.median(row[key] for row in timed) if key in timed[0] else None
         for key in ("tokens_per_second", "mfu")
     }
     memory, machine = timed[-1]["peak_memory_gb"], record.hardware

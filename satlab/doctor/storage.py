@@ -50,8 +50,12 @@ def check_space(scratch: Path, plan: RunPlan) -> Finding:
 
 def _mount_of(path: Path) -> tuple[str, set[str]]:
     path = path.resolve()
-    above = [one for one in psutil.disk_partitions(all=True) if path.is_relative_to(one.mountpoint)]
+    above = [
+        mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)
+    ]
     if not above:
         return "unknown", set()
-    mount = max(reversed(above), key=lambda one: len(one.mountpoint))  # a later one covers another
+    mount = max(
+        reversed(above), key=lambda mount: len(mount.mountpoint)
+    )  # a later one covers another
     return mount.fstype, set(mount.opts.split(","))

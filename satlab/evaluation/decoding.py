@@ -20,7 +20,7 @@ class Decoder:
         self._documents: Tensor | None = None
         if longest := max(map(len, prompts)):
             padding = [longest - len(prompt) for prompt in prompts]
-            rows = [[0] * pad + list(one) for pad, one in zip(padding, prompts, strict=True)]
+            rows = [[0] * pad + list(prompt) for pad, prompt in zip(padding, prompts, strict=True)]
             self.feed(torch.tensor(rows), padding)
 
     def feed(self, tokens: Tensor, padding: Sequence[int] = ()) -> Tensor:

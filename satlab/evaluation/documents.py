@@ -57,8 +57,8 @@ def _measure(loaded: LoadedModel, text: UnseenText, name: str, prefix: str) -> F
     counts = {
         "documents": len(documents),
         "tokens": sum(map(len, documents)),
-        "bytes": sum(len(one.encode()) for one in text.texts),
-        "words": sum(len(one.split()) for one in text.texts),
+        "bytes": sum(len(document.encode()) for document in text.texts),
+        "words": sum(len(document.split()) for document in text.texts),
     }
     metrics = {
         f"{prefix}loss": nats / counts["tokens"],

@@ -62,11 +62,11 @@ def ask(score: ScoreTexts, facts: Sequence[Fact], in_prompt: bool) -> dict[str, 
     size, pairs = FACTS_IN_GROUP, []
     for group in (facts[at : at + size] for at in range(0, len(facts), size)):
         stated = "".join(f"{fact} " for fact in group) * in_prompt
-        pairs += [(stated + one.question, f" {rival.answer}") for one in group for rival in group]
+        pairs += [(stated + fact.question, f" {rival.answer}") for fact in group for rival in group]
     scores = score(pairs)
-    likelihoods = np.reshape([one.log_likelihood for one in scores], (-1, size, size))
+    likelihoods = np.reshape([score.log_likelihood for score in scores], (-1, size, size))
     accuracy, stderr = mean_and_error((likelihoods.argmax(-1) == np.arange(size)).mean(1))
-    cut = np.reshape([one.was_cut for one in scores], (-1, size)).any(1).sum()
+    cut = np.reshape([score.was_cut for score in scores], (-1, size)).any(1).sum()
     return {"accuracy": accuracy, "stderr": stderr, "chance": CHANCE, "cut": int(cut)}
 
 

@@ -50,22 +50,27 @@ class ValidationLoss:
 
     @property
     def loss(self) -> float:
-        return sum(one.weight * one.loss for one in self.sources.values())
+        return sum(source.weight * source.loss for source in self.sources.values())
 
     @property
     def bits_per_byte(self) -> float:
         sources = self.sources.values()
-        bytes_per_token = sum(one.weight * one.text_bytes / one.tokens for one in sources)
+        bytes_per_token = sum(
+            source.weight * source.text_bytes / source.tokens for source in sources
+        )
         return self.loss / math.log(2) / bytes_per_token
 
     @property
     def stretches(self) -> list[Stretches]:
-        return [one.stretches for one in self.sources.values()]
+        return [source.stretches for source in self.sources.values()]
 
     def metrics(self) -> dict[str, float]:
         found = {"val_loss": self.loss, "val_bits_per_byte": self.bits_per_byte}
-        for name, one in self.sources.items() if len(self.sources) > 1 else ():
-            found |= {f"val_loss/{name}": one.loss, f"val_bits_per_byte/{name}": one.bits_per_byte}
+        for name, source in self.sources.items() if len(self.sources) > 1 else ():
+            found |= {
+                f"val_loss/{name}": source.loss,
+                f"val_bits_per_byte/{name}": source.bits_per_byte,
+            }
         return found
 
 
@@ -105,7 +110,7 @@ def validation_loss(
         while turn := list(islice(batches, rank_info.size)):
             # A rank that is left without a batch still makes a pass, for the others' shards.
             batch = turn[rank_info.rank % len(turn)]
-            sizes = [one.targets.size for one in turn]
+            sizes = [batch.targets.size for batch in turn]
             own_start = start + sum(sizes[: rank_info.rank])
             with ExitStack() as stack:
                 if is_apart:

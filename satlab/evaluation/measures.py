@@ -70,8 +70,8 @@ def _measure_with(plugin: PluginSpec, loaded: LoadedModel, limits: Limits) -> Fi
         arguments["tokenizer"] = loaded.tokenizer
     if "batches" in wanted:
         sample = loaded.sample(limits.tokens)
-        arguments["batches"] = [_on_device(one, loaded.device) for one in sample]
-        details["items"] = sum(one.inputs.size for one in sample)
+        arguments["batches"] = [_on_device(batch, loaded.device) for batch in sample]
+        details["items"] = sum(batch.inputs.size for batch in sample)
     # It gets a copy, so that it may edit the weights without spoiling the measures after it.
     with blamed_on(plugin, "failed"), loaded.running(), global_seed(0):
         result = function(copy.deepcopy(loaded.model), **arguments)

@@ -38,14 +38,14 @@ def measure_recall(loaded: LoadedModel, items: int | None) -> Finding:
     lookup = list(probe_lookup(predict, len(pool), room, items or ITEMS))
     if not copying or not lookup:
         raise SatlabError("The recall probes need a context of 8 tokens, and 8 words to draw from.")
-    named = [(f"copying/length{one['length']}", one) for one in copying]
-    named += [(f"lookup/pairs{one['pairs']}/distance{one['distance']}", one) for one in lookup]
+    named = [(f"copying/length{cell['length']}", cell) for cell in copying]
+    named += [(f"lookup/pairs{cell['pairs']}/distance{cell['distance']}", cell) for cell in lookup]
     columns = ["accuracy", "stderr", "chance", "loss"]
     return Finding(
         "recall",
-        {f"recall/{name}": one["accuracy"] for name, one in named},
+        {f"recall/{name}": cell["accuracy"] for name, cell in named},
         {"items": items or ITEMS, "pool": len(pool), "copying": copying, "lookup": lookup},
-        table([[name, *map(one.get, columns)] for name, one in named], ["probe", *columns]),
+        table([[name, *map(cell.get, columns)] for name, cell in named], ["probe", *columns]),
         partial(_draw, copying, lookup),
     )
 
@@ -127,7 +127,7 @@ def _predict(loaded: LoadedModel, pool: Ids, sequences: Ids, last: int) -> Tenso
 def _draw(copying: list[Cell], lookup: list[Cell], figure: "Figure") -> None:
     def line(axes: Any, cells: list[Cell], key: str, label: str) -> None:
         at, accuracy, error, chance = (
-            [one[column] for one in cells] for column in (key, "accuracy", "stderr", "chance")
+            [cell[column] for cell in cells] for column in (key, "accuracy", "stderr", "chance")
         )
         drawn = axes.errorbar(
             list(map(str, at)), accuracy, error, marker="o", capsize=3, label=label
@@ -136,7 +136,7 @@ def _draw(copying: list[Cell], lookup: list[Cell], figure: "Figure") -> None:
 
     left, right = figure.subplots(1, 2, sharey=True)
     line(left, copying, "length", "")
-    for pairs, cells in groupby(lookup, lambda one: one["pairs"]):
+    for pairs, cells in groupby(lookup, lambda cell: cell["pairs"]):
         line(right, list(cells), "distance", f"{pairs} pairs")
     left.set(title="Copying", xlabel="tokens to copy", ylim=(-0.02, 1.02))
     left.set_ylabel("accuracy ± standard error (dotted: chance)")

@@ -32,7 +32,9 @@ class _Piece(NamedTuple):
 
 
 def score_pairs(loaded: LoadedModel, pairs: Sequence[Pair]) -> list[Score]:
-    scores = [Score(was_cut=len(one) + len(two) - 1 > loaded.seq_len) for one, two in pairs]
+    scores = [
+        Score(was_cut=len(context) + len(answer) - 1 > loaded.seq_len) for context, answer in pairs
+    ]
     pieces = [
         piece
         for pair, score in zip(pairs, scores, strict=True)
@@ -61,7 +63,9 @@ def _cut(loaded: LoadedModel, pair: Pair, score: Score) -> Iterator[_Piece]:
 
 
 def _score_pass(loaded: LoadedModel, pieces: Sequence[_Piece]) -> None:
-    rows = {shared: row for row, shared in enumerate(dict.fromkeys(one.shared for one in pieces))}
+    rows = {
+        shared: row for row, shared in enumerate(dict.fromkeys(piece.shared for piece in pieces))
+    }
     inputs = pad_sequence([torch.tensor(piece.inputs) for piece in pieces], True)
     if any(rows):
         decoder = Decoder(loaded, list(rows))
@@ -70,7 +74,7 @@ def _score_pass(loaded: LoadedModel, pieces: Sequence[_Piece]) -> None:
     else:  # Nothing is shared, so no cache is needed.
         with loaded.running():
             hidden = loaded.model.hidden_states(inputs.to(loaded.device))
-    spans = (slice(len(one.inputs) - len(one.targets), len(one.inputs)) for one in pieces)
+    spans = (slice(len(piece.inputs) - len(piece.targets), len(piece.inputs)) for piece in pieces)
     states = torch.cat([row[span] for row, span in zip(hidden, spans, strict=True)])
     targets = torch.tensor([n for piece in pieces for n in piece.targets], device=loaded.device)
     found = []

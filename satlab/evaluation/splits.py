@@ -54,7 +54,7 @@ def _validate(loaded: LoadedModel) -> tuple[ValidationLoss, dict[str, Sums]]:
 
 def measure_loss(loaded: LoadedModel) -> Finding:
     result, record = _validate(loaded)[0], loaded.record
-    if not all(one.loss < MAX_LOSS for one in result.sources.values()):
+    if not all(source.loss < MAX_LOSS for source in result.sources.values()):
         raise SatlabError(
             f"{loaded.folder.path} had diverged by step {loaded.step}: its loss is "
             f"{result.loss:.4g}. Train with a lower optim.lr."
@@ -63,10 +63,10 @@ def measure_loss(loaded: LoadedModel) -> Finding:
         **({"status": record.status, "steps": record.steps} if record else {}),
         **_figures(result, result.sources.values()),
         "sources": {
-            name: {"weight": one.weight, **_figures(one, [one])}
-            for name, one in result.sources.items()
+            name: {"weight": source.weight, **_figures(source, [source])}
+            for name, source in result.sources.items()
         },
-        "stretches": [one.model_dump() for one in result.stretches],
+        "stretches": [stretch.model_dump() for stretch in result.stretches],
     }
     return Finding("loss", result.metrics(), details)
 
@@ -94,9 +94,9 @@ def measure_splits(loaded: LoadedModel) -> Finding:
         if share:
             parts[split][part] = {"share": share, "loss": nats / share}
     rows = [
-        (split, part, one["share"], one["loss"])
+        (split, part, figures["share"], figures["loss"])
         for split in parts
-        for part, one in parts[split].items()
+        for part, figures in parts[split].items()
     ]
     return Finding(
         "splits",
@@ -127,8 +127,8 @@ def _draw(parts: Parts, figure: "Figure") -> None:
     widths = [len(split) + 1.5 for split in parts.values()]
     panels = figure.subplots(1, 3, sharey=True, width_ratios=widths)
     for axes, (split, found) in zip(panels, parts.items(), strict=True):
-        labels = [f"{part}\n{one['share']:.1%}" for part, one in found.items()]
-        bars = axes.bar(labels, [one["loss"] for one in found.values()], color="#0072B2")
+        labels = [f"{part}\n{figures['share']:.1%}" for part, figures in found.items()]
+        bars = axes.bar(labels, [figures["loss"] for figures in found.values()], color="#0072B2")
         axes.bar_label(bars, fmt="%.2f")
         axes.set(title=TITLES[split], xlabel="with the share of tokens")
     panels[0].set_ylabel("nats per token")

@@ -93,7 +93,9 @@ def check_kernel(
     documents = _documents(length).to(device) if packed else None
     context = make_context(spec, torch.zeros(ROWS, length, 1, device=device), 0, documents)
     expected = results(NO_KERNELS)
-    watched = {slot: noted(KERNEL_NAMES[slot], one) for slot, one in kernels._asdict().items()}
+    watched = {
+        slot: noted(KERNEL_NAMES[slot], kernel) for slot, kernel in kernels._asdict().items()
+    }
     try:
         with _quiet_compiler():
             found = results(Kernels(**watched))

@@ -22,7 +22,7 @@ ROWS_OF_EXPERTS = (131, 0, 1, 64, 7)
 def check_experts(spec: ModelSpec, device: torch.device, precision: Precision) -> KernelCheck:
     if precision != "bf16-mixed":
         return KernelCheck(PART, PLAIN)
-    if any(width % ALIGNMENT for width in (spec.d_model, *(one.d_ff for one in spec.layers))):
+    if any(width % ALIGNMENT for width in (spec.d_model, *(layer.d_ff for layer in spec.layers))):
         fault = f"it needs d_model and d_ff to be multiples of {ALIGNMENT}"
         return KernelCheck(PART, GROUPED, fault=fault, cure="Set match.pin.d_ff to one.")
     generator, rows = torch.Generator().manual_seed(0), sum(ROWS_OF_EXPERTS)
@@ -41,7 +41,7 @@ def check_experts(spec: ModelSpec, device: torch.device, precision: Precision) -
         y = grouped_linear(x, weights, ends, fast)
         found = (y, *torch.autograd.grad(y, (x, weights), grad))
         names = ("the output", "the gradient of the input", "the gradient of the experts")
-        return {name: one.detach().float() for name, one in zip(names, found, strict=True)}
+        return {name: tensor.detach().float() for name, tensor in zip(names, found, strict=True)}
 
     expected = results(fast=False)
     try:

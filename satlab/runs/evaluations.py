@@ -29,4 +29,4 @@ def saved_findings(folder: RunFolder, step: int) -> dict[str, dict[str, Any]]:
         for path in sorted(folder.eval.glob("*.json"))
         if path.stem in MEASURES or path.stem.startswith(("task-", "measure-", "corpus-"))
     }
-    return {name: one for name, one in stored.items() if one.get("step") == step}
+    return {name: finding for name, finding in stored.items() if finding.get("step") == step}

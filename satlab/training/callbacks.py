@@ -61,7 +61,7 @@ class Guarded(Callback):
 
     def _guarded(self, hook: str) -> Callable[..., None]:
         def call(trainer: Trainer, module: LightningModule, *others: Any, **named: Any) -> None:
-            before, modes = _fingerprint(module), {one: one.training for one in module.modules()}
+            before, modes = _fingerprint(module), {part: part.training for part in module.modules()}
             seed = named_seed(self.seed, f"{trainer.global_step}/{hook}")
             with (
                 blamed_on(self.plugin, "failed"),
@@ -69,10 +69,10 @@ class Guarded(Callback):
                 global_seed(seed, trainer.strategy.root_device),  # apart from training's draws
             ):
                 getattr(self.inner, hook)(trainer, module, *others, **named)
-            for one, was_training in modes.items():
-                one.training = was_training
-                if isinstance(one, FSDPModule) and hook != "on_before_backward":
-                    one.reshard()  # after a forward pass of the callback's own
+            for part, was_training in modes.items():
+                part.training = was_training
+                if isinstance(part, FSDPModule) and hook != "on_before_backward":
+                    part.reshard()  # after a forward pass of the callback's own
             if _fingerprint(module) != before:
                 raise SatlabError(
                     f"{self.plugin.class_name}.{hook} changed the weights, the gradients, a "
@@ -88,7 +88,7 @@ def _fingerprint(module: LightningModule) -> str:
     optimizers = module.trainer.optimizers
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     weights = [parameter for group in groups for parameter in group["params"]]
-    gradients = [one.grad for one in weights if one.grad is not None]
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
     remembered = tree_leaves([list(optimizer.state.values()) for optimizer in optimizers])
     tensors = [*weights, *gradients, *module.buffers(), *remembered]
     sums = defaultdict(list)  # by device, so that each device is waited for once
@@ -120,7 +120,7 @@ def build_callbacks(plan: BasePlan, checkpoint: Checkpoint | None = None) -> lis
 
 
 def states(module: LightningModule) -> Content:
-    found = {one.state_key: one.inner.state_dict() for one in _callbacks(module)}
+    found = {callback.state_key: callback.inner.state_dict() for callback in _callbacks(module)}
     check_storable(found, "A callback's state")
     return {"callbacks": copy.deepcopy(found)} if found else {}
 
@@ -158,4 +158,6 @@ def as_number(module: LightningModule, value: Any, options: dict[str, Any]) -> f
 
 
 def _callbacks(module: LightningModule) -> list[Guarded]:
-    return [one for one in vars(module.trainer)["callbacks"] if isinstance(one, Guarded)]
+    return [
+        callback for callback in vars(module.trainer)["callbacks"] if isinstance(callback, Guarded)
+    ]

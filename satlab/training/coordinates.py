@@ -64,7 +64,7 @@ class Coordinates:
     def worst(self) -> tuple[str, str, float]:
         """The tensor that is furthest from level, what was measured of it, and its slope."""
         found = [(name, what, slope) for (name, what), slope in self.slopes().items()]
-        return max(found, key=lambda one: self._excess(one[0], one[2]))
+        return max(found, key=lambda row: self._excess(row[0], row[2]))
 
     @property
     def is_level(self) -> bool:
@@ -141,7 +141,7 @@ def _train(spec: ModelSpec, optim: Optim, seed: int, axis: Axis) -> dict[str, li
                 model.zero_grad()
             for name, output in (_outputs(model, probe, axis) if step else first).items():
                 found[name].append(
-                    [one.abs().mean().item() for one in (output, output - first[name])]
+                    [tensor.abs().mean().item() for tensor in (output, output - first[name])]
                 )
     return found
 

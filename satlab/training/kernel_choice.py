@@ -29,7 +29,7 @@ def choose_kernels(plan: RunPlan, world: World, precision: Precision) -> dict[st
     began, chosen = time.monotonic(), {}
     for name, run_check in checks.items():
         own = run_check(world.device, precision)
-        result = next((one for one in world.gather_objects(own) if one.fault), own)
+        result = next((other for other in world.gather_objects(own) if other.fault), own)
         if result.fault:
             log.warning(_warning(result))
         chosen[name] = result.used

@@ -275,7 +275,7 @@ class TrainingModule(LightningModule):
     # Setting up and clearing away
 
     def named_weights(self) -> dict[str, Tensor]:
-        return {name.removeprefix("model."): one for name, one in self.named_parameters()}
+        return {name.removeprefix("model."): weight for name, weight in self.named_parameters()}
 
     def configure_optimizers(self) -> Optimizer:
         with self.own_draws("optimizer"):

@@ -86,9 +86,11 @@ def for_step(
         return None
     plugin = plan.plugins["objective"]
     with blamed_on(plugin, "failed"):
-        targets = [_targets(objective, one.inputs, one.targets) for one in batch.micro_batches]
+        targets = [
+            _targets(objective, micro.inputs, micro.targets) for micro in batch.micro_batches
+        ]
         weight = float(objective.loss_weight(step, plan.steps))
-    (scored,) = world.sum(sum(int((one != UNSCORED).sum()) for one in targets))
+    (scored,) = world.sum(sum(int((ids != UNSCORED).sum()) for ids in targets))
     reported = torch.zeros((), device=world.device)
     return StepObjective(objective, plugin, targets, max(1, int(scored)), weight, reported)
 

@@ -71,7 +71,7 @@ def check_optimizer(optim: Optim, plugin: PluginSpec, layout: Layout, world: Wor
             f"{name} does not work on FSDP's sharded parameters: {explain_failure(error)} {remedy}"
         ) from error
     moved = (unbroken - _flat(plain())).norm()
-    if not all((one - unbroken).norm() <= TOLERANCE * moved for one in results):
+    if not all((result - unbroken).norm() <= TOLERANCE * moved for result in results):
         raise SatlabError(f"Under FSDP, sharding would change {name}'s result. {remedy}")
 
 
@@ -113,7 +113,9 @@ def _saved(model: Transformer, optimizer: Optimizer, shards: int, world: World) 
     weights = dict(model.named_parameters())
     torch.save(optimizer_state(optimizer, weights, world.is_leader or not is_sharded), file)
     files = world.gather_objects(file.getvalue())[:shards] if is_sharded else [file.getvalue()]
-    return [torch.load(io.BytesIO(one), map_location="cpu", weights_only=True) for one in files]
+    return [
+        torch.load(io.BytesIO(content), map_location="cpu", weights_only=True) for content in files
+    ]
 
 
 def _like(values: Tensor, parameter: Tensor) -> Tensor:

@@ -71,7 +71,9 @@ def _rest(optimizer: Optimizer) -> Content:
     stored = dict(optimizer.state_dict())
     saved = {id(state) for key, state in optimizer.state.items() if isinstance(key, Tensor)}
     if "state" in stored:
-        stored["state"] = {k: one for k, one in stored["state"].items() if id(one) not in saved}
+        stored["state"] = {
+            k: state for k, state in stored["state"].items() if id(state) not in saved
+        }
     return stored
 
 
@@ -111,7 +113,7 @@ def _restored(pieces: list[Any], parameter: Tensor, layout: dict[str, Any]) -> A
             restored = torch.empty_like(parameter, dtype=leaf.dtype)
             local(restored).copy_(join_rows(rows, own_rows(parameter)))
             return restored
-        placements = [Replicate() if one.is_partial() else one for one in like.placements]
+        placements = [Replicate() if place.is_partial() else place for place in like.placements]
         return distribute_tensor(join_rows(rows), like.device_mesh, placements, src_data_rank=None)
 
     return tree_map_with_path(restore, pieces[0])
@@ -126,7 +128,7 @@ def _state_after_one_step(optimizer: Optimizer, weights: Weights) -> dict[str, d
     for parameter, values in zip(weights.values(), before, strict=True):
         parameter.copy_(values)
         parameter.grad = None
-    return {name: _by_path(optimizer.state.get(one, {})) for name, one in weights.items()}
+    return {name: _by_path(optimizer.state.get(weight, {})) for name, weight in weights.items()}
 
 
 def _by_path(state: Any) -> dict[str, Any]:

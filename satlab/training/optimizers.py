@@ -100,7 +100,7 @@ def _custom_optimizer(groups: Groups, optim: Optim, plugin: PluginSpec) -> Optim
             group["peak_lr"] = group["lr"]
         if has_evaluation_weights(optimizer):
             cast(Any, optimizer).train()  # Some start in eval mode.
-    if given - {id(one) for group in optimizer.param_groups for one in group["params"]}:
+    if given - {id(weight) for group in optimizer.param_groups for weight in group["params"]}:
         raise SatlabError(f"{plugin.class_name} leaves some parameters out. Give it every group.")
     return optimizer
 
@@ -140,7 +140,9 @@ def set_rate(optimizer: Optimizer, factor: float) -> None:
 def clip_gradients(parameters: Iterable[Tensor], limit: float | None) -> Tensor:
     """Returns the norm of all gradients before clipping."""
     trained = [parameter for parameter in parameters if parameter.grad is not None]
-    norm = torch.nn.utils.get_total_norm([one.grad for one in trained if one.grad is not None])
+    norm = torch.nn.utils.get_total_norm(
+        [weight.grad for weight in trained if weight.grad is not None]
+    )
     if limit:
         torch.nn.utils.clip_grads_with_norm_(trained, limit, norm)
     return whole(norm)

@@ -69,7 +69,7 @@ class Saver:
             if in_background:
                 content = _on_host(content)
             elif self._shards > 1:  # a shard is a view of padded storage on this rank's own GPU
-                content = tree_map_only(Tensor, lambda one: one.to("cpu", copy=True), content)
+                content = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), content)
             self._start(partial(self._write, content))
         if not in_background:
             self.finish()

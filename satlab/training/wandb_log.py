@@ -114,7 +114,7 @@ class WandbLog:
         findings = saved_findings(self._folder, step)
         summary: dict[str, Any] = {}
         for name, finding in findings.items():
-            summary |= {f"eval/{key}": one for key, one in finding.get("metrics", {}).items()}
+            summary |= {f"eval/{key}": value for key, value in finding.get("metrics", {}).items()}
             for suffix, kind in (("png", wandb.Image), ("html", wandb.Html)):
                 if (path := self._folder.eval / f"{name}.{suffix}").exists():
                     summary[f"eval/{path.name.replace('.', '_')}"] = kind(str(path))

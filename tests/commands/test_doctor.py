@@ -22,8 +22,8 @@ def examined(satlab, *arguments):
     result = satlab("doctor", "format=json", *arguments)
     report = json.loads(result.out)
     assert report["ok"] == (result.code == 0)
-    assert all(one["cure"] for one in report["checks"] if one["status"] in ("warn", "fail"))
-    return result.code, {one["check"]: one for one in report["checks"]}
+    assert all(line["cure"] for line in report["checks"] if line["status"] in ("warn", "fail"))
+    return result.code, {line["check"]: line for line in report["checks"]}
 
 
 @pytest.mark.slow
@@ -78,7 +78,7 @@ def test_a_wrong_kernel_is_a_failed_line(monkeypatch):
     monkeypatch.setattr(kernels, "attend", lambda q, k, v, mask: q * k * v)
     with kernels_on_cpu():
         findings = kernels._check_all(plan_of(*SHAPE), RankInfo())
-    assert {one.check: one.status for one in findings} == {
+    assert {line.check: line.status for line in findings} == {
         "kernel: attention": "fail",
         "kernel: loss": "ok",
         "kernel: full": "fail",
@@ -90,7 +90,7 @@ def test_the_delta_rules_kernel_has_a_line_of_its_own(monkeypatch):
         monkeypatch.setattr(kernels, "kernels_for", lambda device: offered)
         with kernels_on_cpu():
             found = kernels._check_all(plan_of(*SHAPE, "arch.mixers=gated_delta"), RankInfo())
-        return {one.check: one.status for one in found}["kernel: gated_delta"]
+        return {line.check: line.status for line in found}["kernel: gated_delta"]
 
     assert status(GPU_KERNELS) == "ok"
     assert status(Kernels(delta_rule=lambda q, k, v, *_: v)) == "fail"

@@ -54,7 +54,9 @@ class Perfect(torch.nn.Module):
 def test_perfect_students_change_nothing_though_a_later_layer_reads_the_first_values():
     teacher, batch = model(), to_batch(TOKENS.numpy(), None)
     before, targets = batch_hidden_states(teacher, batch), language_targets(teacher, SHAPE, batch)
-    with spliced(teacher, SHAPE, {n: Perfect(one) for n, one in targets.items()}, SHAPE.layers):
+    with spliced(
+        teacher, SHAPE, {n: Perfect(target) for n, target in targets.items()}, SHAPE.layers
+    ):
         assert torch.equal(batch_hidden_states(teacher, batch), before)
     with spliced(teacher, SHAPE, shaken(build_students(SHAPE, 0)), [1]):
         assert not torch.allclose(batch_hidden_states(teacher, batch), before)

@@ -61,8 +61,8 @@ def as_torchs(model):
         }
         for name, attend in attends.items():
             three = attend.heads.q, attend.heads.k, attend.heads.v
-            state[f"{at}.{name}.in_proj_weight"] = torch.cat([one.weight.T for one in three])
-            state[f"{at}.{name}.in_proj_bias"] = torch.cat([one.bias for one in three])
+            state[f"{at}.{name}.in_proj_weight"] = torch.cat([linear.weight.T for linear in three])
+            state[f"{at}.{name}.in_proj_bias"] = torch.cat([linear.bias for linear in three])
             state |= dense(f"{at}.{name}.out_proj", attend.out)
         for number, own in enumerate([*(a.norm for a in attends.values()), layer.ffn[0]], start=1):
             state |= norm(f"{at}.norm{number}", own)

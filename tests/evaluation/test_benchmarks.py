@@ -108,7 +108,9 @@ def assert_as_the_harness(loaded, source, tasks, name, limit=None, tolerance=1e-
             results = lm_eval.evaluate(
                 their_model, tasks.load(name), limit=limit, bootstrap_iters=1000
             )
-        responses[side] = [one.resps[0] for one in tasks.load(name)["tasks"][name].instances]
+        responses[side] = [
+            request.resps[0] for request in tasks.load(name)["tasks"][name].instances
+        ]
     for row in found:
         expected = results["results"][name]
         assert row["score"] == pytest.approx(expected[f"{row['metric']},none"], rel=1e-4)
@@ -161,7 +163,7 @@ def test_special_tokens_count_as_in_the_harness(tmp_path, name, adds_start):
         "loglikelihood_rolling": [("the ship sailed",)],
     }
     for kind, arguments in asked.items():
-        requests = [Instance(kind, {}, one, 0, ("own", 0, 1)) for one in arguments]
+        requests = [Instance(kind, {}, given, 0, ("own", 0, 1)) for given in arguments]
         found, expected = getattr(ours, kind)(requests), getattr(theirs, kind)(requests)
         if kind == "generate_until":
             assert found == expected
@@ -191,10 +193,12 @@ def test_chance_levels_and_cut_prompts(tmp_path, few_tasks):
         assert rows[key]["chance"] == pytest.approx(rows[key]["score"])
     assert rows["rolling", "bits_per_byte"]["chance"] == pytest.approx(np.log2(300))
     assert rows["rolling", "word_perplexity"]["stderr"] > 0
-    cut = sum(len(f"{one['text']} {max(one['choices'], key=len)}".encode()) > 65 for one in ITEMS)
+    cut = sum(
+        len(f"{item['text']} {max(item['choices'], key=len)}".encode()) > 65 for item in ITEMS
+    )
     assert 0 < cut == rows["choice", "acc"]["cut"] == rows["both", "acc"]["cut"] < 12
     assert rows["free", "exact_match"]["cut"] == sum(
-        len(one["text"].encode()) > 55 for one in ITEMS
+        len(item["text"].encode()) > 55 for item in ITEMS
     )
     assert rows["both", "acc"]["items"] == 24
 
@@ -267,7 +271,9 @@ def test_the_retrieval_tasks_put_the_passage_in_the_prompt(monkeypatch):
     found = {
         name: measure_task(loaded, tasks, name, None, None).details["scores"] for name in names
     }
-    *clozes, ranking = ([one.args for one in tasks.load(n)["tasks"][n].instances] for n in names)
+    *clozes, ranking = (
+        [request.args for request in tasks.load(n)["tasks"][n].instances] for n in names
+    )
     assert [requests[0][0] for requests in clozes] == ["Oslo lies north. The city is"] * 3
     assert ranking == [
         (f"Passage: {text}\nQuestion:", " what") for text in passages["passage_text"]
@@ -285,10 +291,11 @@ def test_the_retrieval_tasks_put_the_passage_in_the_prompt(monkeypatch):
 def test_the_chance_of_a_ranking_is_its_mean_over_all_orders():
     item = {"passages": {"is_selected": [0, 1, 0, 1, 0]}}
     found = [
-        functions.reciprocal_rank(item, [(n, False) for n in one]) for one in permutations(range(5))
+        functions.reciprocal_rank(item, [(n, False) for n in order])
+        for order in permutations(range(5))
     ]
     assert found[0]["mrr"] == 1 / 2
-    assert found[0]["mrr_chance"] == pytest.approx(np.mean([one["mrr"] for one in found]))
+    assert found[0]["mrr_chance"] == pytest.approx(np.mean([scores["mrr"] for scores in found]))
 
 
 @pytest.mark.slow

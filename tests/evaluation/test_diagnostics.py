@@ -56,12 +56,12 @@ def test_splits_are_those_of_a_count_by_token_and_sum_to_the_loss(satlab, train,
                 sums[part] += np.array([1, loss]) * float(source.weight) / len(found)
     result = saved(folder, "splits")
     splits = [result[split] for split in ("source", "position", "bigram")]
-    assert {part: one for split in splits for part, one in split.items()} == {
+    assert {part: figures for split in splits for part, figures in split.items()} == {
         part: pytest.approx({"share": share, "loss": nats / share}, rel=1e-5)
         for part, (share, nats) in sums.items()
     }
     for split in splits:
-        whole = sum(one["share"] * one["loss"] for one in split.values())
+        whole = sum(figures["share"] * figures["loss"] for figures in split.values())
         assert whole == pytest.approx(record_of(folder)["val_loss"], rel=1e-6)
 
 
@@ -83,7 +83,9 @@ def test_gate_figures_are_those_of_edited_weights_and_reach_wandb(satlab, train)
     loss()
     assert gates["mean"][1] == pytest.approx(seen[0].mean((0, 1)).tolist())
     assert gates["sparsity"][1] == pytest.approx((seen[0] < 1e-3).float().mean((0, 1)).tolist())
-    by_category = sum(one["share"] * one["mean"][1] for one in gates["categories"].values())
+    by_category = sum(
+        figures["share"] * figures["mean"][1] for figures in gates["categories"].values()
+    )
     assert by_category == pytest.approx(seen[0].mean().item())
     gate.proj.weight.data[0] = 0
     assert gates["zeroed"]["by_head"][1][0][0] == pytest.approx(loss() - intact, abs=2e-6)
@@ -96,7 +98,7 @@ def test_gate_figures_are_those_of_edited_weights_and_reach_wandb(satlab, train)
     page = (folder / "eval/gates.html").read_text()
     assert html.unescape("".join(re.findall(r"<span[^>]*>([^<]*)</span>", page))) == text * 3
     summary = {
-        k: v for one in records_in(folder, "summary") for k, v in as_dict(one.update).items()
+        k: v for row in records_in(folder, "summary") for k, v in as_dict(row.update).items()
     }
     assert summary["eval/gates/mean"] == pytest.approx(np.mean(gates["mean"]))
     assert summary["eval/val_loss"] == pytest.approx(summary["val_loss"])
@@ -177,7 +179,9 @@ def test_attention_and_hidden_states_are_those_of_transformers(tmp_path):
         output = theirs(
             torch.tensor(batch.inputs), output_attentions=True, output_hidden_states=True
         )
-    entropies = [torch.distributions.Categorical(one).entropy().mean() for one in output.attentions]
+    entropies = [
+        torch.distributions.Categorical(weights).entropy().mean() for weights in output.attentions
+    ]
     assert layers["attention_entropy"] == pytest.approx(list(map(float, entropies)), rel=1e-4)
     assert layers["largest_logit"] == pytest.approx(largest, rel=1e-4)
     hidden = output.hidden_states[2].flatten(0, 1).numpy()
@@ -213,7 +217,7 @@ def test_every_measure_runs_on_every_mixer_and_across_checkpoints(satlab, train)
     assert figures == {"splits", "recall", "facts", "gates", "depth"}
     assert saved(folder, "gates")["layers"] == ["7", "8 nsa", "8 differential", "9"]
     first, _, last = checkpoints = saved(folder, "depth")["checkpoints"]
-    assert [one["step"] for one in checkpoints] == [0, 3, 6]
+    assert [checkpoint["step"] for checkpoint in checkpoints] == [0, 3, 6]
     assert first["layers"]["mixer_gate"] == [0.5] * 10 != last["layers"]["mixer_gate"]
     without = [
         m for m, value in zip(MIXERS, last["layers"]["largest_logit"], strict=True) if value is None

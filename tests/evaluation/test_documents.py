@@ -49,13 +49,15 @@ def test_the_test_split_is_scored_by_eval_alone_and_compared(satlab, train):
     second = train("data.test_path=test.jsonl", "arch=satformer")
     assert "test_" not in (first / "metrics.jsonl").read_text()
     assert "test_word_perplexity" in satlab("eval", "study=default").out
-    one, two = (saved(run, "test")["metrics"]["test_loss"] for run in (first, second))
-    assert f"{two - one:+.4f}" in satlab("compare", "metric=test_loss").out
+    first_loss, second_loss = (
+        saved(run, "test")["metrics"]["test_loss"] for run in (first, second)
+    )
+    assert f"{second_loss - first_loss:+.4f}" in satlab("compare", "metric=test_loss").out
 
     Path("same.csv").write_text("id,body\n" + "".join(f"1,{text}\n" for text in texts), "utf-8")
     assert "no column 'text'" in satlab("eval", f"run={first}", "corpus=same.csv").err
     assert satlab("eval", f"run={first}", "corpus=same.csv", "data.column=body").code == 0
-    assert saved(first, "corpus-same.csv")["metrics"]["corpus/same.csv/loss"] == one
+    assert saved(first, "corpus-same.csv")["metrics"]["corpus/same.csv/loss"] == first_loss
     Path("other").mkdir()
     Path("other/same.csv").write_text("text\nanother text\n")
     assert "has the same name" in satlab("eval", f"run={first}", "corpus=other/same.csv").err

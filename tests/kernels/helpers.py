@@ -68,7 +68,7 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        inputs = [one.detach().requires_grad_() for one in ctx.saved_tensors]
+        inputs = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
         with ThreadPoolExecutor(1) as outside_the_operator:
             differentiate = lambda: torch.autograd.grad(ctx.rule(*inputs), inputs, grad)  # noqa: E731
             return None, *outside_the_operator.submit(differentiate).result()

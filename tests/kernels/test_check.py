@@ -34,7 +34,9 @@ def checked(mixer, kernels, precision="bf16-mixed", *overrides):
 
 def shifted(older=0, newer=0):
     def kernel(q, k, v, visible, scale):
-        ranges = tuple(KeyRange(one.oldest - older, one.newest + newer) for one in visible.ranges)
+        ranges = tuple(
+            KeyRange(keys.oldest - older, keys.newest + newer) for keys in visible.ranges
+        )
         return flex(q, k, v, visible._replace(ranges=ranges), scale)
 
     return Kernels(attention=kernel)

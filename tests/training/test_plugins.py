@@ -48,8 +48,11 @@ def test_plug_ins_train_as_a_plain_loop_with_them_does(train):
     model, corpus = Transformer(plan.model), prepare(plan.config)
     batches = TrainingBatches(corpus.sources, 16, 8, 0, corpus.tokenizer.separator)
     groups = [
-        {"params": [one for one in model.parameters() if one.ndim == 2], "weight_decay": 0.01},
-        {"params": [one for one in model.parameters() if one.ndim != 2]},
+        {
+            "params": [weight for weight in model.parameters() if weight.ndim == 2],
+            "weight_decay": 0.01,
+        },
+        {"params": [weight for weight in model.parameters() if weight.ndim != 2]},
     ]
     optimizer = torch.optim.RAdam(groups, 1e-2, (0.8, 0.9))
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
@@ -92,7 +95,7 @@ def test_a_custom_optimiser_resumes_exactly(train, satlab, after_step, source, n
 
 def exactly(content):
     return torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda one: (one.dtype, one.tolist()), content
+        torch.Tensor, lambda tensor: (tensor.dtype, tensor.tolist()), content
     )
 
 
@@ -196,11 +199,11 @@ def test_a_callback_sees_whole_steps_resumes_and_changes_nothing(train, satlab, 
     for record in records:
         assert record["seen/steps"] == record["seen/global_step"] == record["step"]
         assert record["seen/grad_norm"] == pytest.approx(record["grad_norm"])
-    assert [one["seen/validated"] for one in records if "seen/validated" in one] == [3, 6]
+    assert [record["seen/validated"] for record in records if "seen/validated" in record] == [3, 6]
     assert records[-1]["seen/ended"] == 1
     assert [row["seen/steps"] for row in history_of(folder)] == [1, 2, 3, 4, 5, 6]
     assert any(
-        one.key == "seen/ended" for row in records_in(folder, "summary") for one in row.update
+        item.key == "seen/ended" for row in records_in(folder, "summary") for item in row.update
     )
 
 

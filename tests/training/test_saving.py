@@ -55,7 +55,7 @@ def test_steps_go_on_during_a_write_and_do_not_reach_what_is_written(train, afte
     assert seen == [([], 0)]  # neither named nor recorded before it is whole
     assert saved(folder) == [3, 6, 9]
     ours, theirs = (
-        torch.load(one / "checkpoints/step-00000003.pt") for one in (folder, waited_for)
+        torch.load(run / "checkpoints/step-00000003.pt") for run in (folder, waited_for)
     )
     for part in ("model", "optimizer"):
         assert_close(ours[part], theirs[part], rtol=0, atol=0)

@@ -67,11 +67,11 @@ def test_accumulation_changes_neither_trace_nor_intervals(train, optim):
         "mask_documents=true",
     ]
     common += ["checkpoint.every_steps=4", "checkpoint.keep=9"]
-    one, four = (train(*common, f"batch.micro={micro}", f"study={micro}") for micro in (8, 2))
-    assert trace_of(four) == [pytest.approx(record, rel=1e-4) for record in trace_of(one)]
-    assert [record["step"] for record in trace_of(four)] == [1, 3, 4, 6, 8, 9, 10]
-    assert [record["step"] for record in trace_of(four) if "val_loss" in record] == [4, 8, 10]
-    assert sorted(int(path.stem[5:]) for path in four.glob("checkpoints/*")) == [4, 8, 10]
+    whole, divided = (train(*common, f"batch.micro={micro}", f"study={micro}") for micro in (8, 2))
+    assert trace_of(divided) == [pytest.approx(record, rel=1e-4) for record in trace_of(whole)]
+    assert [record["step"] for record in trace_of(divided)] == [1, 3, 4, 6, 8, 9, 10]
+    assert [record["step"] for record in trace_of(divided) if "val_loss" in record] == [4, 8, 10]
+    assert sorted(int(path.stem[5:]) for path in divided.glob("checkpoints/*")) == [4, 8, 10]
 
 
 @pytest.mark.parametrize("arch", slow_but(["satformer"], ARCHS))

@@ -49,7 +49,7 @@ def groups_of(*overrides, **options):
     plan = plan_of(GROWN, *overrides)
     model = Transformer(plan.model)
     optimizer = build_optimizer(model, plan.config.optim, "32-true", **options)
-    groups = {one: group for group in optimizer.param_groups for one in group["params"]}
+    groups = {weight: group for group in optimizer.param_groups for weight in group["params"]}
     keys = ("peak_lr", "weight_decay", "eps")
     return model, {n: tuple(map(groups[p].get, keys)) for n, p in model.named_parameters()}
 

@@ -74,13 +74,13 @@ class StudentFit(StageModule):
     def accumulate_gradients(self, batch: Any) -> dict[str, Tensor]:
         """The loss is the mean over the step's positions. The unexplained variance is reported."""
         errors: defaultdict[str, _Errors] = defaultdict(_Errors)
-        for number, one in enumerate(batch):
+        for number, micro in enumerate(batch):
             self.seed_plugins(f"{self.step}/{number}")
             with self.autocast():
-                squared = self._squared_errors(one.batch, errors)
-            self.manual_backward(squared * (1 / one.positions_in_step / self.shape.out_width))
+                squared = self._squared_errors(micro.batch, errors)
+            self.manual_backward(squared * (1 / micro.positions_in_step / self.shape.out_width))
         self.seen += next(iter(errors.values())).positions
-        unexplained = torch.stack([one.unexplained() for one in errors.values()])
+        unexplained = torch.stack([error.unexplained() for error in errors.values()])
         return {"train_loss": unexplained.mean().float()}
 
     def evaluate(self, validate: bool) -> Record:
@@ -90,7 +90,9 @@ class StudentFit(StageModule):
         with self.validating():
             for batch in self.data.validation(self.run.settings.layout.micro):
                 self._squared_errors(batch, errors)
-        shares = {f"unexplained/{layer}": float(one.unexplained()) for layer, one in errors.items()}
+        shares = {
+            f"unexplained/{layer}": float(error.unexplained()) for layer, error in errors.items()
+        }
         return {"val_loss": sum(shares.values()) / len(shares), **shares}
 
     def _squared_errors(self, batch: Any, errors: defaultdict[str, _Errors]) -> Tensor:

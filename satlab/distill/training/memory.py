@@ -12,7 +12,7 @@ FROZEN_BYTES = 6  # for each of a teacher's parameters: itself, and its copy in 
 
 
 def check_memory(plan: DistillPlan, available: float) -> Memory:
-    """A splice is never trained, but its fits are, one at a time."""
+    """Refuse a stage that does not fit. A splice is never trained, so its largest fit counts."""
     if plan.stage == "splice":
         return max(
             (check_memory(fit, available) for fit in plan.needed_fits()), key=lambda m: m.state
@@ -31,11 +31,12 @@ def check_memory(plan: DistillPlan, available: float) -> Memory:
         else 1
     )
     if (needed := memory.total(least)) > available:
+        params = sum(students.params for students in plan.students)
         shorter = "student.context" if plan.config.run else "pairs.max_length"
         raise SatlabError(
-            f"The students of {plan.config.label} have "
-            f"{sum(one.params for one in plan.students):,} parameters. Training them needs about "
-            f"{needed / GB:,.1f} GB, and there are {available / GB:,.1f} GB here. Lower "
+            f"The students of {plan.config.label} have {params:,} parameters. "
+            f"Training them needs about {needed / GB:,.1f} GB, "
+            f"and there are {available / GB:,.1f} GB here. Lower "
             f"student.size, student.hidden or {shorter}, or choose fewer student.layers."
         )
     return memory

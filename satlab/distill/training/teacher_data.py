@@ -36,7 +36,9 @@ class TranslationData:
     def training(self, step: int, passes: int) -> list[Pass]:
         rows = self.sentences.at_random(step, self.config.batch.sequences, self.config.seed)
         batches = list(map(self.sentences.take, np.array_split(rows, passes)))
-        sides = (one.source if self.shape.site == "encoder" else one.target for one in batches)
+        sides = (
+            batch.source if self.shape.site == "encoder" else batch.target for batch in batches
+        )
         positions = sum(int((side != PAD).sum()) for side in sides)
         return [Pass(batch, positions) for batch in batches]
 

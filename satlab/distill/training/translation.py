@@ -90,7 +90,7 @@ class Translation(StageModule):
         batches = Sentences(self.bitext, self.bitext.val.pairs).in_order(self.recipe.batch_tokens)
         with self.validating():
             sums, tokens = zip(*map(self._losses, batches), strict=True)
-        return {"val_loss": sum(one.cross_entropy.item() for one in sums) / sum(tokens)}
+        return {"val_loss": sum(part.cross_entropy.item() for part in sums) / sum(tokens)}
 
     def _losses(self, batch: PairBatch) -> tuple[LossSums, int]:
         source, target = (torch.tensor(side, device=self.device) for side in batch)

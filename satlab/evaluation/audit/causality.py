@@ -193,7 +193,9 @@ class _Auditor:
             unmoved -= {site for site, move in moves.items() if move[cut.at :].max() > TOLERANCE}
         if leaks:
             order = list(self.modules)
-            return result(min(leaks, key=lambda one: (order.index(one.site), -one.moved)), [], {})
+            return result(
+                min(leaks, key=lambda leak: (order.index(leak.site), -leak.moved)), [], {}
+            )
         doubts = [f"{self.title(site)} ignores its input." for site in sorted(unmoved)[:1]]
         if not self.applies_residual_rule():
             spec = self.model.spec
@@ -213,7 +215,7 @@ class _Auditor:
         if "plain" in (self.model.spec.stream, self.model.spec.residual):
             return True
         calls: list[None] = []
-        rules = {one: one for one in self.model.modules() if isinstance(one, Residual)}
+        rules = {rule: rule for rule in self.model.modules() if isinstance(rule, Residual)}
         with on_outputs(rules, lambda *_: calls.append(None)):
             self.activations(Cut(self.length, False))
         return bool(calls)

@@ -37,7 +37,7 @@ def check_counts(spec: ModelSpec) -> str:
     model, counted = Transformer(spec), count(spec, BF16_CONTEXT)
     built = sum(parameter.numel() for parameter in model.parameters())
     owners = (model.blocks, model.shared_access) if model.shared_access else (model.blocks,)
-    matrices = sum(one.numel() for owner in owners for one in matrix_parameters(owner))
+    matrices = sum(matrix.numel() for owner in owners for matrix in matrix_parameters(owner))
     in_layers = counted.body.matrices - counted.stream.matrices
     if (built, matrices) != (counted.params, in_layers):
         raise Breach(

@@ -96,7 +96,7 @@ def _length(model: Transformer) -> int:
 
 def training_gradients(spec: ModelSpec) -> Results:
     """Each parameter's gradient in one step, with the parts' own losses."""
-    return {name: one for name, one in _first_step(spec)[0].items() if name != AFTERWARDS}
+    return {name: result for name, result in _first_step(spec)[0].items() if name != AFTERWARDS}
 
 
 def _first_step(spec: ModelSpec) -> tuple[Results, torch.dtype]:
@@ -136,7 +136,9 @@ def _step(
         step.finish(model, ranks=1)
         with torch.no_grad():
             afterwards = torch.cat([model.eval()(rows) for rows in ids.split(micro)])
-    trained = {name: one.grad for name, one in model.named_parameters() if one.requires_grad}
+    trained = {
+        name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad
+    }
     for gradient in trained.values():
         if gradient is not None:
             gradient /= loss_factor
@@ -147,7 +149,10 @@ def _largest_gap(found: Results, expected: Results, dtype: torch.dtype) -> str |
     """The result that differs most, in words, if it differs by more than rounding would make it."""
     zero = torch.zeros(1)
     pairs = {
-        name: [zero if one is None or not one.numel() else one for one in (found[name], wanted)]
+        name: [
+            zero if tensor is None or not tensor.numel() else tensor
+            for tensor in (found[name], wanted)
+        ]
         for name, wanted in expected.items()
     }
     sizes = {name: float(wanted.abs().max()) for name, (_, wanted) in pairs.items()}

@@ -83,7 +83,7 @@ class Adapter(TemplateLM):
             windows.append(list(map(make_disjoint_window, rolled)))
             self._note(request, len(windows[-1]) > 1)
         scores = iter(self._loglikelihood_tokens([pair for own in windows for pair in own]))
-        return [sum(one.log_likelihood for one in islice(scores, len(own))) for own in windows]
+        return [sum(score.log_likelihood for score in islice(scores, len(own))) for own in windows]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         groups = defaultdict(list)

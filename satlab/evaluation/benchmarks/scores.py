@@ -84,7 +84,9 @@ def _rows(adapter: Adapter, suite: dict[str, Any], output: Any) -> list[dict[str
         scores[name], chances[name] = group.aggregate(scores), group.aggregate(chances)
     for name in (*groups, *tasks):
         leaves = (
-            [one.task_name for one in groups[name].get_all_tasks()] if name in groups else [name]
+            [member.task_name for member in groups[name].get_all_tasks()]
+            if name in groups
+            else [name]
         )
         items = sum(scores[leaf]["sample_len"] for leaf in leaves)
         cut = sum(len(adapter.cut[leaf]) for leaf in leaves)

@@ -19,8 +19,9 @@ Sample = dict[str, Any]  # an item, as the harness logs it
 
 
 def standard_error(task: Any, metric: str, samples: Sequence[Sample]) -> float:
-    """The harness has none for perplexities over a corpus, nor for its retrieval tasks."""
-    aggregate, items = _aggregate(task, metric), [one[metric] for one in samples if metric in one]
+    """A score's standard error, which the harness lacks for perplexities and retrieval tasks."""
+    aggregate = _aggregate(task, metric)
+    items = [sample[metric] for sample in samples if metric in sample]
     if aggregate in MEANS:
         return mean_and_error(items)[1]
     if aggregate is None or len(items) < 2:
@@ -36,7 +37,9 @@ def chance(adapter: Adapter, task: Any, metric: str, samples: Sequence[Sample]) 
         return math.nan
     outcomes = defaultdict(list)
     try:
-        for sample in (one for one in samples if metric in one):
+        for sample in samples:
+            if metric not in sample:
+                continue
             for guess in _guesses(adapter, task, sample, is_undecided=metric == "brier_score"):
                 outcomes[sample["doc_id"]].append(
                     task.process_results(sample["doc"], guess)[metric]
@@ -49,7 +52,7 @@ def chance(adapter: Adapter, task: Any, metric: str, samples: Sequence[Sample]) 
 
 
 def _aggregate(task: Any, metric: str) -> Callable[[list[Any]], float] | None:
-    """A task's own aggregation gives None, since it may be slow or download something."""
+    """The metric's aggregation, or None for a task's own, which may be slow or download."""
     found = task.aggregation().get(metric, metrics.mean)
     return found if found in MEANS or getattr(found, "__module__", "") == metrics.__name__ else None
 
@@ -68,4 +71,5 @@ def _guesses(adapter: Adapter, task: Any, sample: Sample, is_undecided: bool) ->
             return [[(per_token * len(adapter.pair(*pair)[1]), False) for pair in requests]]
         case "loglikelihood_rolling":
             return [[per_token * len(adapter.tok_encode(text)) for (text,) in requests]]
-    return [["" if isinstance(one, str) else [""] * len(one) for one in sample["filtered_resps"]]]
+    responses = sample["filtered_resps"]
+    return [["" if isinstance(said, str) else [""] * len(said) for said in responses]]

@@ -18,7 +18,7 @@ def draw_gates(details: dict[str, Any], figure: "Figure") -> None:
     figure.set_figheight(max(7, 2.5 + 0.34 * len(layers)))
     panels = figure.subplot_mosaic("mmsscc;zzzaaa")
     heads = list(map(str, range(details["mean"].shape[1])))
-    by_category = np.transpose([one["mean"] for one in categories.values()])
+    by_category = np.transpose([category["mean"] for category in categories.values()])
     _heat_map(panels["m"], "Mean gate", details["mean"], layers, heads)
     _heat_map(panels["s"], "Sparsity: the share that is shut", details["sparsity"], layers, heads)
     _heat_map(panels["c"], "Mean gate by token category", by_category, layers, list(categories))
