@@ -3,15 +3,14 @@
 import torch
 
 from benchmarks.rehearsal.fake_gpu import GPU
-from satlab.kernels.check import GPU_KERNELS
-from satlab.kernels.experts import use_grouped_products
+from satlab.kernels.slots import GPU_KERNELS, use_grouped_products
 from satlab.model import Transformer
 from satlab.model.loss import summed_loss
 from satlab.runtime import hardware
 from satlab.spec.config import Precision
 from satlab.spec.execution import Execution
 from satlab.spec.plan import RunPlan
-from satlab.training.compiling import prepare_blocks
+from satlab.training.building import prepare_blocks
 from satlab.training.optimizers import build_optimizer, clip_gradients, set_rate
 
 

@@ -15,8 +15,9 @@ import torch
 
 from benchmarks.rehearsal.fake_gpu import H100
 from benchmarks.rehearsal.fake_inductor import check_binary
-from satlab.kernels.check import GPU_KERNELS, check_kernel
+from satlab.checks.kernels import check_kernel
 from satlab.kernels.fla import load_fla
+from satlab.kernels.slots import GPU_KERNELS
 from satlab.kernels.tensors import as_operand
 from satlab.model.context import make_context
 from satlab.model.mixers import MIXERS

@@ -35,7 +35,7 @@ def _measure(precision: Precision | None) -> Machine:
     import torch
 
     from satlab.runtime import hardware
-    from satlab.training.peak_flops import peak_flops
+    from satlab.training.speed import peak_flops
 
     device = hardware.pick_device()
     precision, name = precision or hardware.best_precision(device), hardware.device_name(device)

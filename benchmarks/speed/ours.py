@@ -15,7 +15,7 @@ from satlab.model import Transformer
 from satlab.model.loss import summed_loss
 from satlab.runtime import hardware
 from satlab.sweep.jobs import plan_jobs
-from satlab.training import compiling
+from satlab.training import building
 from satlab.training.module import TrainingModule
 from satlab.training.optimizers import build_optimizer, set_rate
 
@@ -25,7 +25,7 @@ def real_loop(overrides: Sequence[str]) -> int:
 
     def end_step_and_wait(self: TrainingModule, *arguments: Any) -> None:
         end_step(self, *arguments)
-        turns.after_step(torch.tensor(self.record["train_loss"]))
+        turns.after_step(torch.tensor(self.metrics["train_loss"]))
 
     with patch.object(TrainingModule, "on_train_batch_end", end_step_and_wait):
         return cli.main(["train", *overrides])
@@ -43,7 +43,7 @@ def bare_step(overrides: Sequence[str]) -> Callable[[], Tensor]:
     model = Transformer(plan.model).to(device)
     compiled = config.trainer.compile is True
     if compiled:
-        compiling.compile_blocks(model)
+        building.compile_blocks(model)
     fused = compiled and device.type != "cpu"
     optimizer = build_optimizer(model, config.optim, precision)
     set_rate(optimizer, 0.01)

@@ -60,12 +60,14 @@ def run(arguments: argparse.Namespace) -> int:
     if options.run:
         folder = open_run(options.run)
         if (command := folder.read_any_record().command) != "train":
-            print(verdict := find_command(command).audit(folder, options.trust_plugins))
-            return int(verdict.outcome != "clean")
+            audited = find_command(command).audit(folder, options.trust_plugins)
+            print(audited)
+            return int(audited.outcome != "clean")
         config = folder.read_config()
 
-        from satlab.evaluation import load_model  # loads torch, which --help should not wait for
-        from satlab.evaluation.audit.report import report_model
+        # These load torch, which --help should not wait for.
+        from satlab.checks.audit_report import report_model
+        from satlab.evaluation import load_model
 
         model = load_model(folder.path, trust_plugins=options.trust_plugins)
         return int(not report_model(folder.path.resolve().name, model, config))
@@ -77,15 +79,17 @@ def run(arguments: argparse.Namespace) -> int:
 
     plans = {job.arm: job.plan for job in planned.jobs}.values()
     if options.coordinates:
-        from satlab.training.coordinates_report import report_coordinates
+        from satlab.checks.coordinates_report import report_coordinates
 
         axis = None if options.coordinates is True else options.coordinates
         out = Path(options.out).expanduser()
         level = [report_coordinates(plan.config, axis, options.width, out) for plan in plans]
         return int(not all(level))
 
-    from satlab.evaluation.audit import report
+    from satlab.checks.audit_report import report_contract, report_plan, report_quick
 
-    check = report.report_quick if options.quick else report.report_plan
-    passed = [(report.report_contract if options.contract else check)(plan) for plan in plans]
+    report = report_quick if options.quick else report_plan
+    if options.contract:
+        report = report_contract
+    passed = [report(plan) for plan in plans]
     return int(not all(passed))

@@ -12,9 +12,9 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from satlab.checks.doctor.finding import Finding
 from satlab.config.compose import composer_for
 from satlab.config.overrides import as_list, take_text
-from satlab.doctor.finding import Finding
 from satlab.errors import FAILED, SatlabError, counted, suggest, summarise
 from satlab.runs.provenance import current_code, library_versions
 from satlab.spec.model import BUILT_IN
@@ -87,7 +87,7 @@ def _examine(
 ) -> Iterator[Finding]:
     import torch  # takes seconds, which --help should not wait for
 
-    from satlab.doctor import devices, kernels, services, steps, storage
+    from satlab.checks.doctor import devices, kernels, services, steps, storage
     from satlab.runtime.hardware import find_compiler
     from satlab.spec.execution import wants_compiling
 

@@ -4,7 +4,7 @@ from pydantic import BaseModel, ValidationError
 
 from satlab.errors import SatlabError
 from satlab.files import read_json, write_json
-from satlab.runs.evaluations import Verdict
+from satlab.runs.evaluations import AuditOutcome
 from satlab.runs.folder import RunFolder
 
 SCORE_FORMAT = 1
@@ -38,7 +38,7 @@ class Score(BaseModel):
     format: int = SCORE_FORMAT
     key: str  # of the teacher's weights, the text and the decoding; scores compare within one
     params: int  # of the whole model
-    audit: Verdict
+    audit: AuditOutcome
     translations: Translations | None = None
     test: TestSet | None = None  # kept with the teacher's
     losses: Losses | None = None

@@ -1,43 +1,71 @@
-"""Measure a finished stage. Always in float32, whatever it was trained in."""
+"""Measure finished stages, always in float32, whatever they were trained in."""
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
 
 import torch
 from sacrebleu import corpus_bleu
 from torch import nn
 
+from satlab.checks.causality import audit
 from satlab.distill.models.audit import audit_translator
 from satlab.distill.models.decoding import translate
 from satlab.distill.models.language import spliced
-from satlab.distill.models.loading import load_language_teacher, load_students, load_translator
+from satlab.distill.models.loading import (
+    count_params,
+    load_language_teacher,
+    load_students,
+    load_translator,
+)
 from satlab.distill.models.translator import Translator
 from satlab.distill.pairs.batches import padded
-from satlab.distill.pairs.bitext import Bitext
-from satlab.distill.scores import Losses, Score, TestSet, Translations
+from satlab.distill.pairs.bitext import Bitext, load_bitext
+from satlab.distill.scores import Losses, Score, TestSet, Translations, saved_scores
 from satlab.distill.spec.config import DistillConfig
+from satlab.distill.spec.plan import Source
 from satlab.distill.spec.students import Students, students_of
-from satlab.evaluation.audit.causality import audit
-from satlab.evaluation.audit.report import verdict_of
+from satlab.distill.training.job import DistillJob
 from satlab.evaluation.loaded_model import PASS_TOKENS, LoadedModel
 from satlab.evaluation.loss import validation_loss
-from satlab.runs.evaluations import Verdict
+from satlab.files import digest
+from satlab.log import log
+from satlab.runs.evaluations import AuditOutcome
 from satlab.runs.folder import RunFolder
 from satlab.runtime import hardware
 from satlab.runtime.world import World
+from satlab.spec.plan import HASH_LENGTH
 
 DECODED_TOGETHER = 256  # hypotheses
 
 
-def count_params(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+def score_all(jobs: Sequence[DistillJob], source_at: Callable[[Path], Source]) -> None:
+    """Score finished stages one after another in this process, so that their speeds compare."""
+    load_teacher = cache(load_language_teacher)
+    for job in jobs:
+        config, folder = job.plan.config, job.folder()
+        teacher = job.plan.teacher or source_at(folder.path)
+        bitext = None if config.run else load_bitext(job.data)
+        settings = (
+            [bitext.test.model_dump(), config.beam] if bitext else [job.plan.students[0].slots]
+        )
+        if (key := digest([teacher.weights, *settings])[:HASH_LENGTH]) in saved_scores(folder):
+            continue
+        log.info(f"Scoring {job.title}.")
+        if bitext:
+            score = score_translator(folder, bitext, config.beam, key)
+        else:
+            loaded = load_teacher(job.data, teacher.weights, config.trust_plugins, config.cache_dir)
+            score = score_language_model(folder, loaded, key)
+        score.save(folder)
 
 
 def score_translator(folder: RunFolder, bitext: Bitext, beam: int, key: str) -> Score:
     device, test = hardware.pick_device(), None
     model = load_translator(folder).to(device)
-    verdict = audit_translator(model, bitext.max_length)  # first, so that it warms the kernels up
+    audited = audit_translator(model, bitext.max_length)  # first, so that it warms the kernels up
     sources, references = map(list, zip(*bitext.test.pairs, strict=True))
     began = time.perf_counter()
     hypotheses, tokens = translate_all(model, bitext, sources, bitext.max_length, beam)
@@ -64,7 +92,7 @@ def score_translator(folder: RunFolder, bitext: Bitext, beam: int, key: str) -> 
             bleu_with_long=with_long,
         )
     return Score(
-        key=key, params=count_params(model), audit=verdict, translations=translations, test=test
+        key=key, params=count_params(model), audit=audited, translations=translations, test=test
     )
 
 
@@ -110,7 +138,7 @@ def score_language_model(folder: RunFolder, teacher: LoadedModel, key: str) -> S
     )
 
 
-def audit_run(folder: RunFolder, trust_plugins: bool) -> Verdict:
+def audit_run(folder: RunFolder, trust_plugins: bool) -> AuditOutcome:
     definition = folder.read_any_record().definition
     if "teacher" in definition:
         return audit_translator(load_translator(folder), definition["max_length"])
@@ -120,11 +148,11 @@ def audit_run(folder: RunFolder, trust_plugins: bool) -> Verdict:
     return audit_spliced(teacher, shape, load_students(shape, folder))
 
 
-def audit_spliced(teacher: LoadedModel, shape: Students, students: nn.ModuleDict) -> Verdict:
+def audit_spliced(teacher: LoadedModel, shape: Students, students: nn.ModuleDict) -> AuditOutcome:
     if shape.form == "mean":  # the audit would doubt a layer that ignores its input
-        found = verdict_of(audit(copy.deepcopy(teacher.model)))
+        found = audit(copy.deepcopy(teacher.model)).outcome()
         detail = f"A constant cannot leak, so this audit is of the teacher. {found.detail}"
-        return Verdict(outcome=found.outcome, detail=detail)
+        return AuditOutcome(outcome=found.outcome, detail=detail)
     model, students = copy.deepcopy((teacher.model, students))
     with spliced(model, shape, students.to(teacher.device), shape.layers):
-        return verdict_of(audit(model.eval()))
+        return audit(model.eval()).outcome()

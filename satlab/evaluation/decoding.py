@@ -78,8 +78,10 @@ def continue_prompts(
 
 
 def continue_text(loaded: LoadedModel, prompt: Sequence[int], sampler: Sampler) -> Iterator[int]:
-    """Up to an end token. A full context is cut to its later half, since the model has never
-    seen a longer one."""
+    """Continue a prompt up to an end token.
+
+    A full context is cut to its later half, since the model has never seen a longer one.
+    """
     context = list(prompt[-loaded.seq_len :])
     while True:
         for (token,) in continue_prompts(loaded, [context.copy()], sampler):

@@ -72,7 +72,7 @@ def _measure(loaded: LoadedModel, text: UnseenText, name: str, prefix: str) -> F
 
 
 def _windows(loaded: LoadedModel, ids: list[int]) -> Iterator[Pair]:
-    """Each token is a target once. The last window reaches back, to fill its context."""
+    """Cut a text so that each token is a target once. The last window reaches back for context."""
     tokens = [*loaded.prompt(""), *ids]
     for start in range(len(tokens) - len(ids), len(tokens), loaded.seq_len):
         end = min(start + loaded.seq_len, len(tokens))

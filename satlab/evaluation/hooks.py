@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 Key = TypeVar("Key")
 
@@ -21,3 +21,18 @@ def on_outputs(modules: Mapping[Key, nn.Module], hook: Callable[[Key, Any], Any]
         for key, module in modules.items():
             stack.enter_context(module.register_forward_hook(partial(call, key)))
         yield
+
+
+@contextmanager
+def recorded_outputs(modules: Mapping[Key, nn.Module]) -> Iterator[dict[Key, Tensor]]:
+    """Yields a dict that fills with a copy of each module's output, in the order of their calls.
+
+    Of a pair, such as a mixer returns, the first is kept.
+    """
+    outputs: dict[Key, Tensor] = {}
+
+    def keep(key: Key, output: Any) -> None:
+        outputs[key] = (output[0] if isinstance(output, tuple | list) else output).clone()
+
+    with on_outputs(modules, keep):
+        yield outputs

@@ -1,6 +1,11 @@
 """Load a stored run's model and data."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from satlab.data.cache import find_prepared
 from satlab.data.corpus import Corpus
@@ -8,12 +13,14 @@ from satlab.data.prepare import prepare
 from satlab.data.tokenizers.base import Tokenizer
 from satlab.data.tokenizers.stored import TOKENIZER_FILE, load_tokenizer
 from satlab.errors import SatlabError
-from satlab.evaluation.restoring import restore_model
+from satlab.evaluation.cache_fault import find_cache_fault, without_cache
+from satlab.log import ON_STDERR, log
 from satlab.model import ModelSpec, Transformer
+from satlab.model.state import load_state
 from satlab.runs.folder import REMEDY, RunFolder, open_run
 from satlab.runs.plugins import with_code
 from satlab.runs.record import RunRecord
-from satlab.runtime.checkpoints import load_latest
+from satlab.runtime.checkpoints import Checkpoint, load_latest
 from satlab.spec.config import RunConfig
 
 
@@ -44,8 +51,37 @@ def load_newest(
     return restore_model(spec, record, checkpoint), checkpoint.step
 
 
+def restore_model(spec: ModelSpec, record: RunRecord, checkpoint: Checkpoint) -> Transformer:
+    """Build the model that a checkpoint holds, on the CPU and in eval mode."""
+    # A plug-in may hold tensors that no checkpoint does, so it is built for real.
+    with torch.device("cpu" if spec.plugins else "meta"):
+        model = Transformer(spec, record.seed)
+    leaders_state = checkpoint.metadata.get("state", {}).get("model", [{}])[0]
+    model.loose_tensors = load_state(model, leaders_state)
+    model.load_state_dict(stored_state_dict(checkpoint), assign=not spec.plugins)
+    if spec.plugins:  # The tests hold satlab's own parts to their caches.
+        recorded = record.audit.cache_fault if record.audit else None
+        model.cache_check = partial(_check_cache, recorded, record.definition["seq_len"])
+    return model.eval()
+
+
+def _check_cache(recorded: str | None, seq_len: int, model: Transformer) -> str | None:
+    """A record without a fault proves nothing, since the run may never have been checked."""
+    if fault := recorded or find_cache_fault(model, seq_len):
+        log.warning(f"Note: {without_cache(fault)}", extra=ON_STDERR)
+    return fault
+
+
+def stored_state_dict(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The checkpoint's weights, and whatever a part's `get_extra_state` gave."""
+    return {
+        name: checkpoint.tensor("model", name) if isinstance(stored, Tensor) else stored
+        for name, stored in checkpoint.metadata["model"].items()
+    }
+
+
 def tokenizer_of(folder: RunFolder, config: RunConfig, record: RunRecord) -> Tokenizer:
-    """Where the record has no hash of it, the run's data in the cache is asked."""
+    """The run's tokenizer, checked against the hash in its record, or else in its cached data."""
     tokenizer, expected = load_tokenizer(folder.path, REMEDY), record.tokenizer_sha256
     if not expected and (corpus := find_prepared(config, record.data_fingerprint)):
         expected = corpus.manifest.tokenizer_sha256

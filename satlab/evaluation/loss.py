@@ -96,7 +96,7 @@ def validation_loss(
     world: World,
     watch: Callable[[OpenSource, Batch, Tensor], None] | None = None,
 ) -> ValidationLoss:
-    """The ranks take the batches in turn, and each gets the result. `watch` sees this rank's."""
+    """All ranks get the loss, and take its batches in turn. `watch` sees this rank's batches."""
     sources, rank_info = {}, world.rank_info
     # If a pass draws or remembers, each row is scored apart, whatever its batch or rank.
     is_apart = bool(model.spec.plugins) and any(world.sum(_varies(model, seq_len)))

@@ -45,7 +45,7 @@ BUILT_IN: dict[str, Measure] = {
 
 
 def find_measures(names: list[str]) -> dict[str, Measure]:
-    """A name that is not built in is a target. Its function's name is the measure's."""
+    """Look measures up by name. One that is not built in is a target, named after its function."""
     found: dict[str, Measure] = {}
     READ_BY_COMMAND.clear()
     for name in names:

@@ -99,7 +99,7 @@ def probe_lookup(predict: Predict, pool: int, room: int, items: int) -> Iterator
 
 
 def _shuffled(pool: int, items: int, *seed: int) -> Ids:
-    """NumPy promises to keep this generator's stream, so every run gets the same order."""
+    """Shuffle with a generator whose stream NumPy promises to keep, so that all runs agree."""
     return np.random.RandomState(seed).rand(items, pool).argsort()
 
 

@@ -108,7 +108,7 @@ def measure_splits(loaded: LoadedModel) -> Finding:
 
 
 def _members(batch: Batch, seq_len: int) -> dict[tuple[str, str], NDArray[np.bool_]]:
-    """With masking, a target's context begins with its document."""
+    """Assign the targets to each split's parts. With masking, a context begins at its document."""
     rows, columns = np.indices(batch.inputs.shape)
     documents = np.zeros_like(rows) if batch.documents is None else batch.documents
     begins = np.diff(documents, prepend=-1) != 0

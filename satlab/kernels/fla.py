@@ -54,7 +54,7 @@ def _forward(slot: str, operands: list[Tensor]) -> Tensor:
 
 @torch.library.custom_op("satlab::fla_backward", mutates_args=())
 def _backward(slot: str, operands: list[Tensor], grad: Tensor) -> list[Tensor]:
-    """It repeats the forward pass, because fla has no public function for the backward one."""
+    """Differentiate a repeat of the forward pass, since fla has no public backward function."""
     inputs = [z.detach().requires_grad_() for z in operands]
     with torch.enable_grad():
         y = load_fla()[slot](*inputs, scale=1.0)[0]

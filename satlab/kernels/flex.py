@@ -19,7 +19,7 @@ MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: float | None) -> Tensor:
-    """A query that sees no key gets zeros."""
+    """Attend to the visible keys with FlexAttention. A query that sees no key gets zeros."""
     if torch.compiler.is_compiling():
         return _attend(q, k, v, visible, scale)
     # FlexAttention forms every score unless it is compiled, so this is compiled even in eager runs.
@@ -45,7 +45,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: float | No
 
 
 def block_mask(visible: Visible, batch: int, queries: int, keys: int, group: int) -> BlockMask:
-    """Built from each tile's bounds, where torch's own builder would evaluate every pair.
+    """Build the mask from each tile's bounds. torch's own builder would evaluate every pair.
 
     `queries` and `keys` are whole tiles, and `group` heads share each key-value head.
     """

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from satlab.checks.after_training import audit_trained
+from satlab.checks.before_training import check_arm
+from satlab.checks.kernels import choose_kernels
+from satlab.checks.optimizer import check_optimizer
 from satlab.data.corpus import Corpus
 from satlab.data.facts import Planter
 from satlab.data.prepare import prepare
@@ -13,6 +17,7 @@ from satlab.interop.weights import check_pretrained
 from satlab.launch.extension import inherit
 from satlab.launch.run import Setup
 from satlab.log import log
+from satlab.model import Transformer
 from satlab.runs.copies import save_copies
 from satlab.runs.folder import RunFolder
 from satlab.runs.job import Job
@@ -21,13 +26,8 @@ from satlab.runs.record import DataSource, RunRecord
 from satlab.runtime.checkpoints import saved_steps
 from satlab.runtime.world import World
 from satlab.spec.plan import RunPlan
-from satlab.training.callbacks import build_callbacks
 from satlab.training.groups import ParameterGroups
-from satlab.training.kernel_choice import choose_kernels
 from satlab.training.module import TrainingModule
-from satlab.training.objectives import check_objective
-from satlab.training.optimizer_check import check_optimizer
-from satlab.training.preflight import audit_once, check_declared_counts
 from satlab.training.settings import choose_precision, choose_settings
 
 
@@ -42,11 +42,7 @@ class LanguageModelSetup(Setup):
             _introduce(plan, self.data)
             if plan.config.pretrained and not job.record():
                 check_pretrained(plan.config, plan.model)
-            check_declared_counts(plan)
-            if "objective" in plan.plugins:
-                check_objective(plan)
-            build_callbacks(plan)  # so that a faulty one leaves no run folder behind
-            self.audit = audit_once(plan, job.study, has_begun=job.record() is not None)
+            self.audit = check_arm(plan, job.study, has_begun=job.record() is not None)
         precision = world.from_leader(lambda: choose_precision(job, world.device))
         kernels = choose_kernels(plan, world, precision)
         self.settings = world.from_leader(
@@ -90,6 +86,11 @@ class LanguageModelSetup(Setup):
             record.kernels, record.plugin_libraries = {}, {}
         record.kernels = _joined(record.kernels, self.settings.kernels)
         record.plugin_libraries = _joined(record.plugin_libraries, plugin_libraries(self.job.plan))
+
+    def audit_trained(self, model: Transformer, record: RunRecord) -> None:
+        config = self.job.plan.config
+        if model.spec.plugins and config.audit:
+            audit_trained(model, record, config.seq_len)
 
 
 def _corpus(job: Job[RunPlan]) -> Corpus:

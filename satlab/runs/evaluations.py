@@ -12,8 +12,8 @@ EVAL_FORMAT = 1
 MEASURES = ("loss", "test", "splits", "recall", "facts", "gates", "depth")
 
 
-class Verdict(BaseModel):
-    """The result of the causality audit."""
+class AuditOutcome(BaseModel):
+    """What a causality audit has found, as it is printed and stored."""
 
     outcome: Literal["clean", "leak", "inconclusive"]
     detail: str

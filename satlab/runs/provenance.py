@@ -34,17 +34,14 @@ LIBRARIES = (
 TRAINING_CODE = (
     "model", "kernels", "training", "data/batches", "data/corpus", "data/facts", "data/parallel",
     "data/shards", "data/shuffle", "evaluation/loss", "interop/weights", "launch/extension",
-    "launch/run", "runtime/checkpoints",
-    "runtime/hardware", "runtime/world", "spec/model", "spec/roles", "spec/schedules",
+    "launch/language_model", "launch/run", "runtime/checkpoints", "runtime/hardware",
+    "runtime/world", "spec/model", "spec/roles", "spec/schedules",
 )  # fmt: skip
 DISTILLING_CODE = ("distill/models", "distill/training", "distill/pairs/batches")
 # These lie among it, and only check, count or report.
 ONLY_WATCHING = (
-    "model/census", "model/costing", "kernels/check", "kernels/experts",
-    "training/active_run", "training/callbacks", "training/coordinates",
-    "training/coordinates_report", "training/gate_watch", "training/groups", "training/speed",
-    "training/kernel_choice", "training/optimizer_check", "training/peak_flops",
-    "training/preflight", "training/progress", "training/step_log", "training/wandb_log",
+    "model/census", "model/costing", "training/active_run", "training/callbacks",
+    "training/groups", "training/speed", "training/step_log", "training/wandb_log",
     "training/wandb_sync",
 )  # fmt: skip
 

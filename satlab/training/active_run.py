@@ -1,5 +1,6 @@
 """A run that is being trained, as the training step sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from threading import RLock
 from typing import Any, Generic
@@ -23,6 +24,7 @@ class ActiveRun(Generic[SomePlan]):
     folder: RunFolder
     record: BaseRecord
     settings: Settings
+    audit_trained: Callable[[Any, Any], None]  # gets the model and the record at the last step
 
     def save_record(self) -> None:
         if self.claim:

@@ -79,7 +79,7 @@ class StepBatches:
         return micro_batches, int((targets != UNSCORED).sum())
 
     def _tensor(self, ids: Ids) -> Tensor:
-        """For a GPU it is pinned, so that its transfer does not hold up the host."""
+        """The ids as a tensor. For a GPU it is pinned, so that its transfer holds nothing up."""
         if self.world.device.type != "cuda":
             return torch.from_numpy(ids)
         with torch.cuda.device(self.world.device):  # a new thread would open a context on GPU 0

@@ -23,7 +23,7 @@ STORABLE = (Tensor, torch.nn.Parameter, torch.Size, torch.dtype, int, float, boo
 
 
 def optimizer_state(optimizer: Optimizer, weights: Weights, is_leader: bool) -> Content:
-    """What this rank writes. Every rank must call it."""
+    """This rank's part of the optimiser's state, for a checkpoint. Every rank must call this."""
     own = {
         name: _own_part(optimizer.state.get(parameter, {}), parameter, is_leader)
         for name, parameter in weights.items()
@@ -36,7 +36,7 @@ def optimizer_state(optimizer: Optimizer, weights: Weights, is_leader: bool) -> 
 
 
 def check_storable(content: Any, owner: str) -> None:
-    """A checkpoint that held any other object could be written, but never read."""
+    """Refuse any object with which a checkpoint could be written, but never read."""
     if type(content) in (list, tuple):
         for item in content:
             check_storable(item, owner)

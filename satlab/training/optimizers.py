@@ -138,7 +138,7 @@ def set_rate(optimizer: Optimizer, factor: float) -> None:
 
 
 def clip_gradients(parameters: Iterable[Tensor], limit: float | None) -> Tensor:
-    """Returns the norm of all gradients before clipping."""
+    """Clip the gradients, and return the norm that they had before."""
     trained = [parameter for parameter in parameters if parameter.grad is not None]
     norm = torch.nn.utils.get_total_norm(
         [weight.grad for weight in trained if weight.grad is not None]

@@ -41,7 +41,7 @@ class Saver:
         self._has_room: bool | None = None
 
     def is_due(self, step: int) -> bool:
-        """Clocks differ between ranks, so all go by the leader's answer."""
+        """Whether a checkpoint is due. Clocks differ between ranks, so all go by the leader's."""
         every = self._run.plan.config.checkpoint
         if every.every_minutes and time.monotonic() - self._last_saved >= 60 * every.every_minutes:
             return True
@@ -57,7 +57,7 @@ class Saver:
         return False
 
     def begin(self, content: Content, in_background: bool) -> None:
-        """Every rank calls this. Afterwards, the tensors in `content` may change."""
+        """Begin a checkpoint, on every rank. Afterwards, the tensors in `content` may change."""
         run, world = self._run, self._run.world
         if run.claim:
             run.claim.check()
@@ -143,7 +143,7 @@ class Saver:
         self._run.save_record()
 
     def _has_room_for(self, content: Content) -> bool:
-        """Decided once, since the allocator keeps the first copy's memory for the later ones."""
+        """Whether a copy fits in memory. That is decided once, since later copies reuse it."""
         if self._has_room is None:
             world = self._run.world
             size = sum(leaf.nbytes for leaf in tree_leaves(content) if isinstance(leaf, Tensor))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from satlab.errors import SatlabError
-from satlab.kernels.check import PLAIN
+from satlab.kernels.slots import PLAIN
 from satlab.log import log
 from satlab.runs.folder import open_run
 from satlab.runs.job import Job
@@ -47,7 +47,7 @@ class Settings:
 
 
 def choose_precision(job: Job[RunPlan], device: torch.device) -> Precision:
-    """A run that has begun keeps its own, and an extension that of the run it extends."""
+    """A run that has begun keeps its precision, and an extension takes that of its parent."""
     config = job.plan.config
     if earlier := job.record():
         return earlier.precision

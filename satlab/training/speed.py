@@ -1,11 +1,33 @@
-"""The speed of each step, and of the run since it started or resumed."""
+"""The speed of each step and of the run so far, and the peak that MFU is measured against."""
 
+import re
 import time
+import warnings
+
+import torch
+from lightning.fabric.utilities.throughput import get_available_flops
 
 from satlab.runs.metrics import Record
+from satlab.runtime.hardware import device_name
+from satlab.spec.config import Precision
 from satlab.spec.plan import RunPlan
 from satlab.training.active_run import ActiveRun
-from satlab.training.peak_flops import peak_flops
+
+# Lightning matches parts of names, and so takes an RTX A4000 for an A40 and a MIG slice for a
+# whole GPU. It is asked only about the names for which its answer is right.
+DATA_CENTRE = r"NVIDIA (A100[- ]\w+[- ]\w+|H100 80GB HBM3|H100 PCIe|L4)"
+GEFORCE = r"NVIDIA GeForce RTX [34]0\d0( Ti| SUPER)?"
+# For these, Lightning's table has the sparse rate, the rate without tensor cores, or another
+# chip's. The figures are from NVIDIA's data sheets.
+CORRECTED = {
+    "NVIDIA H100 NVL": 835e12,
+    "NVIDIA H200": 989e12,
+    "NVIDIA H200 NVL": 835e12,
+    "NVIDIA L40": 181e12,
+    "NVIDIA L40S": 362e12,
+    "NVIDIA A40": 149.7e12,
+    "NVIDIA RTX A6000": 154.8e12,
+}
 
 
 class SpeedMeter:
@@ -23,7 +45,7 @@ class SpeedMeter:
         self._step_began = time.monotonic()
 
     def end_step(self, tokens: int) -> Record:
-        """Call it once the GPU has finished the step."""
+        """The step's speeds. Call this once the GPU has finished the step."""
         now = time.monotonic()
         self.seconds += now - self._step_began
         speed = (tokens - self._tokens_before) / (now - self._step_began)
@@ -41,3 +63,17 @@ class SpeedMeter:
                 record["mfu"] = speed * self._flops / self._peak_flops
                 record["end_to_end_mfu"] = overall_speed * self._flops / self._peak_flops
         return record
+
+
+def peak_flops(device: torch.device, precision: Precision) -> float | None:
+    """A GPU's dense bf16 FLOP/s, or None if that is unknown, since a wrong MFU would mislead."""
+    if device.type != "cuda" or precision != "bf16-mixed":
+        return None
+    name = device_name(device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about a chip that the table lacks
+        if re.fullmatch(DATA_CENTRE, name):
+            return get_available_flops(device, torch.bfloat16)
+        if re.fullmatch(GEFORCE, name) and (plain := get_available_flops(device, torch.float32)):
+            return 2 * plain  # the table's bf16 entry leaves out the tensor cores, which double it
+    return CORRECTED.get(name)

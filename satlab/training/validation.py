@@ -7,27 +7,23 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import sdpa_kernel
 
 from satlab.data.batches import validation_batches
-from satlab.evaluation.audit.cache import find_cache_fault, without_cache
-from satlab.evaluation.audit.trained import find_late_leak
-from satlab.evaluation.gates.statistics import gate_statistics
+from satlab.evaluation.gates.statistics import GateWatch, gate_statistics
 from satlab.evaluation.loss import validation_loss
-from satlab.log import log
 from satlab.model import Transformer
 from satlab.model.softmax import WITHOUT_CUDNN
 from satlab.runs.metrics import Record
-from satlab.runs.record import AuditRecord, RunRecord
+from satlab.runs.record import RunRecord
 from satlab.runtime import hardware
 from satlab.spec.plan import RunPlan
 from satlab.spec.schedules import warmup_steps
 from satlab.training.active_run import ActiveRun
-from satlab.training.gate_watch import GateWatch
 
 GATES_EVERY = 25
 GATE_TOKENS = 512
 
 
 def measures_gates(step: int) -> bool:
-    """The gates are measured more often than the loss, since that takes only a moment."""
+    """Whether the gates are measured at this step. That is quick, so it is done often."""
     return step == 1 or step % GATES_EVERY == 0
 
 
@@ -56,28 +52,11 @@ class Validation:
             main = max(corpus.sources, key=lambda source: source.weight)
             batches = validation_batches(main.val, seq_len, max(1, GATE_TOKENS // seq_len), mask_at)
             found |= gate_statistics(model, next(batches))
-        if step == run.plan.steps and model.spec.plugins and config.audit:
-            self._audit(model)
+        if step == run.plan.steps:
+            run.audit_trained(model, run.record)
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # which a backward pass does otherwise
         model.train()
         self._gate_watch.check({"step": step} | found)
         return found
-
-    def _audit(self, model: Transformer) -> None:
-        run = self._run
-        assert isinstance(run.record, RunRecord)
-        earlier = run.record.audit or AuditRecord(outcome="skipped")
-        with torch.compiler.set_stance("force_eager"), sdpa_kernel(WITHOUT_CUDNN):
-            fault = find_late_leak(model, run.plan.config.seq_len)
-            if not earlier.cache_fault and (
-                found := find_cache_fault(model, run.plan.config.seq_len)
-            ):
-                log.warning(f"Warning: the trained model's cache is faulty. {without_cache(found)}")
-                earlier = earlier.model_copy(update={"cache_fault": found})
-        if fault:
-            log.warning(f"WARNING: this run fails the audit, and the report flags it. {fault}")
-            run.record.audit = earlier.model_copy(update={"outcome": "failed", "fault": fault})
-        else:
-            run.record.audit = earlier.model_copy(update={"checks": [*earlier.checks, "trained"]})

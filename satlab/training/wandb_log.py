@@ -29,7 +29,7 @@ UPLOAD_SECONDS = 60  # at the end; W&B itself would wait for a server that is do
 
 
 class WandbLog:
-    """metrics.jsonl is the record, so no fault of W&B's stops the training."""
+    """Mirrors a run in W&B. metrics.jsonl is the record, so no fault of W&B's stops training."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from satlab.training.wandb_log import WandbLog
 
 
 def sync_study(study: Path, where: Mapping[str, str]) -> int:
-    """`where` may have another project or entity. Returns the number of runs that failed."""
+    """Upload a study's runs, and return how many failed. `where` may name a project or entity."""
     folders, failed = list_runs(study), 0
     _log_in()
     for folder in folders:

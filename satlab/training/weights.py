@@ -39,7 +39,7 @@ def own_share(tensors: Mapping[str, Tensor], is_leader: bool) -> dict[str, Tenso
 def load_weights(
     module: nn.Module, checkpoint: Checkpoint, part: str = "model", loaded: Container[str] = ()
 ) -> None:
-    """The buffers that are `loaded` already stay as they are."""
+    """Load a module's weights from a checkpoint, but for the buffers that are `loaded` already."""
     tensors = module.state_dict()
     if unmatched := tensors.keys() ^ checkpoint.metadata[part].keys():
         raise SatlabError(f"{checkpoint.path} and the {part} differ in {min(unmatched)}.")

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from satlab.checks.causality import audit
 from satlab.data.batches import to_batch
 from satlab.distill.models.language import language_targets, spliced
 from satlab.distill.models.students import build_students
 from satlab.distill.spec.students import Students
 from satlab.distill.training.memory import check_memory
 from satlab.errors import SatlabError
-from satlab.evaluation.audit.causality import audit
 from satlab.evaluation.loss import batch_hidden_states
 from satlab.model import LayerSpec, ModelSpec, Transformer
 from tests.distill.helpers import plan_of, run_named, shaken, table

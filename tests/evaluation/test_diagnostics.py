@@ -13,14 +13,12 @@ import transformers
 
 from satlab.data.batches import to_batch
 from satlab.evaluation import load_model
-from satlab.evaluation.depth.analysis import diagnose
-from satlab.evaluation.depth.spectra import effective_rank, singular_values, stable_rank
+from satlab.evaluation.depth.analysis import diagnose, effective_rank, singular_values, stable_rank
 from satlab.evaluation.gates.categories import categorise
-from satlab.evaluation.gates.statistics import ailing_layers, gate_statistics
+from satlab.evaluation.gates.statistics import GateWatch, ailing_layers, gate_statistics
 from satlab.evaluation.loaded_model import LoadedModel
 from satlab.model import values
 from satlab.runs.folder import open_run
-from satlab.training.gate_watch import GateWatch
 from tests.data.helpers import prose, write_jsonl
 from tests.evaluation.helpers import BYTES, loaded_model_of, saved
 from tests.helpers import MIXERS, SMALL, random_tokens, record_of, scrambled_model

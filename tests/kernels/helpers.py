@@ -7,7 +7,8 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 
-from satlab.kernels import check, fla, flex
+from satlab.checks.kernels import check_kernel
+from satlab.kernels import fla, flex, slots
 from satlab.kernels.flex import TILE
 
 
@@ -86,14 +87,14 @@ FLA = {"scan": as_in_fla(by_recurrence), "delta_rule": as_in_fla(by_delta_rule)}
 
 
 @contextmanager
-def kernels_on_cpu(kernels=check.GPU_KERNELS):
+def kernels_on_cpu(kernels=slots.GPU_KERNELS):
     """satlab's own code runs as on a GPU, down to the libraries' calls."""
     with (
         patch.object(flex, "flex_attention", by_tiles),
         patch.object(flex, "_compiled", lambda: flex._attend),
         patch.object(fla, "load_fla", lambda: FLA),
-        patch.object(check, "kernels_for", lambda device: kernels),
+        patch.object(slots, "kernels_for", lambda device: kernels),
     ):
-        check.check_kernel.cache_clear()
+        check_kernel.cache_clear()
         yield
-        check.check_kernel.cache_clear()
+        check_kernel.cache_clear()

@@ -8,7 +8,7 @@ from torch.nn.attention import flex_attention
 from torch.testing import assert_close
 
 from satlab.kernels import flex
-from satlab.kernels.check import GPU_KERNELS
+from satlab.kernels.slots import GPU_KERNELS
 from satlab.model import Cache
 from satlab.model.context import make_context
 from satlab.model.kernels import Kernels, KeyRange, Visible
@@ -52,11 +52,10 @@ def test_a_mixer_gives_the_same_logits_and_gradients_with_its_kernel(mixer, pack
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mixer", ["nsa", "compress"])
-def test_torchs_own_flex_attention_agrees(mixer, monkeypatch):
-    monkeypatch.setattr(
-        flex_attention, "_validate_device", lambda *_: None
-    )  # it has no CPU backward
+def test_torchs_own_flex_attention_agrees(monkeypatch):
+    mixer = "nsa"  # whose branches are a compression, a selection and a window
+    # torch refuses a CPU, for which it has no compiled backward pass.
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     monkeypatch.setattr(flex, "_compiled", lambda: torch.compile(flex._attend, backend="aot_eager"))
     model, tokens = model_of(mixer, dtype=torch.float32), random_tokens(2, 150)
     expected = results(model, tokens, documents_of(150))
@@ -65,7 +64,7 @@ def test_torchs_own_flex_attention_agrees(mixer, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mixer", ["full", "sliding", "compress", "nsa"])
+@pytest.mark.parametrize("mixer", ["full", "nsa"])
 @torch.no_grad()
 def test_inductors_cpu_kernel_which_does_skip_tiles_agrees(mixer, monkeypatch):
     # Unlike the GPU's, this kernel cannot be compiled together with the making of its mask.

@@ -1,20 +1,12 @@
 """muP and CompleteP, against the table of their rules and against plain models."""
 
-from pathlib import Path
-
 import pytest
-import torch
 from torch.testing import assert_close
 
 from satlab.errors import SatlabError
 from satlab.model import Transformer
-from satlab.training import coordinates, optimizers
-from satlab.training.coordinates import check_coordinates
 from satlab.training.optimizers import build_optimizer
-from satlab.training.transfer import Multiples
 from tests.helpers import (
-    MIXERS,
-    ROOT,
     SHAPE,
     assert_same_run,
     plan_of,
@@ -26,23 +18,6 @@ from tests.helpers import (
 # Four times the base's width, and twice its depth.
 GROWN = "size.d_model=128 size.heads=8 size.layers=4 size.d_ff=192 match=depth"
 BASE = "param.base={d_model:32,layers:2,d_ff:96}"
-ARCHS = sorted(path.stem for path in (ROOT / "conf/arch").glob("*.yaml"))
-PLUGIN = """
-import torch
-from torch import nn
-from satlab.model import FeedForward
-
-class Own(FeedForward):
-    def __init__(self, spec, index):
-        super().__init__(spec, index)
-        self.up = nn.Linear(spec.d_model, self.d_ff)
-        self.down = nn.Parameter(0.02 * torch.randn(spec.d_model, self.d_ff))
-        self.probe = nn.Parameter(torch.zeros(spec.d_model))
-        self.set_role("probe", readout=READOUT)
-
-    def forward(self, x):
-        return (1 + 10 * x @ self.probe)[..., None] * self.up(x).relu() @ self.down.T
-"""
 
 
 def groups_of(*overrides, **options):
@@ -134,52 +109,3 @@ def test_an_export_gives_the_same_logits(satlab, train, arch):
 def test_a_run_that_the_rules_do_not_cover_is_refused(keys, message):
     with pytest.raises(SatlabError, match=message):
         plan_of(*SHAPE, keys)
-
-
-def is_level(keys, axis="width"):
-    return check_coordinates(plan_of("match=depth size.layers=7", keys).config, axis).is_level
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("optim", ["adamw", "muon"])
-@pytest.mark.parametrize("arch", ARCHS)
-def test_every_architecture_is_level_under_mup_alone(arch, optim):
-    assert is_level(f"arch={arch} optim={optim} param=mup")
-    assert not is_level(f"arch={arch} optim={optim}")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mixer", MIXERS[1:])
-def test_every_mixer_is_level(mixer):
-    assert is_level(f"arch.mixers={mixer} param=mup")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("optim", ["adamw", "muon"])
-def test_depths_are_level_under_completep_alone(optim):
-    assert is_level(f"optim={optim} param=completep", "depth")
-    assert not is_level(f"optim={optim} param=mup", "depth")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("rule", ["init", "rate", "logits"])
-def test_the_check_fails_without_any_one_rule(monkeypatch, rule):
-    if rule == "init":
-        monkeypatch.setattr("satlab.model.transformer.scale_initial_values", lambda *_: None)
-    elif rule == "rate":
-        monkeypatch.setattr(optimizers, "within_blocks", lambda *_: Multiples())
-    else:
-        monkeypatch.setattr(Transformer, "head", property(lambda model: model.embedding))
-    assert not is_level("param=mup")
-
-
-@pytest.mark.parametrize("readout", [True, False])
-def test_the_command_names_a_plugins_tensor_that_does_not_scale(satlab, monkeypatch, readout):
-    monkeypatch.setattr(coordinates, "SEEDS", 1)
-    Path("own.py").write_text(PLUGIN.replace("READOUT", str(readout)))
-    keys = ["arch.ffn=own", "+arch.plugins.own.target=own.py:Own", "match=depth", "param=mup"]
-    with torch.random.fork_rng():
-        result = satlab("audit", "coordinates=true", *keys, "out=plots")
-    assert (result.code, "NOT LEVEL" in result.out) == (int(not readout), not readout), result
-    assert readout or ".ffn (own), which goes as width^+" in result.out
-    assert Path("plots/coordinates-vanilla.png").exists()

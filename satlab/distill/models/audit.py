@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
+from satlab.checks.probe import ROWS, TOLERANCE, Probe
 from satlab.distill.models.translator import Translator
 from satlab.distill.pairs.words import UNKNOWN
-from satlab.evaluation.audit.causality import ROWS, TOLERANCE
-from satlab.evaluation.hooks import on_outputs
-from satlab.runs.evaluations import Verdict
+from satlab.evaluation.hooks import recorded_outputs
+from satlab.runs.evaluations import AuditOutcome
 
 PARTS = {"own": "self-attention", "cross": "cross-attention"}
 
 
 @torch.no_grad()
-def audit_translator(model: Translator, length: int) -> Verdict:
+def audit_translator(model: Translator, length: int) -> AuditOutcome:
     generator, device = torch.Generator().manual_seed(0), model.target_embedding.device
     source, inputs = (
         torch.randint(UNKNOWN, len(table), (ROWS, length), generator=generator).to(device)
@@ -27,26 +27,25 @@ def audit_translator(model: Translator, length: int) -> Verdict:
         for part, title in PARTS.items()
     }
 
-    def activations(cut: int) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        with on_outputs(modules, found.__setitem__):
-            model.decode(torch.cat((inputs[:, :cut], others[:, cut:]), dim=1), memory, real)
-        return found
+    def activations(target: Tensor, _cut: int) -> dict[str, Tensor]:
+        with recorded_outputs(modules) as outputs:
+            model.decode(target, memory, real)
+        return outputs
 
-    original = activations(length)
+    probe = Probe(activations, inputs, others)
     for cut in range(1, length):
-        for where, output in activations(cut).items():
-            move = (output - original[where]).abs().amax((0, 2))
-            if not move.isfinite().all() or move[cut:].max() <= TOLERANCE:
+        for where, move in probe.moves(cut).items():
+            if not torch.cat(move).isfinite().all() or not move.responds:
                 reason = where.format("ignores its input or is not finite")
-                return Verdict(outcome="inconclusive", detail=f"{reason}.")
-            if (moved := move[:cut].max()) > TOLERANCE:
-                return Verdict(
+                return AuditOutcome(outcome="inconclusive", detail=f"{reason}.")
+            if move.is_leak:
+                moved = move.before.max()
+                return AuditOutcome(
                     outcome="leak",
                     detail=f"{where.format('sees the future')}. Replacing the target from position "
                     f"{cut} on moved an earlier output by {moved:.2g}. Both count from 0.",
                 )
-    return Verdict(
+    return AuditOutcome(
         outcome="clean",
         detail=f"At every cut in {length} target tokens, no output before the cut moved by over "
         f"{TOLERANCE:g}, and outputs after it changed.",

@@ -54,7 +54,7 @@ def translate(
 
 
 def _allowed(log_probs: Tensor, last: Tensor, must_end: bool) -> Tensor:
-    """A hypothesis that has ended is padded, at no cost."""
+    """Limit the next tokens. A hypothesis that has ended may only be padded, at no cost."""
     words = torch.arange(log_probs.shape[1], device=last.device)
     open_steps = log_probs.masked_fill(words != END if must_end else words < END, -torch.inf)
     padding = torch.where(words == PAD, 0.0, -torch.inf).to(log_probs)

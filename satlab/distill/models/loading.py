@@ -16,7 +16,7 @@ from satlab.distill.spec.plan import Source
 from satlab.distill.spec.students import Students, students_of
 from satlab.errors import SatlabError
 from satlab.evaluation.loaded_model import LoadedModel
-from satlab.evaluation.restoring import stored_state_dict
+from satlab.evaluation.loading import stored_state_dict
 from satlab.runs.folder import REMEDY, RunFolder, locate_run, open_run
 from satlab.runtime.checkpoints import load_latest
 
@@ -122,3 +122,7 @@ def load_language_teacher(
     loaded = LoadedModel.of_run(open_run(run), trust_plugins, cache_dir)
     _check(loaded.folder, loaded.model.state_dict(), weights)
     return loaded
+
+
+def count_params(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

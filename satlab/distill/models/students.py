@@ -40,7 +40,7 @@ def _flat_source(stream: Stream, slots: int) -> Tensor:
 
 
 class WholeStudent(nn.Module):
-    """All positions from all positions. With several nets, each gives one head's output."""
+    """Computes all positions from all positions. With several nets, each gives one head's."""
 
     def __init__(self, shape: Students) -> None:
         super().__init__()
@@ -116,7 +116,7 @@ class PrefixStudent(nn.Module):
 
 
 class MeanOutput(Initialised):
-    """The control: one vector, whatever the input."""
+    """The control, which gives the same vector whatever its input."""
 
     def __init__(self, shape: Students) -> None:
         super().__init__()

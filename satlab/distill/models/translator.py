@@ -53,7 +53,7 @@ class LayerNorm(Initialised):
 
 
 class Heads(nn.Module):
-    """U to C."""
+    """Computes C, the heads' outputs, from the normalised input U."""
 
     def __init__(self, shape: Teacher, site: Site) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class Heads(nn.Module):
 
 
 class Attend(nn.Module):
-    """X to Y."""
+    """Computes Y = X + C W_o, the attention sublayer with its residual."""
 
     def __init__(self, shape: Teacher, site: Site) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class Attend(nn.Module):
 
 
 class Layer(nn.Module):
-    """X to Z."""
+    """Computes Z from X: the whole layer, with its feed-forward."""
 
     def __init__(self, shape: Teacher, site: Site) -> None:
         super().__init__()
@@ -161,7 +161,7 @@ class Translator(Initialised):
         return F.linear(states, self.target_embedding)
 
     def losses(self, source: Tensor, target: Tensor, smoothing: float = 0.0) -> LossSums:
-        """Summed over the target's tokens. Smoothing adds its share of z[target] - mean(z)."""
+        """The losses are summed over tokens. Smoothing adds its share of z[target] - mean(z)."""
         real, head = target != PAD, self.target_embedding
         states, wanted = self(source, target)[real], target[real]
         sums = summed_loss(states, head, wanted)

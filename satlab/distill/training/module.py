@@ -19,7 +19,7 @@ from satlab.training.weights import load_weights, own_weights
 
 @dataclass(frozen=True)
 class Batches:
-    """Lightning would look inside a list or a tuple for several loaders."""
+    """The batches of some steps. Lightning would take a plain list for several loaders."""
 
     steps: range
     of_step: Callable[[int], Any]

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from satlab.distill.models.loading import count_params
 from satlab.distill.pairs.bitext import load_bitext
 from satlab.distill.record import DistillRecord
-from satlab.distill.scoring import count_params
 from satlab.distill.training.fitting import StudentFit
 from satlab.distill.training.job import DistillJob
 from satlab.distill.training.memory import lay_out

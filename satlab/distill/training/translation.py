@@ -36,7 +36,7 @@ def blank_translator(plan: DistillPlan, bitext: Bitext) -> Translator:
 
 
 class Translation(StageModule):
-    """The teacher, a spliced model that is fine-tuned, or one that is trained from scratch."""
+    """Trains a translator: the teacher, or a spliced model from its fits or from scratch."""
 
     model: Translator
 

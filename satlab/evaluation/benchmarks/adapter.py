@@ -112,7 +112,7 @@ class Adapter(TemplateLM):
         return answers
 
     def _new_tokens(self, wanted: int) -> int:
-        """The harness's default of 256 new tokens would leave a small context no prompt."""
+        """The most tokens for an answer. The harness's 256 could leave no room for a prompt."""
         return min(wanted, self.loaded.seq_len // 2)
 
     def _fitted(self, request: Instance, room: int) -> list[int]:

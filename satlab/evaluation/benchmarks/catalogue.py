@@ -64,7 +64,7 @@ class Catalogue:
 
     @cached_property
     def _whole(self) -> TaskManager:
-        """Reading the harness's thousands of task files takes seconds."""
+        """The index of all the harness's tasks, whose thousands of files take seconds to read."""
         return TaskManager(include_path=self._folders)
 
     def _build(self, name: str) -> Any:

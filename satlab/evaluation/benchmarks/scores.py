@@ -74,7 +74,7 @@ def _evaluate(adapter: Adapter, suite: dict[str, Any], limit: int | None, shots:
 
 
 def _rows(adapter: Adapter, suite: dict[str, Any], output: Any) -> list[dict[str, Any]]:
-    """The groups first."""
+    """The rows of the table of scores, with the groups before their tasks."""
     tasks, groups = suite["tasks"], suite["groups"]
     scores, chances, rows = {}, {}, []
     for name, task in tasks.items():

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from satlab.data.batches import Batch
 from satlab.evaluation.depth.attention import AttentionWatch
-from satlab.evaluation.depth.spectra import effective_rank, singular_values, stable_rank
 from satlab.evaluation.finding import Finding, table
 from satlab.evaluation.loaded_model import LoadedModel
+from satlab.evaluation.loading import restore_model
 from satlab.evaluation.loss import batch_hidden_states
-from satlab.evaluation.restoring import restore_model
 from satlab.log import log
 from satlab.model import Transformer
 from satlab.model.residuals import ReZero
@@ -100,7 +99,7 @@ def diagnose(loaded: LoadedModel, model: Transformer, batches: Sequence[Batch]) 
 
 
 def _is_projection(name: str, layer: int) -> bool:
-    """A gate's few rows would pull the mean down, for the arms that have one."""
+    """Whether a matrix counts in the mean rank. A gate's few rows would pull that down."""
     return name.startswith(f"blocks.{layer}.") and ".values." not in name and "_gates" not in name
 
 
@@ -145,3 +144,18 @@ def _draw(snapshots: list[Snapshot], keys: list[str], figure: "Figure") -> None:
         axes.locator_params(axis="x", integer=True)
         axes.grid(alpha=0.25)
     figure.legend(loc="outside lower center", ncols=min(8, len(snapshots)), frameon=False)
+
+
+def singular_values(matrix: Tensor) -> Tensor:
+    exact = matrix.detach().double()
+    return torch.linalg.svdvals(exact) if exact.isfinite().all() else exact.new_full((1,), math.nan)
+
+
+def stable_rank(s: Tensor) -> float:
+    """For singular values s, this is sum(s^2) / max(s)^2."""
+    return (s.square().sum() / s.max().square()).item()
+
+
+def effective_rank(s: Tensor) -> float:
+    """For singular values s, this is the exponential of the entropy of s / sum(s)."""
+    return torch.special.entr(s / s.sum()).sum().exp().item()

@@ -19,7 +19,7 @@ class AttentionWatch(TorchFunctionMode):
         self._largest: list[Tensor] = []
 
     def take(self) -> tuple[float, float]:
-        """Since the last call: the mean entropy of a query, in nats, and the largest logit."""
+        """A query's mean entropy in nats, and the largest logit, both since the last call."""
         entropies, largest, self._entropies, self._largest = self._entropies, self._largest, [], []
         if not entropies:
             return math.nan, math.nan

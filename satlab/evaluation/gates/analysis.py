@@ -59,7 +59,7 @@ def measure_gates(loaded: LoadedModel, tokens: int, text: str | None) -> Finding
 
 
 def _gate_values(loaded: LoadedModel, gates: Mapping[str, Gate], batch: Batch) -> Values:
-    """[gates, tokens, heads]"""
+    """The value of every gate, as [gates, tokens, heads]."""
     found: dict[str, Tensor] = {}
     with loaded.running(), on_outputs(gates, found.__setitem__):
         batch_hidden_states(loaded.model, batch)

@@ -12,7 +12,7 @@ CATEGORIES = (
 
 
 def spellings(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
-    """A character of several tokens goes to the last of them."""
+    """Each token's text. A character that spans several tokens goes to the last of them."""
     stream = TextStream(tokenizer)
     texts = [stream.add(token) for token in tokens]
     return [*texts[:-1], texts[-1] + stream.flush()]

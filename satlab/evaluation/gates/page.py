@@ -16,7 +16,7 @@ summary { font-weight: 600; margin-top: 1em; cursor: pointer; }
 
 
 def gate_page(title: str, texts: Sequence[str], gates: Mapping[str, NDArray[np.float32]]) -> str:
-    """`gates` has [tokens, heads] for each layer."""
+    """The page as HTML. `gates` has [tokens, heads] for each layer."""
     views = {"All layers": np.concatenate(list(gates.values()), axis=1)}
     views |= {f"Layer {label}": values for label, values in gates.items()}
     sections = [

@@ -1,4 +1,4 @@
-"""What a model's gates do on one batch, as training logs it."""
+"""What a model's gates do on one batch, as training logs it and warns of it."""
 
 import re
 from collections.abc import Mapping
@@ -10,13 +10,18 @@ from torch import Tensor
 from satlab.data.batches import Batch
 from satlab.evaluation.hooks import on_outputs
 from satlab.evaluation.loss import batch_hidden_states
+from satlab.log import log
 from satlab.model import Transformer
 from satlab.model.layers import Gate
 from satlab.model.values import FirstValueShares, SharedGate, TokenGate
+from satlab.runs.metrics import Record
 
 SHUT_BELOW = 1e-3
 NEARLY_ALL = 0.99
 UNBOUNDED_LIMIT = 10.0  # where a ReLU or identity gate counts as saturated
+
+# Early on, a layer's gates often shut for some steps and then open again.
+PATIENCE_STEPS = 100
 
 
 class GateSite(NamedTuple):
@@ -84,3 +89,28 @@ def _limit(activation: str, heads: int) -> float:
     if activation.startswith("softmax"):
         return heads
     return 1.0 if activation in ("sigmoid", "tanh") else UNBOUNDED_LIMIT
+
+
+class GateWatch:
+    """Warns during training, once for each layer, when its gates die or saturate."""
+
+    def __init__(self, steps: int, warmup_steps: int) -> None:
+        self._patience = min(PATIENCE_STEPS, steps // 2)
+        self._warmup_steps = warmup_steps  # during which retrofitted gates are still shut
+        self._since: dict[int, int] = {}
+        self._reported: set[int] = set()
+
+    def check(self, record: Record) -> None:
+        step: int = record["step"]
+        if step <= self._warmup_steps or not any(key.startswith("gates/") for key in record):
+            return
+        states = ailing_layers(record)
+        self._since = {layer: self._since.get(layer, step) for layer in states}
+        lasting = {layer for layer, since in self._since.items() if step - since >= self._patience}
+        if new := sorted(lasting - self._reported):
+            self._reported |= lasting
+            listed = ", ".join(f"{states[layer]} in layer {layer}" for layer in new)
+            log.warning(
+                f"Warning: at step {step}, most gates are {listed}. Such gates no longer depend "
+                "on the token. A lower optim.lr or another arch.gate.activation may help.",
+            )

@@ -1,0 +1,1 @@
+"""Checks of a model, its plug-ins, its kernels and its machine, before and after a run."""
