@@ -49,8 +49,17 @@ from satlab.training.weights import load_tensor, own_share, own_weights
 
 
 class TrainingModule(LightningModule):
-    """Trains `model`. To train another kind of model, override the methods under "What is learnt"
-    and `accumulate_gradients`."""
+    """Trains a language model.
+
+    To train another kind of model, override `accumulate_gradients` and the methods under "What is
+    learnt".
+    """
+
+    # Each step sets these.
+    metrics: Record
+    is_stopping: bool  # whether any rank has had a signal
+    save_is_due: bool
+    is_saving: bool  # whether any rank is still writing the last checkpoint
 
     def __init__(self, run: ActiveRun[Any], checkpoint: Checkpoint | None) -> None:
         super().__init__()
@@ -78,9 +87,9 @@ class TrainingModule(LightningModule):
         self.optimizer.step()
         self.zero_grad()
         from_parts = self.part_reports.finish(self.model, self.run.world.size)
-        self.record = self.measure(losses, grad_norm) | from_parts
-        callbacks.share_metrics(self, self.record)
-        return torch.tensor(self.record["train_loss"])
+        self.metrics = self.measure(losses, grad_norm) | from_parts
+        callbacks.share_metrics(self, self.metrics)
+        return torch.tensor(self.metrics["train_loss"])
 
     def accumulate_gradients(self, batch: StepBatch) -> dict[str, Tensor]:
         """Run this rank's micro-batches forward and backward. Returns its share of each loss."""
@@ -111,7 +120,7 @@ class TrainingModule(LightningModule):
         return {"train_loss": reported}
 
     def measure(self, losses: dict[str, Tensor], grad_norm: Tensor) -> Record:
-        """The step's figures over all ranks. The host waits for the GPU here."""
+        """Gather the step's figures from all ranks. The host waits for the GPU here."""
         world = self.run.world
         norms, *shares, peaks, signals, is_due, is_busy = world.gather(
             *torch.stack((grad_norm, *losses.values())).tolist(),
@@ -120,7 +129,8 @@ class TrainingModule(LightningModule):
             self.saver.is_due(self.step),
             self.saver.is_busy(),
         )
-        self.is_stopping, self.save_is_due, self.is_saving = any(signals), is_due[0], any(is_busy)
+        self.is_stopping, self.is_saving = any(signals), any(is_busy)
+        self.save_is_due = bool(is_due[0])
         stop.signal = stop.signal or int(max(signals))
         return {
             "step": self.step,
@@ -132,35 +142,59 @@ class TrainingModule(LightningModule):
             "peak_memory_gb": max(peaks) / GB,
         }
 
+    # After the step
+
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         """Check, validate, log, save and stop, in that order. The callbacks have had their turn."""
-        step, record, run = self.step, self.record, self.run
-        is_last = step == self.plan.steps
         diverged = self.divergence.check_step(
-            record["train_loss"], record["grad_norm"], self.guess_loss
+            self.metrics["train_loss"], self.metrics["grad_norm"], self.guess_loss
         )
-        validate = not diverged and (is_last or step % run.settings.val_every == 0)
-        is_logged = validate or bool(diverged) or step == 1 or step % self.config.log_every == 0
-        if step <= self.first_step + 1:  # What cannot be saved is best refused at once.
+        if self.step <= self.first_step + 1:  # What cannot be saved is best refused at once.
             for state in self.states.values():
                 state.learnt()
+        self.validate_and_log(has_diverged=bool(diverged))
+        if self.is_last_step and not diverged:
+            diverged = self.divergence.check_final(self.metrics["val_loss"])
+        self.save_and_stop(diverged)
+        self.speed.begin_step()
+
+    def validate_and_log(self, has_diverged: bool) -> None:
+        step = self.step
+        is_due = self.is_last_step or step % self.run.settings.val_every == 0
+        validate = is_due and not has_diverged
+        is_logged = validate or has_diverged or step == 1 or step % self.config.log_every == 0
         if validate or (is_logged and measures_gates(step)):
             with self.for_evaluation(), callbacks.around_validation(self, enabled=validate):
-                record |= self.evaluate(validate)
-                callbacks.share_metrics(self, record)
-        self.step_log.add(record, is_logged)
-        if is_last and not diverged:
-            diverged = self.divergence.check_final(record["val_loss"])
+                self.metrics |= self.evaluate(validate)
+                callbacks.share_metrics(self, self.metrics)
+        self.step_log.add(self.metrics, is_logged)
 
+    def log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
+        """Add a callback's metric to this step's record."""
+        self.step_log.note(name, callbacks.as_number(self, value, options))
+
+    @contextmanager
+    def for_evaluation(self) -> Iterator[None]:
+        """Within it the model is the one that `eval` would load. It leaves no trace in training."""
+        with ExitStack() as stack:
+            stack.enter_context(self.own_draws(f"{self.step}/evaluation"))
+            stack.enter_context(at_evaluation_weights(self.optimizer))
+            for state in self.states.values():
+                stack.enter_context(state.as_saved())
+            yield
+
+    def save_and_stop(self, diverged: str | None) -> None:
+        """Save a checkpoint if one is due, and end the run if this step was its last."""
+        run, step = self.run, self.step
         run.record.step, run.record.tokens = step, self.tokens
         if not self.is_saving:
             self.saver.advance()
         if diverged:
             self.saver.finish()
             run.record.status, run.record.reason = "diverged", f"At step {step}, {diverged}."
-        elif is_last:
+        elif self.is_last_step:
             self.save(in_background=False)
-            run.record.finish(record)
+            run.record.finish(self.metrics)
         elif self.is_stopping:
             self.save(in_background=False)
             run.record.status = "interrupted"
@@ -169,7 +203,6 @@ class TrainingModule(LightningModule):
         if run.record.status != "running":
             run.save_record()
             self.trainer.should_stop = True
-        self.speed.begin_step()
 
     def save(self, in_background: bool) -> None:
         record, is_leader = self.run.record, self.run.world.is_leader
@@ -187,32 +220,24 @@ class TrainingModule(LightningModule):
             content["training_weights"] = own_share(self.named_weights(), is_leader)
         else:
             content |= self.checkpoint_content()
-        if self.step < self.plan.steps or self.run.settings.keeps_final_optimizer:
+        if not self.is_last_step or self.run.settings.keeps_final_optimizer:
             content |= optimizer_state(self.optimizer, self.named_weights(), is_leader)
         self.saver.begin(content, in_background)
 
-    @contextmanager
-    def for_evaluation(self) -> Iterator[None]:
-        """Within it the model is the one that `eval` would load. It leaves no trace in training."""
-        with ExitStack() as stack:
-            stack.enter_context(self.own_draws(f"{self.step}/evaluation"))
-            stack.enter_context(at_evaluation_weights(self.optimizer))
-            for state in self.states.values():
-                stack.enter_context(state.as_saved())
-            yield
+    @property
+    def is_last_step(self) -> bool:
+        return self.step == self.plan.steps
+
+    # Random draws
 
     def seed_plugins(self, moment: str) -> None:
-        """A plug-in may draw random numbers, and a resumed run must draw the same."""
+        """Seed the generators for this moment, so that a resumed run's plug-ins draw the same."""
         if self.run.settings.has_plugins:
             seed_generators(named_seed(self.config.seed, moment))
 
     def own_draws(self, moment: str) -> AbstractContextManager[None]:
         """Within it all ranks draw alike, and no later draw depends on what they have drawn."""
         return global_seed(named_seed(self.config.seed, moment), self.run.world.device)
-
-    def log(self, name: str, value: Any, *_: Any, **options: Any) -> None:
-        """Add a callback's metric to this step's record."""
-        self.step_log.note(name, callbacks.as_number(self, value, options))
 
     # What is learnt
 
