@@ -22,7 +22,6 @@ from tests.helpers import (
     press_ctrl_c,
     random_tokens,
     record_of,
-    slow_but,
 )
 
 
@@ -93,20 +92,18 @@ def test_a_study_evaluates_what_it_can(satlab, train, after_step):
     assert "diverged" in result.err
 
 
-DAMAGE = [None, b"[1]", b"", b'{"format": 1}', b"\xff\x00{"]
-
-
 @pytest.mark.parametrize("name", ["run.json", "config.yaml", "checkpoints/step-00000006.pt"])
-@pytest.mark.parametrize("content", slow_but(DAMAGE[:2], DAMAGE))
-def test_a_damaged_run_folder_names_the_file_and_the_way_out(satlab, train, name, content):
+def test_a_damaged_run_folder_names_the_file_and_the_way_out(satlab, train, name):
     folder = train("checkpoint.every_steps=3")
-    (folder / name).unlink()
-    if content is not None:
-        (folder / name).write_bytes(content)
-    result = satlab("eval", f"run={folder}")
-    assert result.code == 2
-    assert ("final checkpoint" if name.endswith(".pt") else name) in result.err
-    assert "fresh=true" in result.err
+    for number, content in enumerate([None, b"[1]", b"", b'{"format": 1}', b"\xff\x00{"]):
+        damaged = shutil.copytree(folder, Path(f"copy{number}", folder.name))
+        (damaged / name).unlink()
+        if content is not None:
+            (damaged / name).write_bytes(content)
+        result = satlab("eval", f"run={damaged}")
+        assert result.code == 2, content
+        assert ("final checkpoint" if name.endswith(".pt") else name) in result.err
+        assert "fresh=true" in result.err
 
 
 def test_a_newer_format_and_another_runs_checkpoint_are_refused(satlab, train):

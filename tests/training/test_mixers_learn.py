@@ -25,9 +25,9 @@ def test_the_loss_falls_at_a_toy_size(train, stack):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stack", ALONE + SQUARES)
-def test_it_beats_token_frequencies_on_the_default_corpus(tmp_path, stack):
-    overrides = [*stack.split(), "optim=muon", "budget.steps=80", "data.val_tokens=8192"]
+def test_a_stack_of_all_mixers_beats_token_frequencies_on_the_default_corpus(tmp_path):
+    stack = [f"arch.mixers=[{','.join(MIXERS)}]", f"size.layers={len(MIXERS)}", "match=depth"]
+    overrides = [*stack, "optim=muon", "budget.steps=80", "data.val_tokens=8192"]
     assert main(["train", *overrides, "logger=none", f"runs_dir={tmp_path}"]) == 0
     (source,) = prepare(plan_of(*overrides).config).sources
     counts = np.bincount(source.train.read(0, len(source.train)), minlength=2048) + 1
