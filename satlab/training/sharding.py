@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
@@ -18,6 +18,9 @@ from satlab.model import ModelSpec, Transformer
 from satlab.model.block import Block
 from satlab.model.draws import global_seed
 from satlab.spec.layout import Layout
+
+if TYPE_CHECKING:  # Lightning takes seconds to load, and `satlab audit` does without it.
+    from lightning.pytorch import LightningModule
 
 
 def sharded_transformer(
@@ -59,7 +62,7 @@ def _mesh(layout: Layout, device: torch.device) -> DeviceMesh:
 
 
 @contextmanager
-def averaging_gradients(module: LightningModule, enabled: bool) -> Iterator[None]:
+def averaging_gradients(module: "LightningModule", enabled: bool) -> Iterator[None]:
     """Only a step's last backward pass averages the gradients between copies of the model.
 
     Within one sharded copy, every pass does, or the gradients would not be sharded.
