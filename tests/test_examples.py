@@ -12,8 +12,8 @@ import transformers
 from torch.testing import assert_close
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm
 
+from satlab.checks import contract
 from satlab.evaluation import load_model
-from satlab.evaluation.audit import contract
 from satlab.model import UNSCORED, ModelOutputs, Transformer
 from satlab.model.context import make_context
 from satlab.model.init import initialise

@@ -10,11 +10,11 @@ import torch
 
 import satlab as package
 from satlab import SatlabError, outputs
+from satlab.checks import coordinates_report
 from satlab.evaluation.finding import Finding
 from satlab.interop.export import export
 from satlab.outputs import LEDGER, write_outputs
 from satlab.runtime.checkpoints import Draft, load_step, prune
-from satlab.training import coordinates_report
 from tests.evaluation.helpers import BYTES, loaded_model_of
 from tests.helpers import SMALL, contents_of, press_ctrl_c, record_of, scrambled_model
 

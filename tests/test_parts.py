@@ -11,8 +11,8 @@ import yaml
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from satlab.evaluation.audit import contract
-from satlab.evaluation.audit.small_copy import small_copy
+from satlab.checks import contract
+from satlab.checks.small_copy import small_copy
 from satlab.model import Transformer
 from satlab.spec.memory import estimate_memory
 from satlab.spec.model import BUILT_IN

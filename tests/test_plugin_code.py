@@ -307,7 +307,7 @@ def test_code_that_does_something_else_has_another_hash():
     ("file", "old", "new", "counts"),
     [
         ("study/report/methods.py", "We trained", "We ran", False),
-        ("training/progress.py", "validation loss", "held-out loss", False),
+        ("training/step_log.py", "validation loss", "held-out loss", False),
         ("launch/run.py", "A callback stopped", "A callback ended", False),
         ("training/saving.py", "Note: training waits", "Training waits", False),
         ("model/transformer.py", '"""', '"""Reworded. ', False),

@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+from satlab.checks import contract
 from satlab.evaluation import load_model
-from satlab.evaluation.audit import contract
 from satlab.model import Transformer
 from tests.helpers import ROOT, SHAPE, SMALL, plan_of, press_ctrl_c, record_of, slow_but, trace_of
 from tests.plugins import Convolved

@@ -17,7 +17,7 @@ from satlab.errors import FAILED, SatlabError
 from satlab.files import digest
 from satlab.launch import cluster
 from satlab.launch.slurm import SlurmLauncher
-from satlab.runs.evaluations import Verdict
+from satlab.runs.evaluations import AuditOutcome
 from satlab.runs.folder import RunFolder
 from satlab.runs.study import list_runs, study_command, study_path, where_to_look
 from satlab.spec.memory import GB
@@ -76,7 +76,7 @@ def _run(arguments: argparse.Namespace) -> int:
         _check_sizes(composer, plans)
 
         # Imported only now, since they load torch.
-        from satlab.distill.score_stages import score_all
+        from satlab.distill.scoring import score_all
         from satlab.distill.stages import Stages
 
         stages = Stages(composer, planned)
@@ -100,7 +100,7 @@ def compare(study: Path) -> str:
     return report_distillation(study)
 
 
-def audit(folder: RunFolder, trust_plugins: bool) -> Verdict:
+def audit(folder: RunFolder, trust_plugins: bool) -> AuditOutcome:
     from satlab.distill.scoring import audit_run  # loads torch
 
     return audit_run(folder, trust_plugins)

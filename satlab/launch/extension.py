@@ -49,8 +49,8 @@ def check_extension(job: Job[RunPlan]) -> Parent:
 
 def inherit(job: Job[RunPlan], folder: RunFolder, record: RunRecord) -> None:
     """Begin a new run with its parent's checkpoint and metrics."""
-    from satlab.runtime.checkpoints import load_step  # these load torch
-    from satlab.training.objectives import check_shared_steps
+    from satlab.checks.objective import check_shared_steps  # these load torch
+    from satlab.runtime.checkpoints import load_step
 
     source, start = open_run(str(job.plan.config.extend)), check_extension(job)
     parent = source.read_record()

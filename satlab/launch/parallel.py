@@ -11,12 +11,12 @@ from satlab.data.parallel import usable_cores
 from satlab.errors import SatlabError
 from satlab.launch.launcher import Launcher, Statuses, freeze, report_end
 from satlab.launch.ranks import count_gpus, status_of, train_as_rank
-from satlab.launch.workers import POLL_SECONDS, Workers, python_path
 from satlab.log import log
 from satlab.runs.job import Job
 from satlab.runs.queue import launch_folder
 from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.signals import stop
+from satlab.runtime.workers import POLL_SECONDS, Workers, python_path
 from satlab.spec.config import Count, Section
 
 

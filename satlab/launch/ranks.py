@@ -9,12 +9,12 @@ from functools import partial
 
 from satlab.errors import BAD_INPUT, FAILED, INTERRUPTED, SatlabError, explain
 from satlab.launch import cluster
-from satlab.launch.workers import Workers
 from satlab.log import log
 from satlab.runs.job import Job
 from satlab.runs.record import Status
 from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.signals import is_caused_by_stop, stop
+from satlab.runtime.workers import Workers
 from satlab.spec.config import BaseConfig
 
 CODES: dict[Status, int] = {"finished": 0, "diverged": 3, "interrupted": INTERRUPTED}

@@ -54,6 +54,9 @@ class Setup:
     def begin(self, record: Any) -> None:
         """Called by the leader whenever the run starts or resumes."""
 
+    def audit_trained(self, model: Any, record: Any) -> None:
+        """Called by every rank at the last validation, to check the model once more."""
+
 
 def train_run(job: Job, world: World) -> Status:
     if world.from_leader(lambda: job.name) != job.name:
@@ -75,7 +78,8 @@ def train_run(job: Job, world: World) -> Status:
         setup: Setup = resolve_name(job.SETUP)(job, world)
         folder, record = world.from_leader(lambda: _open(job, world, setup))
         if not record.is_done:
-            run = ActiveRun(job.plan, setup.data, world, claim, folder, record, setup.settings)
+            settings, audit = setup.settings, setup.audit_trained
+            run = ActiveRun(job.plan, setup.data, world, claim, folder, record, settings, audit)
             _fit(run, setup.module_type)
     log.info(f"{record.outcome()} See {folder.path}")
     return record.status

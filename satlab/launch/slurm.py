@@ -18,13 +18,13 @@ from pydantic import Field, StrictBool
 from satlab.errors import SatlabError
 from satlab.launch import cluster
 from satlab.launch.launcher import Launcher, Statuses, freeze, report_end
-from satlab.launch.partitions import Partitions
 from satlab.launch.ranks import CODES, log_fault, run_job
 from satlab.log import ON_STDERR, log, to_terminal
 from satlab.runs.claims import holder
 from satlab.runs.folder import RECORD_FILE
 from satlab.runs.job import Job
 from satlab.runs.queue import Submission, job_name, job_states, launch_folder, submissions
+from satlab.runtime.partitions import Partitions
 from satlab.spec.config import Count, Section, Text, Whole
 
 POLL_SECONDS = (2, 60)  # at first, and at most

@@ -12,10 +12,10 @@ import psutil
 
 from satlab.data.prepare import prepare
 from satlab.launch.run import train_run
-from satlab.launch.workers import Workers
 from satlab.log import to_terminal
 from satlab.runs.job import Job
 from satlab.runtime.rank_info import RankInfo
+from satlab.runtime.workers import Workers
 from satlab.runtime.world import World
 from tests.data.helpers import prose, write_jsonl
 from tests.helpers import SMALL, plan_of

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import submitit
 
-from satlab.launch import partitions
+from satlab.runtime import partitions
 from tests.launch.helpers import OWN_DATA
 
 CLUSTER = "cpu* (null)\nh100 gpu:h100:8(S:0-1)\nmixed (null)\nmixed nvme:1,gpu:4\nview gpumem:8\n"

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from satlab.evaluation.audit import contract
+from satlab.checks import contract
 from satlab.model import Cache, Transformer
 from satlab.model.context import make_context
 from satlab.model.mixers import MIXERS as REGISTRY

@@ -9,7 +9,7 @@ import torch
 from satlab.errors import SatlabError
 from satlab.runtime import gpus, host_memory
 from satlab.runtime.hardware import pick_device
-from satlab.training.peak_flops import peak_flops
+from satlab.training.speed import peak_flops
 from tests.helpers import SMALL
 
 

@@ -55,7 +55,7 @@ class Workers:
         self._relays: list[Thread] = []
         for index in range(first.local_size):
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "satlab.launch.workers"],
+                [sys.executable, "-P", "-m", "satlab.runtime.workers"],
                 env={**defaults, **os.environ, **python_path(), **(environment or {})},
                 stdin=subprocess.PIPE,
                 stdout=output,
