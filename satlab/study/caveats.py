@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from satlab.runs.ledger import LEDGER, begun_seeds
-from satlab.study.differences import execution_differences
+from satlab.study.confounds import execution_differences
 from satlab.study.interpolation import read_values
 from satlab.study.results import LOSS, Arm, Metric, Results
 from satlab.study.verdicts import Comparison, Group, Verdict
@@ -120,8 +120,7 @@ def _may_rest_on_its_text(verdict: Verdict) -> bool:
 def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
     if arm.audit_gap:
         yield arm.audit_gap
-    audits = [run.record.audit for run in arm.runs if run.record.audit]
-    if faults := [audit.cache_fault for audit in audits if audit.cache_fault]:
+    if faults := [audit.cache_fault for audit in arm.audits if audit.cache_fault]:
         yield f"{arm.label} has a faulty cache, and is decoded without it. {faults[0]}"
     if arm.tuning and arm.tuning.carried_from:
         rule = arm.config.param.name

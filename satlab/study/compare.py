@@ -18,7 +18,7 @@ from satlab.spec.config import Text
 from satlab.study.baselines import choose_baselines
 from satlab.study.caveats import direction_notes, notes_on
 from satlab.study.confounds import check_tests
-from satlab.study.extrapolation import AtSize, Target, extrapolate
+from satlab.study.extrapolation import AtSize, Target, extrapolate, store_forecasts
 from satlab.study.from_runs import from_runs
 from satlab.study.from_table import from_table
 from satlab.study.looks import record_look
@@ -29,7 +29,6 @@ from satlab.study.report.terminal import render
 from satlab.study.results import LOSS, Metric, Results
 from satlab.study.scaling import fit_scaling
 from satlab.study.statistics import MAX_SEEDS, MIN_SEEDS
-from satlab.study.stored_forecasts import store_forecasts
 from satlab.study.verdicts import reach_verdicts
 
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]

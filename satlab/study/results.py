@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from satlab.runs.evaluations import saved_findings
 from satlab.runs.folder import RunFolder
-from satlab.runs.record import RunRecord, Stretches
+from satlab.runs.record import AuditRecord, RunRecord, Stretches
 from satlab.runs.sweeps import Role, Sweep, Tuning
 from satlab.spec.config import RunConfig
 
@@ -50,17 +50,13 @@ class Metric:
         return f"{self.name} at {self.amount:,.6g} {'FLOPs' if self.axis == 'flops' else 'tokens'}"
 
     @property
-    def is_per_token(self) -> bool:
-        return bool(re.fullmatch(PER_TOKEN, self.name))
-
-    @property
     def is_of_speed(self) -> bool:
         """Whether the metric depends on how a run was executed, as time and memory do."""
         return bool(re.fullmatch(OF_SPEED, self.name))
 
     @property
     def needs_same_text(self) -> bool:
-        return self.is_per_token or self.name.startswith(BITS)
+        return bool(re.fullmatch(PER_TOKEN, self.name)) or self.name.startswith(BITS)
 
     @property
     def better(self) -> Literal["lower", "higher"] | None:
@@ -173,18 +169,17 @@ class Arm:
         return [run for run in self.runs if run.record.status == "finished"]
 
     @property
-    def has_plugins(self) -> bool:
-        return bool(self.record.definition["model"].get("plugins"))
+    def audits(self) -> list[AuditRecord]:
+        return [run.record.audit for run in self.runs if run.record.audit]
 
     @property
     def audit_gap(self) -> str | None:
         """Says why the arm's parts cannot be relied on, if no run has passed the audit."""
-        audits = [run.record.audit for run in self.runs if run.record.audit]
-        if faults := [audit.fault for audit in audits if audit.fault]:
+        if faults := [audit.fault for audit in self.audits if audit.fault]:
             return f"{self.label} failed the audit. {faults[0]}"
-        if any(audit.outcome == "passed" for audit in audits):
+        if any(audit.outcome == "passed" for audit in self.audits):
             return None
-        if any(audit.outcome == "partial" for audit in audits):
+        if any(audit.outcome == "partial" for audit in self.audits):
             return f"{self.label} was not audited in full, but only in some of its layers."
         return f"{self.label} was not audited, since it was trained with audit=false."
 

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from satlab.errors import SatlabError
 from satlab.runs.sweeps import Sweep
 from satlab.study.baselines import Pairing
-from satlab.study.confounds import Confound, find_confounds
-from satlab.study.differences import is_matched, same_validation
+from satlab.study.confounds import Confound, find_confounds, is_matched, same_validation
 from satlab.study.interpolation import at_common_point, read_both, read_values
 from satlab.study.results import BITS, BROKEN, LOSS, Arm, Metric, Plan, Results, Seed
 from satlab.study.statistics import (

@@ -9,13 +9,12 @@ import pytest
 from scipy import stats
 
 from benchmarks.ladders import DESIGNS, TRUTHS, coverage, false_trends, in_compute
-from satlab.study.extrapolation import Target
+from satlab.study.extrapolation import StoredForecast, Target, not_yet_kept, score_forecasts
 from satlab.study.forecast import make_forecasts, relative_error
 from satlab.study.laws import Ladder, LadderPair, Rung, fit_ladder
 from satlab.study.report.files import write_report
 from satlab.study.results import Scale
 from satlab.study.scaling import find_trends
-from satlab.study.stored_forecasts import StoredForecast, not_yet_kept, score_forecasts
 
 # The last C4 validation losses of the OLMo ladder (arXiv 2412.04403, allenai/OLMo-ladder), by
 # parameters, at 20, 40, 100 and 200 tokens per parameter.

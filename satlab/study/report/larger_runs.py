@@ -9,13 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from satlab.study.extrapolation import Extrapolation
+from satlab.study.extrapolation import Extrapolation, Score
 from satlab.study.forecast import Difference, Forecast
 from satlab.study.report.figures import style_of
 from satlab.study.report.formats import Table, columns_from
 from satlab.study.results import Metric
 from satlab.study.scaling import Trend
-from satlab.study.stored_forecasts import Score
 from satlab.study.verdicts import outcome_in_words
 
 MULTIPLE_KEYS = ("compute_multiple", "compute_multiple_low", "compute_multiple_high")

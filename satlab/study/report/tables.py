@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from satlab.study.differences import model_differences, other_differences
+from satlab.study.confounds import model_differences, other_differences
 from satlab.study.report.formats import Column, Table, columns_from
 from satlab.study.report.histories import Histories
 from satlab.study.results import BITS, UNKNOWN, Arm

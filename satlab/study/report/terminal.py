@@ -7,7 +7,7 @@ from statistics import fmean
 
 from tabulate import tabulate
 
-from satlab.study.differences import model_differences, other_differences
+from satlab.study.confounds import model_differences, other_differences
 from satlab.study.interpolation import read_values
 from satlab.study.report import larger_runs
 from satlab.study.report.findings import Findings
