@@ -19,7 +19,6 @@ from satlab.study import dashboard
 from satlab.study.baselines import choose_baselines
 from satlab.study.from_runs import from_runs
 from satlab.study.report import figures
-from satlab.study.report.histories import History
 from satlab.study.results import Metric
 from satlab.study.verdicts import reach_verdicts
 from tests.helpers import SMALL, metrics_of, record_of
@@ -121,7 +120,7 @@ def test_a_real_sweep_gives_its_figures_claims_and_command(satlab):
 
     results = from_runs(Path("runs/two"))
     (comparison,) = reach_verdicts(results, choose_baselines(results), [Metric()])
-    histories = {arm: list(map(History.of, arm.runs)) for arm in results.arms}
+    histories = figures.read_histories(results.arms)
     _, by_flops, _, paired = figures.curves(comparison.groups[0], histories).axes
     losses = {
         arm: np.array([[r["train_loss"] for r in metrics_of(run)] for run in runs[arm]])

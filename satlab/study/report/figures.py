@@ -1,7 +1,7 @@
 """The report's figures, and the style that all of them share."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from satlab.figures import render_figure
-from satlab.study.report.histories import Histories, History
-from satlab.study.results import LOSS, Arm
+from satlab.study.laws import Array
+from satlab.study.results import LOSS, Arm, Run
 from satlab.study.scaling import Scaling
 from satlab.study.verdicts import Group, Verdict
 
@@ -30,6 +30,40 @@ STYLE: Any = {
     "grid.alpha": 0.25,
     "legend.frameon": False,
 }
+MAX_RECORDS, POINTS = 1200, 40  # that are read of a run, and that are drawn
+
+
+class History(NamedTuple):
+    """A run's training loss, thinned and smoothed for drawing."""
+
+    seed: int
+    is_finished: bool
+    tokens: Array
+    seconds: Array
+    loss: Array
+
+
+Histories = Mapping[Arm, list[History]]
+
+
+def read_histories(arms: Sequence[Arm]) -> Histories:
+    """Returns the history of each run that has logged a loss."""
+    return {arm: list(filter(None, map(_history, arm.runs))) for arm in arms}
+
+
+def _history(run: Run) -> History | None:
+    """Average stretches of equal length, each placed at its middle so that nothing lags."""
+    rows = [
+        [line["tokens"], line["train_seconds"], line["train_loss"]]
+        for line in run.folder.metrics.read(most=MAX_RECORDS)
+        if line["train_loss"] is not None
+    ]
+    if not rows:
+        return None
+    points = np.array(rows, np.float64)
+    if len(points) > POINTS:
+        points = np.array([stretch.mean(0) for stretch in np.array_split(points, POINTS)])
+    return History(run.record.seed, run.record.status == "finished", *points.T)
 
 
 def styled() -> Any:
@@ -117,47 +151,36 @@ def scaling_laws(scaling: Scaling) -> Figure:
 def draw_losses(axes: Axes, group: Group, histories: Histories, axis: str) -> None:
     """Draw the mean and the range of the finished seeds, and each other seed on its own."""
     for number, arm in enumerate(group.arms):
-        drawn = [history for history in histories[arm] if len(history.loss)]
         per_token = arm.record.counted_flops if axis == "FLOPs" else 1
-        along = [
-            history.seconds if axis == "seconds" else history.tokens * per_token
-            for history in drawn
-        ]
-        whole = [n for n, history in enumerate(drawn) if history.run.record.status == "finished"]
-        for n in set(range(len(drawn))) - set(whole):
-            axes.plot(along[n], drawn[n].loss, ":", color=style_of(number)["color"], linewidth=1)
-        if whole:
-            at = drawn[whole[0]].tokens
-            mean = np.mean([np.interp(at, drawn[n].tokens, along[n]) for n in whole], axis=0)
-            _band(
-                axes, mean, [np.interp(at, drawn[n].tokens, drawn[n].loss) for n in whole], number
-            )
+        finished = []
+        for history in histories[arm]:
+            along = history.seconds if axis == "seconds" else history.tokens * per_token
+            if history.is_finished:
+                finished.append((history.tokens, along, history.loss))
+            else:
+                axes.plot(along, history.loss, ":", color=style_of(number)["color"], linewidth=1)
+        if finished:
+            at = finished[0][0]
+            mean = np.mean([np.interp(at, tokens, along) for tokens, along, _ in finished], axis=0)
+            _band(axes, mean, [np.interp(at, tokens, loss) for tokens, _, loss in finished], number)
     axes.set(title="Training loss", xlabel=axis, ylabel="nats per token")
     if axis != "seconds":  # where m would read as minutes
         _short_numbers(axes)
-    starts = [np.asarray(line.get_ydata()) for line in axes.lines]
-    if starts and axes.get_ylim()[1] > (top := 2 * min(history[0] for history in starts)):
-        axes.set_ylim(
-            0.95 * min(history.min() for history in starts), top
-        )  # a blow-up stays out of scale
+    # A run that blows up is left out of scale, or it would flatten all the others.
+    lines = [np.asarray(line.get_ydata()) for line in axes.lines]
+    if lines and axes.get_ylim()[1] > (top := 2 * min(losses[0] for losses in lines)):
+        axes.set_ylim(0.95 * min(losses.min() for losses in lines), top)
 
 
 def draw_paired(axes: Axes, group: Group, histories: Histories) -> None:
     def finished(arm: Arm) -> dict[int, History]:
-        own = (history for history in histories[arm] if history.run.record.status == "finished")
-        return {history.run.record.seed: history for history in own if len(history.loss)}
+        return {history.seed: history for history in histories[arm] if history.is_finished}
 
-    theirs = finished(group.baseline)
+    theirs, data = finished(group.baseline), group.baseline.record.data_fingerprint
     for number, verdict in enumerate(group.verdicts, start=1):
-        pairs = [
-            (history, theirs[seed])
-            for seed, history in finished(verdict.arm).items()
-            if seed in theirs
-        ]
-        if (
-            pairs
-            and verdict.arm.record.data_fingerprint == verdict.baseline.record.data_fingerprint
-        ):
+        ours = finished(verdict.arm)
+        pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+        if pairs and verdict.arm.record.data_fingerprint == data:
             at, reach = pairs[0][0].tokens, pairs[0][1].tokens
             at = at[(reach[0] <= at) & (at <= reach[-1])]
             gaps = [

@@ -9,7 +9,6 @@ from satlab.runs.evaluations import saved_findings
 from satlab.study.report import figures, larger_runs, prose, tables
 from satlab.study.report.findings import Findings
 from satlab.study.report.formats import Table
-from satlab.study.report.histories import Histories, History
 from satlab.study.report.methods import methods_paragraph
 from satlab.study.report.pages import OVERVIEW, Picture, ReportDraft
 from satlab.study.results import Results
@@ -20,10 +19,9 @@ TEMPLATE = Path(__file__).with_name("report")
 def write_report(findings: Findings, out: Path, command: str) -> None:
     """Write the page, and Markdown, JSON, tables and figures beside it."""
     results = findings.results
-    histories = {arm: list(map(History.of, arm.runs)) for arm in results.arms}
-    draft = ReportDraft(_tables(findings, histories))
+    draft = ReportDraft(_tables(findings))
     with figures.styled():
-        pictures = _pictures(draft, findings, histories)
+        pictures = _pictures(draft, findings)
     words = {
         "study": results.path.name,
         "claims": prose.claims(results.sweeps),
@@ -46,7 +44,7 @@ def write_report(findings: Findings, out: Path, command: str) -> None:
     draft.save(out, TEMPLATE, words, pictures | shown, data)
 
 
-def _tables(findings: Findings, histories: Histories) -> Iterator[Table]:
+def _tables(findings: Findings) -> Iterator[Table]:
     comparison, arms = findings.main, findings.results.arms
     yield tables.verdict_table(findings.verdicts)
     yield tables.summary_table(findings.comparisons)
@@ -56,16 +54,17 @@ def _tables(findings: Findings, histories: Histories) -> Iterator[Table]:
         yield tables.matching_table(arms)
         yield tables.difference_table(comparison)
         yield tables.tuning_table(arms)
-        yield tables.cost_table(arms, histories)
+        yield tables.cost_table(arms)
     yield from tables.scaling_tables(findings.scaling)
     yield from larger_runs.tables(findings.extrapolation)
 
 
-def _pictures(draft: ReportDraft, findings: Findings, histories: Histories) -> dict[str, Any]:
+def _pictures(draft: ReportDraft, findings: Findings) -> dict[str, Any]:
     """Draw each figure that there is something to show in. The keys are the templates' names."""
     comparison, results, extrapolation = findings.main, findings.results, findings.extrapolation
     pictures: dict[str, Any] = dict.fromkeys(("forest", "laws", "rates", "ahead")) | {"curves": []}
     if results.is_recorded:
+        histories = figures.read_histories(results.arms)
         for number, group in enumerate(comparison.groups, start=1):
             curves, title = figures.curves(group, histories), f"Against {group.baseline.label}"
             pictures["curves"].append(draft.add_figure(f"curves-{number}", curves, title))

@@ -21,7 +21,7 @@ MULTIPLE_KEYS = ("compute_multiple", "compute_multiple_low", "compute_multiple_h
 
 
 def sentences(extrapolation: Extrapolation) -> list[str]:
-    found = [_trend_in_words(trend, extrapolation) for trend in extrapolation.trends]
+    found = [_trend_in_words(trend, extrapolation.metric) for trend in extrapolation.trends]
     for forecast in extrapolation.forecasts:
         loss, low, high = forecast.loss
         beyond = forecast.target.flops / forecast.ladder.rungs[-1].scale.flops
@@ -33,9 +33,9 @@ def sentences(extrapolation: Extrapolation) -> list[str]:
     return found
 
 
-def _trend_in_words(trend: Trend, extrapolation: Extrapolation) -> str:
+def _trend_in_words(trend: Trend, metric: Metric) -> str:
     arm, baseline = trend.pair
-    pooled, rungs = outcome_in_words(trend.pooled, extrapolation.metric), len(arm.rungs)
+    pooled, rungs = outcome_in_words(trend.pooled, metric), len(arm.rungs)
     words = [f"{arm.name} against {baseline.name}, over {rungs} sizes or budgets: {pooled}."]
     if trend.is_crossing:
         words.append("There is a crossing: the gap changes sign with compute.")
@@ -224,10 +224,9 @@ def _draw_gaps(
             multiples.plot(flops, trend.multiple.by_rung, marker=".", color=colour)
     for forecast in extrapolation.forecasts:
         for gap in forecast.differences:
-            _draw_forecast(gaps, gap.baseline_target.flops, gap.nats, colours[forecast.ladder.name])
-            _draw_forecast(
-                multiples, gap.baseline_target.flops, gap.multiple, colours[forecast.ladder.name]
-            )
+            at, colour = gap.baseline_target.flops, colours[forecast.ladder.name]
+            _draw_forecast(gaps, at, gap.nats, colour)
+            _draw_forecast(multiples, at, gap.multiple, colour)
     gaps.axhline(0, color="#777777", linewidth=1)
     gaps.set(title="Paired difference", ylabel="arm minus baseline; a dot per seed")
     multiples.axhline(1, color="#777777", linewidth=1)

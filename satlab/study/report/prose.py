@@ -49,8 +49,8 @@ def absence(absent: Absent) -> str:
 def method(verdicts: Sequence[Verdict]) -> str:
     """Say how the verdicts were reached."""
     judgements = [verdict.judgement for verdict in verdicts if verdict.judgement]
-    levels = sorted({1 - verdict.alpha for verdict in judgements if verdict.is_sequential})
-    is_fixed = not levels or any(not verdict.is_sequential for verdict in judgements)
+    levels = sorted({1 - judgement.alpha for judgement in judgements if judgement.is_sequential})
+    is_fixed = not levels or any(not judgement.is_sequential for judgement in judgements)
     lines = ["Differences are arm minus baseline, paired by seed."]
     if is_fixed:
         lines.append(
@@ -64,7 +64,7 @@ def method(verdicts: Sequence[Verdict]) -> str:
             "confidence intervals then hold after every round of seeds."
         )
     if len({verdict.metric.name for verdict in verdicts if verdict.metric.name != BITS}) > 1:
-        if any("secondary" in verdict.caveats for verdict in verdicts):
+        if any(verdict.is_secondary for verdict in verdicts):
             lines.append("The secondary metrics are corrected together, apart from the primary.")
         else:
             lines.append("The correction covers all the metrics.")

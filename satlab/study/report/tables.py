@@ -1,14 +1,13 @@
 """The report's tables, apart from any format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Sequence
 from statistics import fmean
 from typing import Any
 
 from satlab.study.confounds import model_differences, other_differences
 from satlab.study.report.formats import Column, Table, columns_from
-from satlab.study.report.histories import Histories
-from satlab.study.results import BITS, UNKNOWN, Arm
-from satlab.study.scaling import Estimate, Scaling
+from satlab.study.results import BITS, UNKNOWN, Arm, Run
+from satlab.study.scaling import Estimate, Multiple, Scaling, ScalingFit
 from satlab.study.verdicts import Comparison, Verdict
 
 
@@ -155,14 +154,14 @@ def tuning_table(arms: Sequence[Arm]) -> Table:
     return Table("tuning", "Tuning", columns, rows)
 
 
-def cost_table(arms: Sequence[Arm], histories: Histories) -> Table:
+def cost_table(arms: Sequence[Arm]) -> Table:
     rows: list[list[Any]] = []
     hashes = {arm.hash for arm in arms}
     for arm in arms:
         tokens, hours = 0, 0.0
-        for history in histories[arm]:
-            own_tokens, seconds = history.cost(hashes)
-            hardware = history.run.record.hardware
+        for run in arm.runs:
+            own_tokens, seconds = _cost(run, hashes)
+            hardware = run.record.hardware
             tokens += own_tokens
             hours += hardware.get("devices", 1) * hardware.get("nodes", 1) * seconds / 3600
         trials = (
@@ -184,41 +183,54 @@ def cost_table(arms: Sequence[Arm], histories: Histories) -> Table:
     return Table("cost", "Cost", columns, rows)
 
 
-def scaling_tables(scaling: Scaling) -> Iterator[Table]:
-    def spread(estimate: Estimate) -> list[float | None]:
-        return [estimate.mean, *(estimate.interval or (None, None))]
+def _cost(run: Run, arm_hashes: Container[str]) -> tuple[int, float]:
+    """Returns the run's tokens and seconds, less those taken over from one of these arms."""
+    ends = run.folder.metrics.read(most=2)
+    tokens, seconds = (ends[-1]["tokens"], ends[-1]["train_seconds"]) if ends else (0, 0)
+    if not (parent := run.record.extended_from) or parent.arm_hash not in arm_hashes:
+        return tokens, seconds
+    shared = parent.step * int(run.record.definition["batch_tokens"])
+    near = run.folder.metrics.around("train_seconds", shared)
+    before = max((line["train_seconds"] for line in near if line["tokens"] <= shared), default=0)
+    return max(0, tokens - shared), seconds - before
 
-    fits = [
+
+def scaling_tables(scaling: Scaling) -> list[Table]:
+    return [_law_table(scaling.fits), _multiple_table(scaling.multiples)]
+
+
+def _law_table(fits: Sequence[ScalingFit]) -> Table:
+    rows = [
         [
             fit.name,
             len(fit.arms),
             len(fit.laws),
-            *spread(fit.estimate("exponent")),
-            *spread(fit.estimate("floor")),
+            *_with_interval(fit.estimate("exponent")),
+            *_with_interval(fit.estimate("floor")),
             fmean(law.residual for law in fit.laws.values()),
         ]
-        for fit in scaling.fits
+        for fit in fits
         if fit.laws
     ]
-    if fits:
-        columns = columns_from(
-            "arm", "points:d", "seeds:d", "exponent:.4f", "exponent low:.4f", "exponent high:.4f",
-            "floor:.3f", "floor low:.3f", "floor high:.3f", "residual:.4f",
-        )  # fmt: skip
-        yield Table("scaling", "Fits of loss = floor + scale x FLOPs^-exponent", columns, fits)
-    ratios = [
-        [arm.label, baseline, arm.flops]
-        + (
-            [*spread(ratio), "extrapolated" if is_extrapolated else ""]
-            if ratio
-            else [None, None, None, "out of the fit's reach"]
-        )
-        for arm, baseline, ratio, is_extrapolated in scaling.multiples
-    ]
-    if ratios:
-        columns = columns_from(
-            "arm", "baseline", "FLOPs:.3g", "times as many:.2f", "low:.2f", "high:.2f", "note"
-        )
-        yield Table(
-            "compute", "The compute that the baseline needs to match an arm", columns, ratios
-        )
+    columns = columns_from(
+        "arm", "points:d", "seeds:d", "exponent:.4f", "exponent low:.4f", "exponent high:.4f",
+        "floor:.3f", "floor low:.3f", "floor high:.3f", "residual:.4f",
+    )  # fmt: skip
+    return Table("scaling", "Fits of loss = floor + scale x FLOPs^-exponent", columns, rows)
+
+
+def _multiple_table(multiples: Sequence[Multiple]) -> Table:
+    rows = []
+    for arm, baseline, ratio, is_extrapolated in multiples:
+        cells: list[Any] = [None, None, None, "out of the fit's reach"]
+        if ratio:
+            cells = [*_with_interval(ratio), "extrapolated" if is_extrapolated else ""]
+        rows.append([arm.label, baseline, arm.flops, *cells])
+    columns = columns_from(
+        "arm", "baseline", "FLOPs:.3g", "times as many:.2f", "low:.2f", "high:.2f", "note"
+    )
+    return Table("compute", "The compute that the baseline needs to match an arm", columns, rows)
+
+
+def _with_interval(estimate: Estimate) -> list[float | None]:
+    return [estimate.mean, *(estimate.interval or (None, None))]

@@ -31,9 +31,9 @@ def render(findings: Findings) -> str:
     comparison, extrapolation = findings.main, findings.extrapolation
     seeds = _text(seed_table(comparison))
     tests = textwrap.fill(method(findings.verdicts), WIDTH)
+    scale_tables = [*scaling_tables(findings.scaling), *larger_runs.tables(extrapolation)]
     with_scale = [
-        *map(as_titled_text, scaling_tables(findings.scaling)),
-        *(as_titled_text(table) for table in larger_runs.tables(extrapolation) if table.rows),
+        *(as_titled_text(table) for table in scale_tables if table.rows),
         *(textwrap.fill(line, WIDTH) for line in larger_runs.sentences(extrapolation)),
     ]
     notes = [f"Note: {note}" for note in findings.notes]
