@@ -6,14 +6,14 @@ import sys
 from collections import Counter
 from dataclasses import asdict
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
-from tabulate import tabulate
 
 from satlab.config.overrides import read_options
 from satlab.runs.study import study_path
 from satlab.spec.config import Text
+from satlab.study.report.formats import Table, as_text, columns_from
 from satlab.study.status import RunState, study_status
 
 HELP = """\
@@ -27,7 +27,9 @@ resumes it. The time left is training time, at the pace of its latest steps.
 example:
   satlab status study=demo
 """
-HEADERS = ["arm", "seed", "state", "step", "loss", "val loss", "time left", ""]
+COLUMNS = columns_from(
+    "arm", "seed:d", "state", "step:s", "loss:.4f", "val loss:.4f", "time left:s", ""
+)
 
 
 class Options(BaseModel):
@@ -44,20 +46,20 @@ def run(arguments: argparse.Namespace) -> int:
     if options.format == "json":
         print(json.dumps({"runs": list(map(asdict, states))}, indent=2))
         return 0
-    align = ("left", "right", "left", *["right"] * 4, "left")
-    print(tabulate(map(_row, states), HEADERS, disable_numparse=True, colalign=align))
+    print(as_text(Table("status", "Runs", COLUMNS, list(map(_row, states)))))
     counts = Counter(state.state for state in states)
     print(f"\nRuns: {', '.join(f'{number} {state}' for state, number in counts.items())}.")
     return 0
 
 
-def _row(run: RunState) -> list[str]:
+def _row(run: RunState) -> list[Any]:
     return [
         run.arm,
-        "" if run.seed is None else str(run.seed),
+        run.seed,
         run.state,
         f"{run.step:,}/{run.steps:,}" if run.steps else "",
-        *("" if loss is None else f"{loss:.4f}" for loss in (run.train_loss, run.val_loss)),
+        run.train_loss,
+        run.val_loss,
         "" if run.seconds_left is None else str(timedelta(seconds=round(run.seconds_left))),
         run.note,
     ]

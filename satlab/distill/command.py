@@ -1,11 +1,10 @@
 """`satlab distill`"""
 
 import argparse
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-
-from tabulate import tabulate
 
 from satlab.config.compose import Composer, composer_for
 from satlab.config.launchers import launcher_of
@@ -21,6 +20,7 @@ from satlab.runs.evaluations import AuditOutcome
 from satlab.runs.folder import RunFolder
 from satlab.runs.study import list_runs, study_command, study_path, where_to_look
 from satlab.spec.memory import GB
+from satlab.study.report.formats import Table, as_text, columns_from
 from satlab.sweep import arguments as flags
 from satlab.sweep.jobs import expand
 from satlab.sweep.rounds import UNDER_WAY
@@ -115,7 +115,7 @@ def _idle_keys(keys: set[str], plans: list[DistillPlan]) -> Iterator[str]:
 
 
 def _check_one_scoring(configs: list[DistillConfig]) -> None:
-    """Arms that differ in nothing else would be one run under two labels."""
+    """Refuse arms that differ only in their scoring, since they are one run under two labels."""
     tests = {"test_source", "test_target", "test_split"}
     if len({digest([c.beam, c.pairs and c.pairs.model_dump(include=tests)]) for c in configs}) > 1:
         raise SatlabError(
@@ -136,7 +136,7 @@ def _check_studies(plans: list[DistillPlan]) -> None:
 
 
 def _check_sizes(composer: Composer, plans: list[DistillPlan]) -> None:
-    """This comes before any teacher is trained. A job checks again on its own device."""
+    """Check the memory before any teacher is trained. A job checks again on its own device."""
     if isinstance(launcher_of(composer), SlurmLauncher):
         return
     from satlab.runtime import hardware
@@ -155,14 +155,15 @@ def _listing(plans: list[DistillPlan]) -> str:
     rows = [
         [
             plan.config.label,
-            str(plan.config.seed),
+            plan.config.seed,
             plan.stage,
             " + ".join(f"{students.params_per_layer:,}" for students in plan.students),
-            f"{sum(students.params for students in plan.students):,}",
-            f"{check_memory(plan, float('inf')).total(1) / GB:,.1f}",
+            plan.student_params,
+            check_memory(plan, math.inf).total(1) / GB,
         ]
         for plan in plans
     ]
-    headers = ["arm", "seed", "stage", "students' parameters per layer", "in all", "GB to train"]
-    align = ("left", "right", "left", *["right"] * 3)
-    return tabulate(rows, headers, disable_numparse=True, colalign=align)
+    columns = columns_from(
+        "arm", "seed:d", "stage", "students' parameters per layer:s", "in all:,", "GB to train:,.1f"
+    )
+    return as_text(Table("arms", "Arms", columns, rows))

@@ -23,7 +23,7 @@ from satlab.distill.models.loading import (
 from satlab.distill.models.translator import Translator
 from satlab.distill.pairs.batches import padded
 from satlab.distill.pairs.bitext import Bitext, load_bitext
-from satlab.distill.scores import Losses, Score, TestSet, Translations, saved_scores
+from satlab.distill.records import Losses, Score, TestSet, Translations, saved_scores
 from satlab.distill.spec.config import DistillConfig
 from satlab.distill.spec.plan import Source
 from satlab.distill.spec.students import Students, students_of
@@ -99,12 +99,10 @@ def score_translator(folder: RunFolder, bitext: Bitext, beam: int, key: str) -> 
 def translate_all(
     model: Translator, bitext: Bitext, sources: Sequence[str], max_length: int, beam: int
 ) -> tuple[list[str], int]:
-    """The translations, and the number of tokens that they have."""
+    """Returns the translations, and the number of tokens that they have."""
     encoded = [bitext.source.encode(source)[:max_length] for source in sources]
-    order, size = (
-        sorted(range(len(sources)), key=lambda n: len(encoded[n])),
-        max(1, DECODED_TOGETHER // beam),
-    )
+    order = sorted(range(len(sources)), key=lambda n: len(encoded[n]))
+    size = max(1, DECODED_TOGETHER // beam)
     found: dict[int, list[int]] = {}
     for rows in (order[at : at + size] for at in range(0, len(order), size)):
         source = torch.tensor(

@@ -30,7 +30,7 @@ def _is_finished(job: DistillJob) -> bool:
 
 
 class Stages:
-    """Where it stands follows from the run folders, so the same command goes on from there."""
+    """Launches a distillation. Its state is in the run folders, so the same command resumes it."""
 
     def __init__(self, composer: Composer, planned: PlannedSweep[DistillPlan]) -> None:
         self.composer, self.planned = composer, planned
@@ -41,7 +41,7 @@ class Stages:
         self._prepare = cache(self._prepare_pairs)
 
     def run(self, command: str) -> list[DistillJob]:
-        """The runs that are finished, with those that the arms only needed."""
+        """Returns the jobs that have finished, with the teachers and fits that the arms needed."""
         statuses = run_rounds(self._rounds(command), launcher_of(self.composer))
         ended = [statuses.pop(key) for key in self.launched]
         of_trials = [
@@ -105,7 +105,7 @@ class Stages:
         return DistillJob(plan, folder.path, folder.read_record().data_fingerprint)
 
     def _taught(self, arm: DistillJob, teacher: DistillJob | None) -> DistillJob | None:
-        """The arm with its teacher's weights named, or None while there are none."""
+        """Returns the arm with its teacher's weights named, or None while there are none."""
         if arm.plan.stage == "teacher":
             return teacher
         if teacher and not _is_finished(teacher):
@@ -144,7 +144,7 @@ class Stages:
         )
 
     def _new(self, jobs: Iterable[DistillJob]) -> list[DistillJob]:
-        """Each run is launched once, under the first label that it comes with."""
+        """Returns the jobs that no round has had yet, each under the first label it comes with."""
         new: dict[RunKey, DistillJob] = {}
         for job in jobs:
             if job.key not in self.launched:

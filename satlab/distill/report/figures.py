@@ -7,9 +7,9 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
+from satlab.distill.records import Losses
 from satlab.distill.report.bleu import Interval
 from satlab.distill.report.results import Result
-from satlab.distill.scores import Losses
 from satlab.study.report.figures import COLOURS, style_of
 
 MARKERS = "os^D"

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from satlab.distill.record import DistillRecord
-from satlab.distill.scores import Score, saved_scores
+from satlab.distill.records import DistillRecord, Score, saved_scores
 from satlab.distill.spec.students import Students, students_of
 from satlab.errors import SatlabError
 from satlab.runs.folder import RunFolder

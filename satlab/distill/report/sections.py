@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from satlab.distill.records import TestSet
 from satlab.distill.report import figures
 from satlab.distill.report.bleu import RESAMPLES, resampled_bleu, signature
 from satlab.distill.report.results import Result
-from satlab.distill.scores import TestSet
 from satlab.study.report.formats import Table, columns_from
 
 SAMPLES = 3

@@ -87,6 +87,10 @@ class DistillPlan(BasePlan):
         return found
 
     @property
+    def student_params(self) -> int:
+        return sum(students.params for students in self.students)
+
+    @property
     def fit_sequences(self) -> int:
         return (self.config.budget.steps or 0) * self.config.batch.sequences
 
@@ -110,7 +114,7 @@ class DistillPlan(BasePlan):
         return plans
 
     def with_rates(self, rates: dict[Site, float]) -> "DistillPlan":
-        """The plan with the rates of its fits, so that its stored config repeats them."""
+        """Returns the plan with the rates of its fits, so that its stored config repeats them."""
         student = self.config.student.model_copy(update={"rates": dict.fromkeys(SITES) | rates})
         return replace(self, config=self.config.model_copy(update={"student": student}))
 
@@ -145,7 +149,7 @@ def translator_students(config: DistillConfig) -> list[Students]:
 
 
 def _at_own_rate(config: DistillConfig) -> DistillConfig:
-    """The config of a fit, with the rate that is set for its one site."""
+    """Returns the config of a fit, with the rate that is set for its one site."""
     rate = config.student.rates.get(config.student.sites[0]) or config.optim.lr
     changes = {
         "optim": config.optim.model_copy(update={"lr": rate}),

@@ -8,7 +8,7 @@ from typing import Self
 
 from satlab.distill.pairs.batches import Sentences
 from satlab.distill.pairs.bitext import load_bitext
-from satlab.distill.record import DistillRecord
+from satlab.distill.records import DistillRecord
 from satlab.distill.spec.plan import DistillPlan
 from satlab.runs.job import Job
 
@@ -30,7 +30,7 @@ class DistillJob(Job[DistillPlan]):
         return folder.read_record_as(DistillRecord) if folder.path.exists() else None
 
     def with_plan(self, plan: DistillPlan) -> Self:
-        """The job of another stage on the same data. Its number of steps is set here."""
+        """Returns the job of another stage on the same data, with its number of steps set."""
         config, stage = plan.config, plan.stage
         if not config.teacher or stage in ("fit", "splice"):
             return replace(self, plan=plan)

@@ -31,10 +31,9 @@ def check_memory(plan: DistillPlan, available: float) -> Memory:
         else 1
     )
     if (needed := memory.total(least)) > available:
-        params = sum(students.params for students in plan.students)
         shorter = "student.context" if plan.config.run else "pairs.max_length"
         raise SatlabError(
-            f"The students of {plan.config.label} have {params:,} parameters. "
+            f"The students of {plan.config.label} have {plan.student_params:,} parameters. "
             f"Training them needs about {needed / GB:,.1f} GB, "
             f"and there are {available / GB:,.1f} GB here. Lower "
             f"student.size, student.hidden or {shorter}, or choose fewer student.layers."

@@ -7,7 +7,7 @@ import torch
 
 from satlab.distill.models.loading import count_params
 from satlab.distill.pairs.bitext import load_bitext
-from satlab.distill.record import DistillRecord
+from satlab.distill.records import DistillRecord
 from satlab.distill.training.fitting import StudentFit
 from satlab.distill.training.job import DistillJob
 from satlab.distill.training.memory import lay_out
@@ -51,7 +51,7 @@ class StageSetup(Setup):
 
     def own_fields(self) -> dict[str, Any]:
         plan, bitext = self.plan, self.bitext
-        params = sum(students.params for students in plan.students)
+        params = plan.student_params
         if bitext and plan.stage not in ("fit", "splice"):
             with torch.device("meta"):
                 params = count_params(blank_translator(plan, bitext))

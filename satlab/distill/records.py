@@ -1,14 +1,32 @@
-"""What `satlab distill` has measured of a run, in its `eval/` folder."""
+"""What a stage stores: its run.json, and its scores in its `eval/` folder."""
+
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from satlab.distill.spec.config import Stage
 from satlab.errors import SatlabError
 from satlab.files import read_json, write_json
 from satlab.runs.evaluations import AuditOutcome
 from satlab.runs.folder import RunFolder
+from satlab.runs.record import BaseRecord
 
 SCORE_FORMAT = 1
 REMEDY = "Delete it, and run the command again."
+
+
+class DistillRecord(BaseRecord):
+    command: Literal["train", "distill"] = "distill"
+    stage: Stage
+    origin: str  # of the data, in words
+
+    def _result(self) -> str:
+        if self.stage == "fit":
+            return f", with {self.val_loss:.1%} of the teacher's variance unexplained"
+        return super()._result()
+
+    def _rate_key(self) -> str:
+        return {"fit": "optim.lr", "finetune": "finetune.lr"}.get(self.stage, "teacher.lr")
 
 
 class Translations(BaseModel):
