@@ -312,6 +312,7 @@ def test_code_that_does_something_else_has_another_hash():
         ("training/saving.py", "Note: training waits", "Training waits", False),
         ("model/transformer.py", '"""', '"""Reworded. ', False),
         ("training/module.py", "self.step += 1", "self.step += 2", True),
+        ("spec/built_in.py", "attention:Sliding", "attention:Attention", True),
         ("data/shuffle.py", "\nimport ", "\nSHIFT = 1\nimport ", True),
     ],
 )

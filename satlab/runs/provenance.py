@@ -30,12 +30,13 @@ LIBRARIES = (
 
 
 # The code between a run's definition and its losses. What prepares the tokens or solves the model
-# is not listed, since the definition holds what that comes to.
+# is not listed, since the definition holds what that comes to. It holds only the name of a built-in
+# part, and `spec/built_in` says which class that is.
 TRAINING_CODE = (
     "model", "kernels", "training", "data/batches", "data/corpus", "data/facts", "data/parallel",
     "data/shards", "data/shuffle", "evaluation/loss", "interop/weights", "launch/extension",
     "launch/language_model", "launch/run", "runtime/checkpoints", "runtime/hardware",
-    "runtime/world", "spec/model", "spec/roles", "spec/schedules",
+    "runtime/world", "spec/built_in", "spec/model", "spec/roles", "spec/schedules",
 )  # fmt: skip
 DISTILLING_CODE = ("distill/models", "distill/training", "distill/pairs/batches")
 # These lie among it, and only check, count or report.
