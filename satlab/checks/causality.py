@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from satlab.checks.probe import ROWS, TOLERANCE, Move, Probe
 from satlab.evaluation.gaps import gap
-from satlab.evaluation.hooks import on_outputs, recorded_outputs
+from satlab.evaluation.hooks import recorded_outputs
 from satlab.model import Residual, Transformer
 from satlab.model.draws import global_seed, under_seeds
 from satlab.model.holdings import unchanged
@@ -241,11 +241,10 @@ class _Auditor:
     def applies_residual_rule(self) -> bool:
         if "plain" in (self.model.spec.stream, self.model.spec.residual):
             return True
-        calls: list[None] = []
         rules = {rule: rule for rule in self.model.modules() if isinstance(rule, Residual)}
-        with on_outputs(rules, lambda *_: calls.append(None)):
+        with recorded_outputs(rules) as called:
             self.seeded_outputs(Mode(), self.tokens, self.length)
-        return bool(calls)
+        return bool(called)
 
     def instability(self, original: dict[Site, Tensor]) -> str | None:
         """Describes the first output that is not finite, or that differs from pass to pass."""

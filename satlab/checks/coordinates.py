@@ -160,7 +160,7 @@ def _text(batches: int) -> Tensor:
     """Text with something to learn: a few tokens are common, and half follow from the last."""
     weights = 1 / torch.arange(1.0, VOCAB_SIZE + 1)
     shape = (batches, SEQUENCES, SEQ_LEN + 1)
-    tokens = torch.multinomial(weights, int(np.prod(shape)), replacement=True).view(shape)
+    tokens = torch.multinomial(weights, math.prod(shape), replacement=True).view(shape)
     for at in range(1, SEQ_LEN + 1, 2):
         tokens[..., at] = (tokens[..., at - 1] + 1) % VOCAB_SIZE
     return tokens

@@ -1,15 +1,14 @@
 """Print and plot the coordinate check."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import matplotlib
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
 from satlab.checks.coordinates import LEVEL_WITHIN, STEPS, Axis, Coordinates, check_coordinates
 from satlab.errors import SatlabError
-from satlab.figures import render_figure
+from satlab.evaluation.finding import draw_png
 from satlab.files import safe_name
 from satlab.log import log
 from satlab.outputs import check_outputs, write_outputs
@@ -32,7 +31,7 @@ def report_coordinates(config: RunConfig, axis: Axis | None, width: int, out: Pa
     slopes = found.slopes()
     kinds = list(dict.fromkeys(what for _, what in slopes))
     rows = [[name, *(slopes.get((name, what)) for what in kinds)] for name in found.sizes]
-    write_outputs(out, {path.name: _plot(found, title)})
+    write_outputs(out, {path.name: draw_png(partial(_draw, found), title)})
     name, what, slope = found.worst()
     worst = f"the {what} of {name}, which goes as {found.axis}^{slope:+.2f}"
     outcome = f"Level. The steepest is {worst}."
@@ -48,26 +47,20 @@ def report_coordinates(config: RunConfig, axis: Axis | None, width: int, out: Pa
     return found.is_level
 
 
-def _plot(found: Coordinates, title: str) -> bytes:
-    style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    with matplotlib.rc_context(style):
-        figure = Figure(figsize=(13, max(4, 0.25 * len(found.sizes))), layout="constrained")
-        figure.suptitle(title)
-        panels = {
-            "Size at the start": (found.sizes, 0),
-            f"Size after {STEPS} steps": (found.sizes, -1),
-            f"Change in {STEPS} steps": (found.changes, -1),
-        }
-        for axes, (name, (values, step)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for number, own in enumerate(values.values()):
-                axes.loglog(
-                    found.scales, own[:, step], marker=".", ls=("-", "--")[number // 10 % 2]
-                )
-            axes.set(title=name, xlabel=found.axis)
-            axes.set_xticks(found.scales, list(map(str, found.scales)))
-            axes.set_xticks([], minor=True)
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter("")
-        figure.axes[0].set_ylabel("mean absolute value")
-        figure.legend(figure.axes[0].lines, list(found.sizes), loc="outside right center")
-        return render_figure(figure, "png", dpi=100)
+def _draw(found: Coordinates, figure: Figure) -> None:
+    figure.set_figheight(max(4, 0.25 * len(found.sizes)))
+    panels = {
+        "Size at the start": (found.sizes, 0),
+        f"Size after {STEPS} steps": (found.sizes, -1),
+        f"Change in {STEPS} steps": (found.changes, -1),
+    }
+    for axes, (name, (values, step)) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        for number, own in enumerate(values.values()):
+            axes.loglog(found.scales, own[:, step], marker=".", ls=("-", "--")[number // 10 % 2])
+        axes.set(title=name, xlabel=found.axis)
+        axes.set_xticks(found.scales, list(map(str, found.scales)))
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    figure.axes[0].set_ylabel("mean absolute value")
+    figure.legend(figure.axes[0].lines, list(found.sizes), loc="outside right center")

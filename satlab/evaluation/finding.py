@@ -39,7 +39,7 @@ class Finding:
             about["pretrained"] = loaded.config.pretrained
         files: dict[str, bytes] = {}
         if self.draw:
-            files[f"{self.name}.png"] = _png(self.draw, f"{loaded.name}, step {loaded.step:,}")
+            files[f"{self.name}.png"] = draw_png(self.draw, f"{loaded.name}, step {loaded.step:,}")
         if self.page:
             files[f"{self.name}.html"] = self.page.encode()
         files[result] = json_bytes(_plain(about | {"metrics": self.metrics} | self.details))
@@ -79,7 +79,8 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _png(draw: Callable[["Figure"], None], title: str) -> bytes:
+def draw_png(draw: Callable[["Figure"], None], title: str) -> bytes:
+    """Let `draw` fill a new figure with that title, and return it as a PNG file."""
     import matplotlib  # takes a second, which the plain loss should not wait for
     from matplotlib.figure import Figure
 

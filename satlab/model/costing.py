@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from satlab.model.draws import under_seeds
 from satlab.model.roles import matrix_parameters
 from satlab.spec.costs import Cost
 from satlab.spec.model import ModelSpec
@@ -23,10 +24,8 @@ def measure_cost(
     seq_len: int,
 ) -> Cost:
     """The cost of a function of hidden states. Call it on the meta device."""
-    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
-    with torch.enable_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
-        forward(torch.empty(1, seq_len, spec.d_model, requires_grad=True)).sum().backward()
-    flops = round(counter.get_total_flops() / seq_len)
+    # A random draw may skip some of the work, so the dearest pass counts.
+    flops = max(_flops_per_token(seeded, spec.d_model, seq_len) for seeded in under_seeds(forward))
     matrices = sum(
         parameter.numel() for parameter in set(parameters) & set(matrix_parameters(part))
     )
@@ -35,6 +34,13 @@ def measure_cost(
         vectors=sum(parameter.numel() for parameter in parameters) - matrices,
         work=flops - 6 * matrices,
     )
+
+
+def _flops_per_token(forward: Callable[[Tensor], Tensor], d_model: int, seq_len: int) -> int:
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+    with torch.enable_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        forward(torch.empty(1, seq_len, d_model, requires_grad=True)).sum().backward()
+    return round(counter.get_total_flops() / seq_len)
 
 
 def _convolution_backward_flops(

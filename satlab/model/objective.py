@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from satlab.model.block import Block
 from satlab.model.context import Context, make_context
 from satlab.model.costing import measure_cost
-from satlab.model.draws import global_seed, under_seeds
+from satlab.model.draws import global_seed
 from satlab.model.growth import Growth
 from satlab.model.init import Initialised
 from satlab.model.loss import summed_loss
@@ -77,11 +77,7 @@ class Objective(Initialised):
 
         with torch.device("meta"), global_seed(0):
             objective = cls(spec, **options)
-            costs = [
-                measure_cost(seeded, objective, list(objective.parameters()), spec, seq_len)
-                for seeded in under_seeds(loss)
-            ]
-        cost = max(costs, key=lambda cost: cost.flops)  # since a draw may skip some of the work
+            cost = measure_cost(loss, objective, list(objective.parameters()), spec, seq_len)
         if cls.replaces_next_token:  # the model's own count has that loss's pass through the head
             return replace(cost, work=cost.work - 6 * spec.vocab_size * spec.d_model)
         return cost

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from satlab.model.costing import measure_cost
-from satlab.model.draws import global_seed, named_seed, under_seeds
+from satlab.model.draws import global_seed, named_seed
 from satlab.model.init import Initialised
 from satlab.model.own_values import keeping_own_values, sets_own_values
 from satlab.model.reports import Kind, Report
@@ -58,11 +58,7 @@ class Part(Initialised):
         """The part's cost. It is measured on the meta device, unless a subclass declares it."""
         with torch.device("meta"), global_seed(0):
             part = cls._in_layer(spec, index, options)
-            costs = [
-                measure_cost(forward, part, part._own_parameters(), spec, seq_len)
-                for forward in under_seeds(part._sample_output)
-            ]
-        return max(costs, key=lambda cost: cost.flops)  # since a draw may skip some of the work
+            return measure_cost(part._sample_output, part, part._own_parameters(), spec, seq_len)
 
     @classmethod
     def sets_own_values(cls, spec: ModelSpec, index: int, **options: Any) -> bool:

@@ -16,7 +16,7 @@ from satlab.evaluation.gates.categories import CATEGORIES, categorise, spellings
 from satlab.evaluation.gates.figure import draw_gates
 from satlab.evaluation.gates.page import gate_page
 from satlab.evaluation.gates.statistics import SHUT_BELOW, GateSite, selective_gates
-from satlab.evaluation.hooks import on_outputs
+from satlab.evaluation.hooks import on_outputs, recorded_outputs
 from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.loss import batch_hidden_states, batch_losses
 from satlab.model.layers import Gate
@@ -60,8 +60,7 @@ def measure_gates(loaded: LoadedModel, tokens: int, text: str | None) -> Finding
 
 def _gate_values(loaded: LoadedModel, gates: Mapping[str, Gate], batch: Batch) -> Values:
     """The value of every gate, as [gates, tokens, heads]."""
-    found: dict[str, Tensor] = {}
-    with loaded.running(), on_outputs(gates, found.__setitem__):
+    with loaded.running(), recorded_outputs(gates) as found:
         batch_hidden_states(loaded.model, batch)
     by_token = [found[label].expand(*batch.inputs.shape, -1).flatten(0, 1) for label in gates]
     return torch.stack(by_token).float().cpu().numpy()
