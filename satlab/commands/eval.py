@@ -182,11 +182,28 @@ class _Evaluation:
         if (record := loaded.record) and record.status != "finished":
             at = f"step {loaded.step:,} of {record.steps:,}"
             print(f"Note: {loaded.name} is {record.status}. This is its {at}.")
-        for name, measure in _measures(loaded, self.options, self.measures, self.catalogue):
+        for name, measure in self._measures_of(loaded):
             with self.going_on_after_errors():
                 self._keep(loaded, name, measure())
         if loaded.folder.path in self.saved and self.options.logger == "wandb":
             _mirror(loaded)
+
+    def _measures_of(
+        self, loaded: "LoadedModel"
+    ) -> Iterator[tuple[str, Callable[[], "Finding | None"]]]:
+        from satlab.evaluation.measures import Limits
+
+        options, catalogue = self.options, self.catalogue
+        limits = Limits(options.limit, options.tokens, options.text)
+        for name, measure in self.measures.items():
+            if name != "test" or loaded.config.data.test_sources or name in options.measure:
+                yield name, partial(measure, loaded, limits)
+        if catalogue:
+            from satlab.evaluation.benchmarks.scores import measure_task
+
+            limit, shots = options.limit, options.shots
+            for task in catalogue.names:
+                yield task, partial(measure_task, loaded, catalogue, task, limit, shots)
 
     def _keep(self, loaded: "LoadedModel", name: str, finding: "Finding | None") -> None:
         if finding is None:
@@ -200,28 +217,6 @@ class _Evaluation:
             files = ", ".join(path.name for path in paths)
             where = f"Saved {files} in {paths[0].parent}"
             print(f"{loaded.name}: {name}\n{finding.text}\n{where}\n", flush=True)
-
-
-def _measures(
-    loaded: "LoadedModel",
-    options: Options,
-    measures: "dict[str, Measure]",
-    catalogue: "Catalogue | None",
-) -> Iterator[tuple[str, Callable[[], "Finding | None"]]]:
-    from satlab.evaluation.measures import Limits
-
-    limits = Limits(options.limit, options.tokens, options.text)
-    for name, measure in measures.items():
-        if name != "test" or loaded.config.data.test_sources or name in options.measure:
-            yield name, partial(measure, loaded, limits)
-    if catalogue:
-        from satlab.evaluation.benchmarks.scores import measure_task
-
-        for task in catalogue.names:
-            yield (
-                task,
-                partial(measure_task, loaded, catalogue, task, options.limit, options.shots),
-            )
 
 
 def _mirror(loaded: "LoadedModel") -> None:

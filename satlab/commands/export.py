@@ -36,9 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise SatlabError(f"{out} is in use, and an export overwrites nothing. Give a new folder.")
 
-    from satlab.evaluation.loaded_model import (
-        LoadedModel,  # loads torch, which --help should not wait for
-    )
+    # These load torch, which --help should not wait for.
+    from satlab.evaluation.loaded_model import LoadedModel
     from satlab.interop.export import export, is_vanilla
 
     loaded = LoadedModel.of_run(folder, options.trust_plugins)

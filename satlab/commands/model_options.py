@@ -33,17 +33,12 @@ def read_model_options(
     own = {field.alias or name for name, field in schema.model_fields.items()}
     keys = [argument.partition("=")[0] for argument in arguments]
     # A slip in one of the command's own keys is answered here, where they are known.
-    own |= {
-        k
-        for k in keys
-        if k not in RunConfig.model_fields and "." not in k and get_close_matches(k, own)
-    }
-    options = read_options(
-        [a for a, key in zip(arguments, keys, strict=True) if key in own], schema
-    )
+    unknown = [key for key in keys if key not in RunConfig.model_fields and "." not in key]
+    own |= {key for key in unknown if get_close_matches(key, own)}
     theirs = set(keys) - own | {"pretrained", "runs_dir", "cache_dir"}
+    of_command = [given for given, key in zip(arguments, keys, strict=True) if key in own]
     of_model = [given for given, key in zip(arguments, keys, strict=True) if key in theirs]
-    return options, of_model
+    return read_options(of_command, schema), of_model
 
 
 def plan_pretrained(overrides: Sequence[str]) -> RunPlan:

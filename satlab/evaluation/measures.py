@@ -18,7 +18,7 @@ from satlab.evaluation.gates.analysis import measure_gates
 from satlab.evaluation.loaded_model import LoadedModel
 from satlab.evaluation.recall import measure_recall
 from satlab.evaluation.splits import measure_loss, measure_splits
-from satlab.model.init import global_seed
+from satlab.model.draws import global_seed
 from satlab.runs.metrics import is_reserved
 from satlab.spec.model import PluginSpec
 from satlab.spec.plugin_code import READ_BY_COMMAND, locate

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from satlab.model.draws import global_seed as global_seed
 from satlab.model.draws import named_seed
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from satlab.model import Objective
 from satlab.model.draws import global_seed, named_seed, seed_generators
 from satlab.model.loss import summed_loss
 from satlab.model.reports import Reports
@@ -70,7 +71,7 @@ class TrainingModule(LightningModule):
         self.divergence = DivergenceWatch(**progress.get("divergence", {}))
         self.speed = SpeedMeter(run, progress.get("train_seconds", 0.0))
         self.step_log, self.saver = StepLog(run), Saver(run)
-        self.objective: objectives.Objective | None = None
+        self.objective: Objective | None = None
         self.part_reports = StepReports(0)
         self.states: dict[str, PluginState] = {}  # of the model and the objective
         self.first_step = self.step + 1

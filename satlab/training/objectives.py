@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from satlab.model import UNSCORED, ModelOutputs, ModelSpec, Transformer
-from satlab.model import Objective as Objective
+from satlab.model import UNSCORED, ModelOutputs, ModelSpec, Objective, Transformer
 from satlab.model.context import make_context
 from satlab.model.draws import global_seed
 from satlab.model.growth import growth_of, scale_initial_values

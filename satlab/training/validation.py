@@ -58,5 +58,5 @@ class Validation:
             if isinstance(module, FSDPModule):
                 module.reshard()  # which a backward pass does otherwise
         model.train()
-        self._gate_watch.check({"step": step} | found)
+        self._gate_watch.check(step, found)
         return found

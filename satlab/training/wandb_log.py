@@ -22,6 +22,12 @@ from satlab.spec.config import BaseConfig
 
 LOSSES = ("train_loss", "val_loss")
 AXES = ("tokens", "flops")
+# These fields of a run's record join its config in W&B.
+FROM_RECORD = {
+    "arm", "arm_hash", "params", "params_active", "params_non_embedding", "flops_per_token",
+    "flops_per_token_causal", "steps", "data_fingerprint", "data_sources", "stage", "precision",
+    "code", "libraries", "hardware", "kernels", "definition",
+}  # fmt: skip
 MAX_JOB_TYPE, MAX_GROUP = 64, 128
 START_SECONDS = 30  # which a node without internet waits before it goes offline
 COUNTING_WAITS = (0, 2, 8)  # in seconds, for W&B to count what it has received
@@ -198,21 +204,7 @@ class WandbLog:
 
     def _init(self, mode: Literal["online", "offline", "disabled"]) -> wandb.Run:
         config, record = self._config, self._record
-        facts = {
-            "arm",
-            "arm_hash",
-            "params",
-            "params_active",
-            "params_non_embedding",
-            "flops_per_token",
-            "flops_per_token_causal",
-            "steps",
-        }
-        facts |= {"data_fingerprint", "data_sources", "stage"}
-        facts |= {"precision", "code", "libraries", "hardware", "kernels", "definition"}
-        full_config: dict[str, Any] = config.model_dump(mode="json") | record.model_dump(
-            include=facts
-        )
+        facts = record.model_dump(include=FROM_RECORD)
         return wandb.init(
             project=config.logger.project,
             entity=config.logger.entity,
@@ -220,7 +212,7 @@ class WandbLog:
             name=f"{record.arm}-seed{record.seed}",
             group=config.study[:MAX_GROUP],
             job_type=record.arm[:MAX_JOB_TYPE],
-            config=full_config,
+            config=config.model_dump(mode="json") | facts,
             dir=self._folder.path.resolve(),  # W&B's service has a working folder of its own
             mode=mode,
             resume="allow" if mode == "online" else None,

@@ -149,9 +149,7 @@ def test_training_warns_once_when_gates_die(satlab, monkeypatch):
 def test_gates_that_open_again_cause_no_warning(capsys):
     watch = GateWatch(steps=2000, warmup_steps=20)
     for step, dead in ((25, 1), (100, 1), (125, 0), (150, 1), (225, 1), (250, 1)):
-        watch.check(
-            {"step": step, "gates/values_dead/layer03": dead, "gates/values_saturated/layer03": 0}
-        )
+        watch.check(step, {"gates/values_dead/layer03": dead, "gates/values_saturated/layer03": 0})
         assert bool(capsys.readouterr().out) == (step == 250)
 
 

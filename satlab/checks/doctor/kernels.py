@@ -58,13 +58,13 @@ def _check_common(spec: ModelSpec, device: torch.device, precision: Precision) -
     is_fused = device.type == "cuda" and hardware.find_compiler(device) is not None
 
     def compared(
-        name: str, fast: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: list[Tensor]
+        name: str, fast: Callable[..., Tensor], plain: Callable[..., Tensor], **inputs: Tensor
     ) -> Finding:
-        exact = {str(n): tensor.double().requires_grad_() for n, tensor in enumerate(inputs)}
-        own = {str(n): tensor.to(device).requires_grad_() for n, tensor in enumerate(inputs)}
+        exact = {key: tensor.double().requires_grad_() for key, tensor in inputs.items()}
+        own = {key: tensor.to(device).requires_grad_() for key, tensor in inputs.items()}
         with hardware.autocast(device, precision):
-            output = fast(*own.values())
-        defined = plain(*exact.values())
+            output = fast(**own)
+        defined = plain(**exact)
         weights = torch.randn(defined.shape, generator=generator, dtype=torch.float64)
         found = with_gradients(output, own, weights.to(output))
         error = max(
@@ -75,17 +75,15 @@ def _check_common(spec: ModelSpec, device: torch.device, precision: Precision) -
             return Finding(name, "ok", f"Within {error:.1e} of float64.", None, {"error": error})
         return Finding(name, "fail", f"It is off by {error:.1e} against float64.", REINSTALL)
 
-    yield compared(
-        "kernel: attention",
-        lambda q, k, v: attend(q, k, v, None),
-        _attention_by_definition,
-        list(torch.randn(3, 1, length, 2, spec.head_dim, generator=generator)),
-    )
+    q, k, v = torch.randn(3, 1, length, 2, spec.head_dim, generator=generator)
+    causal = partial(attend, mask=None)
+    yield compared("kernel: attention", causal, _attention_by_definition, q=q, k=k, v=v)
     yield compared(
         "kernel: loss",
         lambda x, head: summed_loss(x, head, targets.to(device), compiled=is_fused).objective,
         lambda x, head: F.cross_entropy(x @ head.T, targets, reduction="sum"),
-        [torch.randn(rows, 64, generator=generator) / 2 for rows in (length, spec.vocab_size)],
+        x=torch.randn(length, 64, generator=generator) / 2,
+        head=torch.randn(spec.vocab_size, 64, generator=generator) / 2,
     )
 
 

@@ -14,7 +14,6 @@ from satlab.log import log
 from satlab.model import Transformer
 from satlab.model.layers import Gate
 from satlab.model.values import FirstValueShares, SharedGate, TokenGate
-from satlab.runs.metrics import Record
 
 SHUT_BELOW = 1e-3
 NEARLY_ALL = 0.99
@@ -100,11 +99,10 @@ class GateWatch:
         self._since: dict[int, int] = {}
         self._reported: set[int] = set()
 
-    def check(self, record: Record) -> None:
-        step: int = record["step"]
-        if step <= self._warmup_steps or not any(key.startswith("gates/") for key in record):
+    def check(self, step: int, statistics: Mapping[str, float]) -> None:
+        if step <= self._warmup_steps or not any(key.startswith("gates/") for key in statistics):
             return
-        states = ailing_layers(record)
+        states = ailing_layers(statistics)
         self._since = {layer: self._since.get(layer, step) for layer in states}
         lasting = {layer for layer, since in self._since.items() if step - since >= self._patience}
         if new := sorted(lasting - self._reported):
