@@ -40,7 +40,7 @@ def audit_trained(model: Transformer, record: RunRecord, seq_len: int) -> None:
 
 @torch.no_grad()
 def _find_leak(model: Transformer, seq_len: int) -> str | None:
-    """Rounding can flip a token's choice of experts, so most cuts must show the leak."""
+    """Describe a leak that most cuts show. At a few, rounding may flip a choice of experts."""
     length, vocab, generator = min(seq_len, MAX_LENGTH), model.spec.vocab_size, torch.Generator()
     device, moves = model.embedding.device, []
 

@@ -39,7 +39,7 @@ def check_arm(plan: RunPlan, study: Path, has_begun: bool) -> AuditRecord:
 
 
 def _check_declared_counts(plan: RunPlan) -> None:
-    """A plug-in's own `count` decides the match and the reported size, so it must be right."""
+    """Refuse a plug-in whose own `count` is wrong, since that decides the match and the size."""
     try:
         check_counts(plan.model)
     except Breach as breach:
@@ -50,7 +50,7 @@ def _check_declared_counts(plan: RunPlan) -> None:
 
 
 def _audit_once(plan: RunPlan, study: Path, has_begun: bool) -> AuditRecord:
-    """The audit runs once for each model of a study, and again if satlab's code changes.
+    """Audit each model of a study once, and again if satlab's code changes.
 
     A run that has begun is not refused, since it was started under the checks of its day.
     """

@@ -275,7 +275,7 @@ class _Auditor:
         return Probe(partial(self.seeded_outputs, mode), self.tokens, self.other_tokens)
 
     def seeded_outputs(self, mode: Mode, tokens: Tensor, cut_at: int) -> dict[Site, Tensor]:
-        """Every such pass makes the same random draws, so that only the tokens differ."""
+        """The watched outputs under a fixed seed, so that only the tokens differ between passes."""
         with global_seed(0, self.model.embedding.device):
             return self.outputs(mode, tokens, cut_at)
 
@@ -295,7 +295,7 @@ class _Auditor:
         return outputs
 
     def documents(self, cut_at: int) -> Tensor:
-        """Where later documents begin follows from later tokens, so that is replaced too."""
+        """Each token's document. Later tokens decide where later ones begin, so those change."""
         positions = torch.arange(self.length)
         documents = (positions >= FIRST_DOCUMENT).long() + (positions >= self.last_document)
         return torch.where(positions <= cut_at, documents, -1).repeat(ROWS, 1)

@@ -67,7 +67,7 @@ def _delta_rule_trial(spec: ModelSpec, length: int, device: torch.device) -> Tri
 
 
 def _drawn_log_decay(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """The heads, which are the last dimension, go from a long memory to a short one."""
+    """Draw decays whose heads, the last dimension, go from a long memory to a short one."""
     rates = torch.logspace(-3, 0, shape[-1], device=device)
     return (-rates * drawn(shape, device, 4).abs()).detach().requires_grad_()
 
@@ -78,7 +78,7 @@ def drawn(shape: tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor
 
 
 def packed_documents(length: int) -> Tensor:
-    """The second row is one document. The first has some of a token, and some at a tile's edge."""
+    """Two rows of document ids: one with single tokens and cuts at a tile's edge, one whole."""
     starts = torch.tensor([1, 2, 5, 64, 127, 256, length // 2 + 3])
     first_row = (torch.arange(length)[:, None] >= starts).sum(1)
     return torch.stack((first_row, torch.zeros_like(first_row)))

@@ -216,7 +216,7 @@ def _cure(kernel: str, error: Exception | None) -> str:
 
 @contextmanager
 def _quiet_compiler() -> Iterator[None]:
-    """Inductor logs pages about a kernel that fails, which would bury the one line that matters."""
+    """Silence Inductor, whose pages about a failed kernel would bury the one line that matters."""
     logger = logging.getLogger("torch._inductor")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

@@ -16,7 +16,7 @@ ROWS, MAX_LENGTH = 3, 256
 
 @torch.no_grad()
 def check_objective(plan: RunPlan) -> None:
-    """The loss must be a sum over scored targets, or the micro-batch would change the result."""
+    """Refuse a loss that is no sum over scored targets, since the micro-batch would change it."""
     plugin, spec = plan.plugins["objective"], plan.model
     objective = new_objective(plugin, spec, 0)
     built = sum(parameter.numel() for parameter in objective.parameters())
@@ -60,7 +60,7 @@ def check_objective(plan: RunPlan) -> None:
 
 
 def check_shared_steps(plan: RunPlan, parent_steps: int, shared: int) -> None:
-    """An extension takes over its parent's first steps, so their weights must not change."""
+    """Refuse an extension that would weigh the steps it takes over from its parent otherwise."""
     plugin = plan.plugins["objective"]
     objective = new_objective(plugin, plan.model, 0)
 

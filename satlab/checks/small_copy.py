@@ -21,7 +21,7 @@ SPANS = {"window": 6, "block": 4, "top_blocks": 2}
 
 
 def small_copy(model: ModelSpec) -> ModelSpec:
-    """The copy has every layer, since a part may act in only some. It is narrow if it can be."""
+    """Copy a model, narrow if it can be, and with every layer, since a part may act in few."""
     narrow, *wide = (_for_checks(copy) for copy in copies(model))
     if not wide:
         return narrow
@@ -33,7 +33,7 @@ def small_copy(model: ModelSpec) -> ModelSpec:
 
 
 def small_copies(arch: Arch, model: ModelSpec) -> list[ModelSpec]:
-    """A model that is too shallow for all of `arch`'s mixers gets a second copy, with each."""
+    """The small copy, and a second with each of `arch`'s mixers if the model lacks any."""
     if set(arch.parts["mixer"]) <= set(model.mixers):
         return [small_copy(model)]
     stack = (model.layers[0].mixer, *arch.parts["mixer"])

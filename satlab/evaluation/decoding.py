@@ -16,7 +16,7 @@ class Decoder:
     mixer reads."""
 
     def __init__(self, loaded: LoadedModel, prompts: Sequence[Sequence[int]]) -> None:
-        self._subject, self._cache = loaded, Cache()
+        self._loaded, self._cache = loaded, Cache()
         self._documents: Tensor | None = None
         if longest := max(map(len, prompts)):
             padding = [longest - len(prompt) for prompt in prompts]
@@ -25,7 +25,7 @@ class Decoder:
 
     def feed(self, tokens: Tensor, padding: Sequence[int] = ()) -> Tensor:
         """The hidden states of `tokens`, [batch, time], which follow what was fed so far."""
-        loaded = self._subject
+        loaded = self._loaded
         if any(padding):
             is_text = torch.arange(tokens.shape[1]) >= torch.tensor(padding)[:, None]
             self._documents = is_text.long().to(loaded.device)
@@ -37,7 +37,7 @@ class Decoder:
             )
 
     def select(self, rows: Sequence[int]) -> None:
-        picked = torch.tensor(rows, device=self._subject.device)
+        picked = torch.tensor(rows, device=self._loaded.device)
         self._cache.select(picked)
         if self._documents is not None:
             self._documents = self._documents[picked]

@@ -44,7 +44,7 @@ def export(
     out: Path,
     inherited: SpecialTokens | None = None,
 ) -> str:
-    """Into an empty folder, which stays empty if this fails. Returns the class that loads it."""
+    """Fill an empty folder, which stays empty on failure. Returns the class that loads it."""
     spec = model.spec
     inherited = inherited or SpecialTokens()
     start = start_tokens[0] if start_tokens else inherited.start

@@ -44,7 +44,7 @@ def import_model(config: RunConfig, spec: ModelSpec) -> Transformer:
 
 
 def imported_weights(config: RunConfig, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, by satlab's names. Retrofitted gates start shut, so the function is kept."""
+    """Yield each weight under satlab's name. New gates start shut, so the function is kept."""
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in Transformer(spec).named_parameters()}
     source = _unchanged_source(config)

@@ -1,1 +1,1 @@
-"""The fast kernels of a GPU, and the check that holds each to its plain form."""
+"""The fast kernels of a GPU. `checks/kernels.py` holds each to its plain form."""

@@ -114,9 +114,8 @@ class Context(NamedTuple):
     def rotate(self, x: Tensor) -> Tensor:
         """RoPE on [batch, time, heads, size], with dimension i paired with i + size / 2."""
         halves = x.unflatten(-1, (2, -1))
-        stride = (
-            self.cos.shape[-1] // halves.shape[-1]
-        )  # a half-size head has every other frequency
+        # A half-size head has every other frequency.
+        stride = self.cos.shape[-1] // halves.shape[-1]
         cos, sin = (table[self.start :, :, None, ::stride] for table in (self.cos, self.sin))
         sign = torch.arange(-1, 2, 2, device=x.device)[:, None]
         # A flip, unlike joining two halves, is fused with the norm before it in the backward pass.

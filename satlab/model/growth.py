@@ -20,7 +20,7 @@ class Growth(NamedTuple):
 
 
 def growth_of(module: nn.Module, base: nn.Module) -> dict[str, Growth]:
-    """By name, for the weights that are summed over their inputs. `base` is a narrower copy."""
+    """The growth of each weight that is summed over its inputs, from the narrower `base`."""
     found, theirs = {}, dict(base.named_parameters())
     roles, declared = roles_of(module), declared_roles(module)
     for name, parameter in module.named_parameters():

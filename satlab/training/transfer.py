@@ -10,7 +10,7 @@ from satlab.spec.model import ModelSpec
 
 
 class Multiples(NamedTuple):
-    """Of a parameter's rate, weight decay and Adam's epsilon at the base shape."""
+    """A parameter's rate, weight decay and Adam's epsilon, over those at the base shape."""
 
     rate: float = 1.0
     decay: float = 1.0
@@ -24,7 +24,7 @@ def outside_blocks(spec: ModelSpec) -> Multiples:
 def within_blocks(
     spec: ModelSpec, parameter: Tensor, growth: Growth | None, is_muon: bool, decay_falls: bool
 ) -> Multiples:
-    """Gradients shrink with width and depth, so epsilon must too."""
+    """The multiples inside a block. Gradients shrink with width and depth, so epsilon does."""
     epsilon = 1 / (spec.width_multiple * spec.depth_multiple)
     if not growth:
         return Multiples(epsilon=epsilon)

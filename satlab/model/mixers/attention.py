@@ -35,9 +35,7 @@ class Attention(Mixer):
         for_keys, for_values = context.key_value_inputs or (x, x)
         q = self.encode(self.q_norm(self.q(x).unflatten(-1, (-1, self.key_dim))), context)
         k = self.encode(self.k_norm(self.k(for_keys).unflatten(-1, (-1, self.key_dim))), context)
-        v_own = self.v(for_values).unflatten(
-            -1, (-1, self.head_dim)
-        )  # [batch, time, kv_heads, ...]
+        v_own = self.v(for_values).unflatten(-1, (-1, self.head_dim))  # in kv_heads heads
         v = v_own if v_first is None else self.values.before(x, v_own, v_first)
         heads = self.attend(x, q, k, v, context, cache)
         if v_first is not None:
