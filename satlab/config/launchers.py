@@ -1,6 +1,7 @@
 """The launcher that `hydra/launcher` names: one of satlab's, or one of Hydra's."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -15,21 +16,19 @@ from pydantic import ValidationError
 from satlab.config.compose import Composer
 from satlab.config.overrides import text_override
 from satlab.errors import SatlabError
-from satlab.launch.launcher import Launcher, Statuses, run_numbered
+from satlab.launch.launcher import Launcher, Statuses, run_in_turn
 from satlab.launch.parallel import ParallelLauncher
 from satlab.launch.slurm import SlurmLauncher
 from satlab.log import is_printing
 from satlab.runs.job import Job
 from satlab.spec.checks import field_faults
 
-OWN_LAUNCHERS = (ParallelLauncher, SlurmLauncher)
-
 
 def launcher_of(composer: Composer) -> Launcher:
     if all(line.startswith("hydra.searchpath") for line in composer.hydra_overrides):
         return Launcher()  # without composing, which takes a fifth of a second
     section = composer.compose([], with_hydra=True).hydra.launcher
-    for launcher in OWN_LAUNCHERS:
+    for launcher in (ParallelLauncher, SlurmLauncher):
         if section._target_ == f"{launcher.__module__}.{launcher.__name__}":
             options = cast(dict[str, Any], OmegaConf.to_container(section, resolve=True))
             del options["_target_"]
@@ -52,7 +51,7 @@ class HydraLauncher(Launcher):
         folder = text_override("hydra.sweep.dir", str(jobs[0].study / ".hydra")).choices[0]
         master = self.composer.compose([*quiet, folder, "hydra.sweep.subdir=."], with_hydra=True)
         callbacks: Any = _JobCallbacks(list(map(instantiate, master.hydra.callbacks.values())))
-        work = partial(_with_job_number, partial(run_numbered, jobs, is_printing()))
+        work = partial(_run_current_job, jobs, is_printing())
         context = HydraContext(self.composer.loader, callbacks)
         launcher = Plugins.instance().instantiate_launcher(context, work, master)
         results = launcher.launch([[]] * len(jobs), initial_job_idx=0)
@@ -66,13 +65,21 @@ class _JobCallbacks:
     callbacks: list[Any]
 
     def on_job_start(self, **arguments: Any) -> None:
-        for callback in self.callbacks:
-            callback.on_job_start(**arguments)
+        _notify(self.callbacks, "on_job_start", arguments)
 
     def on_job_end(self, **arguments: Any) -> None:
-        for callback in reversed(self.callbacks):
-            callback.on_job_end(**arguments)
+        _notify(reversed(self.callbacks), "on_job_end", arguments)
 
 
-def _with_job_number(work: Callable[[int], str], _composed: DictConfig) -> str:
-    return work(HydraConfig.get().job.num)
+def _notify(callbacks: Iterable[Any], event: str, arguments: dict[str, Any]) -> None:
+    """As in Hydra, a callback's fault is a warning, and ends no job."""
+    for callback in callbacks:
+        try:
+            getattr(callback, event)(**arguments)
+        except Exception as error:
+            name = f"{type(callback).__name__}.{event}"
+            warnings.warn(f"Callback {name} raised {type(error).__name__}: {error}", stacklevel=1)
+
+
+def _run_current_job(jobs: Sequence[Job], prints: bool, _composed: DictConfig) -> str:
+    return run_in_turn(jobs[HydraConfig.get().job.num], prints)

@@ -14,6 +14,8 @@ from satlab.log import is_printing, log, to_terminal
 from satlab.runs.job import Job
 from satlab.runs.provenance import COMMIT_FILE, current_code
 from satlab.runs.queue import launch_folder
+from satlab.runs.record import BaseRecord
+from satlab.spec.config import Section
 
 SHOWN_LINES = 15
 
@@ -28,16 +30,27 @@ class Launcher:
         """How many jobs like these it takes to leave no device idle."""
         return 1
 
+    def report_skip(self, job: Job, earlier: BaseRecord) -> None:
+        log.info(job.heading + job.title)
+        job.announce_skip(earlier)
+
     def launch(self, jobs: Sequence[Job]) -> Statuses:
-        for number, job in enumerate(jobs):
-            yield job, run_numbered(jobs, is_printing(), number)
+        for job in jobs:
+            yield job, run_in_turn(job, is_printing())
 
 
-def run_numbered(jobs: Sequence[Job], prints: bool, number: int) -> str:
+class BackgroundLauncher(Section, Launcher):
+    """Its jobs write to log files, and the terminal gets a line for each."""
+
+    def report_skip(self, job: Job, earlier: BaseRecord) -> None:
+        log.info(f"{job.title}: skipped. {earlier.outcome()}")
+
+
+def run_in_turn(job: Job, prints: bool) -> str:
     """One job's failure does not stop the others. Hydra may call this in another process."""
     with to_terminal() if prints else nullcontext():
         try:
-            return status_of(run_job(jobs[number], f"\n[{number + 1}/{len(jobs)}] "))
+            return status_of(run_job(job))
         except Exception as error:
             log_fault(error)
             return "failed"

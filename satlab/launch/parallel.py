@@ -9,7 +9,7 @@ from pathlib import Path
 
 from satlab.data.parallel import usable_cores
 from satlab.errors import SatlabError
-from satlab.launch.launcher import Launcher, Statuses, freeze, report_end
+from satlab.launch.launcher import BackgroundLauncher, Statuses, freeze, report_end
 from satlab.launch.ranks import count_gpus, status_of, train_as_rank
 from satlab.log import log
 from satlab.runs.job import Job
@@ -17,10 +17,10 @@ from satlab.runs.queue import launch_folder
 from satlab.runtime.rank_info import RankInfo
 from satlab.runtime.signals import stop
 from satlab.runtime.workers import POLL_SECONDS, Workers, python_path
-from satlab.spec.config import Count, Section
+from satlab.spec.config import Count
 
 
-class ParallelLauncher(Section, Launcher):
+class ParallelLauncher(BackgroundLauncher):
     jobs_per_device: Count
     max_jobs: Count | None
 

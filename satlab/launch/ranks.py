@@ -21,11 +21,11 @@ CODES: dict[Status, int] = {"finished": 0, "diverged": 3, "interrupted": INTERRU
 REQUEUED_PATIENCE_SECONDS = 300.0  # a file server takes a while to free a lost node's locks
 
 
-def run_job(job: Job, heading: str = "") -> int:
+def run_job(job: Job) -> int:
     """Returns its exit status. Raises KeyboardInterrupt after a signal, even in the last step."""
     if cluster.is_requeued():  # with the same command, which must not set its own run aside
         job = replace(job.without_fresh(), claim_patience=REQUEUED_PATIENCE_SECONDS)
-    log.info(heading + job.title)
+    log.info(job.heading + job.title)
     outer = cluster.outer_rank()
     if not outer and (done := job.skip_if_done()):
         return CODES[done]

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,7 +18,7 @@ from pydantic import Field, StrictBool
 
 from satlab.errors import SatlabError
 from satlab.launch import cluster
-from satlab.launch.launcher import Launcher, Statuses, freeze, report_end
+from satlab.launch.launcher import BackgroundLauncher, Statuses, freeze, report_end
 from satlab.launch.ranks import CODES, log_fault, run_job
 from satlab.log import ON_STDERR, log, to_terminal
 from satlab.runs.claims import holder
@@ -25,14 +26,14 @@ from satlab.runs.folder import RECORD_FILE
 from satlab.runs.job import Job
 from satlab.runs.queue import Submission, job_name, job_states, launch_folder, submissions
 from satlab.runtime.partitions import Partitions
-from satlab.spec.config import Count, Section, Text, Whole
+from satlab.spec.config import Count, Text, Whole
 
 POLL_SECONDS = (2, 60)  # at first, and at most
 CPUS_PER_GPU = 4
 Held = list[tuple[Job, Submission]]
 
 
-class SlurmLauncher(Section, Launcher):
+class SlurmLauncher(BackgroundLauncher):
     wait: StrictBool
     partition: Text | None
     account: Text | None
@@ -119,10 +120,9 @@ class SlurmLauncher(Section, Launcher):
         for job in jobs:
             trainer = job.plan.config.trainer
             # Fixed now, since a job may see GPUs that are not its own.
-            trainer = trainer.model_copy(update={"devices": trainer.devices or self._gpus() or 1})
-            alike[trainer.devices or 1, trainer.num_nodes or 1].append(
-                job.with_config(trainer=trainer)
-            )
+            devices = trainer.devices or self._gpus() or 1
+            fixed = job.with_config(trainer=trainer.model_copy(update={"devices": devices}))
+            alike[devices, trainer.num_nodes or 1].append(fixed)
         logs = launch_folder(study, "slurm").absolute()
         for (devices, nodes), array in alike.items():
             executor = submitit.SlurmExecutor(logs)
@@ -178,7 +178,7 @@ def run_queued(job: Job) -> None:
     """What a job runs. satlab's handlers replace submitit's, which exit without saving."""
     with to_terminal():
         try:
-            code = cluster.interruptible(partial(run_job, job))
+            code = cluster.interruptible(partial(run_job, replace(job, heading="")))
         except KeyboardInterrupt:
             code = CODES["interrupted"]
         except (SatlabError, OSError) as error:

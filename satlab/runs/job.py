@@ -31,6 +31,7 @@ class Job(Generic[SomePlan]):
     # Its place in a sweep: the swept values, and a name for its arm that tuning does not change.
     swept: dict[str, str] = field(default_factory=dict)
     arm: str = ""
+    heading: str = ""  # its number in its round, as printed before its title
     memory_share: float = 1.0  # of each device, where jobs share one
     host_share: float = 1.0  # of the host's memory, where jobs run side by side
     claim_patience: float = PATIENCE_SECONDS
@@ -104,13 +105,20 @@ class Job(Generic[SomePlan]):
         if self.plan.config.fresh and (folder := self.folder()).path.exists():
             log.info(f"Moved the earlier run to {folder.set_aside()}.")
 
+    def done_record(self) -> BaseRecord | None:
+        """The run's record, if nothing is left to do."""
+        earlier = None if self.plan.config.fresh else self.record()
+        return earlier if earlier and earlier.is_done else None
+
     def skip_if_done(self) -> Status | None:
         """If nothing is left to do, say so, and return how the run ended."""
-        earlier = None if self.plan.config.fresh else self.record()
-        if not earlier or not earlier.is_done:
+        if not (earlier := self.done_record()):
             return None
-        self.announce(f"Skipping {self.folder().path}. {earlier.outcome()}", earlier)
+        self.announce_skip(earlier)
         return earlier.status
+
+    def announce_skip(self, earlier: BaseRecord) -> None:
+        self.announce(f"Skipping {self.folder().path}. {earlier.outcome()}", earlier)
 
     def announce(self, action: str, earlier: BaseRecord) -> None:
         """Say what is done with a run that exists already."""

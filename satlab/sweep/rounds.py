@@ -1,6 +1,7 @@
 """The one loop of every sweep: ask what is needed next, launch it, and ask again."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from satlab.errors import SatlabError
 from satlab.launch import cluster
@@ -23,14 +24,17 @@ def run_rounds(rounds: Rounds, launcher: Launcher) -> dict[RunKey, str]:
             jobs = [job.without_fresh() for job in jobs]
         launcher.check(jobs)
         needed = []
-        for job in _set_aside(jobs):
+        for number, job in enumerate(_set_aside(jobs), start=1):
+            job = replace(job, heading=f"\n[{number}/{len(jobs)}] ")
             try:
-                status = job.skip_if_done()
+                earlier = job.done_record()
             except SatlabError as error:
                 log.error(f"{job.title}: {error}", extra={"error": error})
-                status = "failed"
-            if status:
-                statuses[job.key] = status
+                statuses[job.key] = "failed"
+                continue
+            if earlier:
+                launcher.report_skip(job, earlier)
+                statuses[job.key] = earlier.status
             else:
                 needed.append(job)
         if needed:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from satlab.config.compose import Composer, composer_for
-from satlab.config.launchers import OWN_LAUNCHERS, launcher_of
+from satlab.config.launchers import launcher_of
 from satlab.data.prepare import prepare_all
 from satlab.errors import FAILED, SatlabError
 from satlab.launch import cluster
 from satlab.launch.extension import check_extension, extend_plan
+from satlab.launch.launcher import BackgroundLauncher
 from satlab.launch.ranks import CODES, run_job
 from satlab.log import log
 from satlab.runs.copies import save_copies
@@ -51,7 +52,7 @@ def train(arguments: argparse.Namespace) -> Outcome:
             return Outcome(0)
         jobs = [replace(job, plan=plan) for job, plan in zip(planned.jobs, plans, strict=True)]
         launcher = launcher_of(composer)
-        is_sweep = planned.is_sweep or isinstance(launcher, OWN_LAUNCHERS)
+        is_sweep = planned.is_sweep or isinstance(launcher, BackgroundLauncher)
         for note in planned.notes:
             log.info(f"Note: {note}")
         if arguments.dry_run:

@@ -33,14 +33,17 @@ class TrainingSweep:
     def run(self) -> int:
         """Returns the exit status."""
         statuses = run_rounds(self.rounds(), self.launcher)
-        ended = Counter(statuses.pop(job.key, "waiting") for job in self.runs)
+        # Two jobs are one run if their data come to the same tokens, so a key may repeat.
+        keys = [job.key for job in self.runs]
+        ended = Counter(statuses.get(key, "waiting") for key in keys)
         if self.runs:
             where = where_to_look(self.runs[0].plan.config)
             log.info(f"\nRuns: {', '.join(f'{n} {status}' for status, n in ended.items())}.")
             if UNDER_WAY & set(ended):
                 log.info(f"To follow them: satlab status {where}")
             log.info(f"To compare them: satlab compare {where}")
-        of_trials = set(statuses.values()) - {"diverged"}  # which only rules a value out
+        # A trial that diverges only rules a value out.
+        of_trials = {statuses[key] for key in statuses.keys() - keys} - {"diverged"}
         has_failed = {*ended, *of_trials} - {"finished", *UNDER_WAY}
         return FAILED if has_failed or None in self.searches.values() else 0
 

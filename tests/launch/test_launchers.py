@@ -52,7 +52,7 @@ def test_parallel_jobs_run_the_code_of_their_submission_and_fail_alone(satlab, a
     assert "checkpoint of step 3 is missing" in output
     assert "2 finished" in output
     (code,) = Path("runs/default/.launch/code").iterdir()
-    assert (code / "satlab/launch/worker.py").exists()
+    assert (code / "satlab/runtime/workers.py").exists()
 
     plugin.write_text(source)
     shutil.move(checkpoints, broken)
@@ -199,6 +199,23 @@ def test_a_fresh_sweep_that_is_requeued_keeps_none_of_the_old_runs(satlab, after
     assert "From step 3" in out
     assert "Skipping" not in out
     assert len(list(Path("runs/default/superseded").iterdir())) == 2
+
+
+def test_a_sweep_numbers_the_runs_that_it_skips_and_counts_one_that_it_meets_twice(satlab):
+    out = satlab("train", "-m", *OWN_DATA, "data.workers=1,2").out
+    assert "Runs: 2 finished." in out
+    again = ["train", "-m", *OWN_DATA, "seed=0,1"]
+    out = satlab(*again).out
+    assert "[1/2] vanilla, seed 0" in out
+    assert "[2/2] vanilla, seed 1" in out
+    assert satlab(*again, "hydra/launcher=parallel").out.count(": skipped. Finished") == 2
+
+
+def test_a_fault_in_one_of_hydras_callbacks_ends_no_job(satlab):
+    without_methods = "+hydra.callbacks.own._target_=builtins.object"
+    with pytest.warns(UserWarning, match="Callback object.on_job_(start|end) raised"):
+        result = satlab("train", "-m", *OWN_DATA, without_methods)
+    assert (result.code, "Runs: 1 finished." in result.out) == (0, True)
 
 
 def test_a_run_that_another_study_links_to_has_one_claim(satlab, after_step):
