@@ -8,13 +8,17 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from satlab.errors import SatlabError
 
 PACKAGE = Path(__file__).parent
 MAX_DEPTH = 32  # of nested lists and mappings, in any JSON or YAML file
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 @contextmanager
@@ -86,6 +90,13 @@ def read_json(path: Path, newest_format: int, remedy: str) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise SatlabError(f"{path} is damaged ({error}). {remedy}") from None
     return content
+
+
+def read_validated(path: Path, schema: type[Model], newest_format: int, remedy: str) -> Model:
+    try:
+        return schema.model_validate(read_json(path, newest_format, remedy))
+    except ValidationError:
+        raise SatlabError(f"{path} is damaged. {remedy}") from None
 
 
 def check_format(path: Path, found: int, newest: int) -> None:

@@ -181,7 +181,7 @@ def _text(plan: RunPlan) -> str:
         f"Data:    {config.data.name}, vocabulary {plan.model.vocab_size:,}, "
         f"context {config.seq_len:,}",
         f"Budget:  {plan.steps:,} steps of {config.batch.tokens:,} tokens = "
-        f"{plan.tokens:,} tokens, {plan.tokens * plan.flops_per_token:.3g} FLOPs",
+        f"{plan.tokens:,} tokens, {plan.flops:.3g} FLOPs",
         f"Memory:  about {memory['total_bytes'] / GB:.2f} GB for each GPU in {precision}, "
         f"{'compiled' if memory['compiled'] else 'not compiled'} "
         f"({memory['bytes_per_sequence'] / GB:.3g} GB for each sequence), with {memory['layout']}",

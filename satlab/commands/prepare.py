@@ -35,9 +35,8 @@ example:
 def run(arguments: argparse.Namespace) -> int:
     with composer_for(arguments.config, arguments.config_dir, may_download=True) as composer:
         composer.needs = "data"
-        plans = [
-            job.plan for job in plan_jobs(composer, arguments.overrides, arguments.multirun).jobs
-        ]
+        planned = plan_jobs(composer, arguments.overrides, arguments.multirun)
+    plans = [job.plan for job in planned.jobs]
     corpora = prepare_all([plan.config for plan in plans], report_found=True)
     notes = [
         note

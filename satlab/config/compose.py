@@ -20,13 +20,13 @@ from satlab.config.hydra_configs import GROUPS, STORED, HydraConfigs, own_hydra
 from satlab.config.locations import (
     anchor_data,
     anchor_plugins,
-    anchor_training_plugins,
     fill_vocab_size,
     fit_default_batch,
+    plugin_sections,
 )
 from satlab.config.overrides import Override, parse_overrides
 from satlab.config.pretrained import adopt_pretrained
-from satlab.config.received import ReceivedConfig, targets_in
+from satlab.config.received import ReceivedConfig
 from satlab.errors import SatlabError, choices, suggest, summarise
 from satlab.runs.folder import RECORD_FILE
 from satlab.runs.migrate import lift_config
@@ -36,7 +36,7 @@ from satlab.spec.checks import field_faults, reference_faults, validate
 from satlab.spec.config import Arch, RunConfig, Size
 from satlab.spec.plan import AnyPlan, RunPlan, make_plan
 from satlab.spec.plugin_code import READ_BY_COMMAND
-from satlab.spec.yaml_reading import MAX_BYTES, IsText, parse_yaml
+from satlab.spec.yaml_files import read_yaml
 
 COMPOSE_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError)
 YOUR_OWN = {
@@ -202,12 +202,11 @@ class Composer(HydraConfigs):
         reference = None
         if "batch.tokens" not in given and not self.is_stored:
             fit_default_batch(raw)
-        anchor_plugins(raw.get("arch"), self.config_dir)
-        anchor_training_plugins(raw, self.config_dir)
+        anchor_plugins(raw, self.config_dir)
         anchor_data(raw)
-        for key, _, target in targets_in(raw):
+        for key, _, section in plugin_sections(raw):
             if key in given or not self.received:
-                remember(target)
+                remember(section["target"])
         trains = not self.received or self.needs == "training"
         if received := self.received:
             changed = [key for key in given if not key.endswith(".target")]
@@ -266,9 +265,10 @@ class Composer(HydraConfigs):
         if not self.has_option("arch", name):
             known = self.options("arch")
             raise SatlabError(f"match.reference={name} is not an arch. {choices(name, known)}")
-        composed = self.compose([f"arch={name}"], config_name="config")
+        arch = resolve(self.compose([f"arch={name}"], config_name="config").arch)
+        anchor_plugins({"arch": arch}, self.config_dir)
         try:
-            return Arch.model_validate(anchor_plugins(resolve(composed.arch), self.config_dir))
+            return Arch.model_validate(arch)
         except ValidationError as error:
             faults = (f"In the reference arch {name}, {fault}" for fault in field_faults(error))
             raise SatlabError(*faults) from None
@@ -350,16 +350,6 @@ def composer_for(
         yield Composer(
             STORED, config_dir, may_download=may_download, command=command, received=received
         )
-
-
-def read_yaml(path: Path, is_text: IsText = lambda _keys: False) -> Any:
-    with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    try:
-        return parse_yaml(content, is_text)
-    except yaml.YAMLError as error:
-        reason = str(error).replace('in "<byte string>", ', "at ")
-        raise SatlabError(f"{path} is not valid YAML in UTF-8: {reason}") from None
 
 
 def resolve(composed: DictConfig) -> dict[str, Any]:

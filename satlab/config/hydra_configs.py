@@ -27,7 +27,7 @@ from satlab.config.overrides import quoted
 from satlab.errors import SatlabError
 from satlab.files import bundled
 from satlab.log import ON_STDERR, log
-from satlab.spec.yaml_reading import parse_yaml
+from satlab.spec.yaml_files import parse_yaml
 
 GROUPS = {path.name for path in bundled("conf").iterdir() if path.is_dir()} - {"hydra"}
 STORED = "stored_run"  # the name under which Hydra knows a run's config.yaml

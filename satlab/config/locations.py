@@ -1,5 +1,6 @@
 """Complete a composed config with what no file can state: paths, a tokenizer's size and a batch."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +11,32 @@ from satlab.errors import SatlabError
 from satlab.spec.config import BYTE_TOKENS, Tokenizer
 
 
-def anchor_plugins(arch: Any, config_dir: Path | None) -> Any:
+def plugin_sections(raw: dict[str, Any]) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Yield the key of each plug-in's target, the plug-in's name, and its section."""
+    sections = _subsections({key: raw.get(key) for key in ("optim", "schedule", "objective")})
+    for name, section in _subsections(raw.get("callbacks")).items():
+        sections[f"callbacks.{name}"] = section
+    named = [(f"{key}.target", f"{key}.target", section) for key, section in sections.items()]
+    for name, section in _subsections(_subsections(raw).get("arch", {}).get("plugins")).items():
+        named.append((f"arch.plugins.{name}.target", name, section))
+    for key, name, section in named:
+        if isinstance(section.get("target"), str):
+            yield key, name, section
+
+
+def anchor_plugins(raw: dict[str, Any], config_dir: Path | None) -> None:
     """Make each plug-in's path absolute, so that the stored config works from any folder."""
-    for plugin in _mappings(arch.get("plugins") if isinstance(arch, dict) else None):
-        _anchor_target(plugin, config_dir)
-    return arch
-
-
-def anchor_training_plugins(raw: dict[str, Any], config_dir: Path | None) -> None:
-    sections = {key: raw.get(key) for key in ("optim", "schedule", "objective")}
-    for plugin in (*_mappings(sections), *_mappings(raw.get("callbacks"))):
-        _anchor_target(plugin, config_dir)
-
-
-def _anchor_target(plugin: dict[str, Any], config_dir: Path | None) -> None:
-    source, _, name = str(plugin.get("target")).rpartition(":")
-    if source.endswith(".py"):
-        path = (config_dir or Path()) / Path(source).expanduser()
-        plugin["target"] = f"{path.absolute()}:{name}"
+    for _, _, section in plugin_sections(raw):
+        source, _, name = section["target"].rpartition(":")
+        if source.endswith(".py"):
+            path = (config_dir or Path()) / Path(source).expanduser()
+            section["target"] = f"{path.absolute()}:{name}"
 
 
 def anchor_data(raw: dict[str, Any]) -> None:
     """Make data paths absolute. One that could be a Hub name is, unless such a folder exists."""
-    data = raw.get("data")
-    sources = _mappings(data.get("sources")) if isinstance(data, dict) else []
-    for section in [*_mappings({"data": data, "tokenizer": raw.get("tokenizer")}), *sources]:
+    data, tokenizer = (_subsections(raw).get(key, {}) for key in ("data", "tokenizer"))
+    for section in (data, tokenizer, *_subsections(data.get("sources")).values()):
         for key in ("path", "val_path", "test_path"):
             if isinstance(given := section.get(key), str) and given:
                 is_local = key == "test_path" or section.get("name") in ("files", "tokens")
@@ -91,7 +93,7 @@ def _vocab_size(options: Tokenizer, cache_dir: str | None, may_download: bool) -
     return fixed_tokenizer(options).vocab_size
 
 
-def _mappings(section: Any) -> list[dict[str, Any]]:
-    """List the values that are sections themselves. Nothing has been validated yet."""
-    values = section.values() if isinstance(section, dict) else ()
-    return [value for value in values if isinstance(value, dict)]
+def _subsections(section: Any) -> dict[str, dict[str, Any]]:
+    """Pick the values that are sections themselves. Nothing has been validated yet."""
+    items = section.items() if isinstance(section, dict) else ()
+    return {key: value for key, value in items if isinstance(value, dict)}

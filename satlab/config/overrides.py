@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from satlab.errors import SatlabError, suggest
 from satlab.files import MAX_DEPTH, TOO_DEEP
 from satlab.spec.checks import field_faults
-from satlab.spec.text import escape_interpolation
+from satlab.spec.yaml_files import escape_interpolation
 
 TEXT_KEYS = {
     "arm", "study", "runs_dir", "cache_dir", "logger.project", "logger.entity",

@@ -11,7 +11,7 @@ from satlab.config.overrides import Override
 from satlab.errors import SatlabError
 from satlab.interop.source import Source
 from satlab.log import ON_STDERR, log
-from satlab.spec.text import escape_interpolation
+from satlab.spec.yaml_files import escape_interpolation
 
 DECIDED = (
     "size.d_model", "size.layers", "size.heads", "size.kv_heads", "size.d_ff",

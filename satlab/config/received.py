@@ -1,10 +1,10 @@
 """A stored config may come from anyone, so the code that it names is vetted before it is loaded."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from satlab.config.locations import plugin_sections
 from satlab.errors import SatlabError
 from satlab.runs.copies import list_copies, own_file
 from satlab.runs.folder import RunFolder
@@ -44,7 +44,8 @@ class ReceivedConfig:
 
     def vet_plugins(self, raw: dict[str, Any], trains: bool) -> None:
         """`raw` is resolved. A file that has gone is replaced by the run's copy."""
-        for key, name, target in targets_in(raw):
+        for key, name, section in plugin_sections(raw):
+            target = section["target"]
             is_needed = trains or key.startswith(("arch.", "objective."))
             if not is_needed or (name, target) in self._vetted:
                 continue
@@ -61,19 +62,3 @@ class ReceivedConfig:
                 check_allowed(name, target, self.folder, self.is_trusted)
                 announce(name, source)
             self._vetted.add((name, target))
-
-
-def targets_in(raw: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """Each plug-in's key, its name and its target. Nothing has been validated yet."""
-    sections = {key: raw.get(key) for key in ("optim", "schedule", "objective")}
-    sections |= {f"callbacks.{name}": own for name, own in _mapping(raw, "callbacks").items()}
-    named = {f"{key}.target": (f"{key}.target", section) for key, section in sections.items()}
-    for name, section in _mapping(_mapping(raw, "arch"), "plugins").items():
-        named[f"arch.plugins.{name}.target"] = (name, section)
-    for key, (name, section) in named.items():
-        if isinstance(section, dict) and isinstance(section.get("target"), str):
-            yield key, name, section["target"]
-
-
-def _mapping(section: dict[str, Any], key: str) -> dict[str, Any]:
-    return found if isinstance(found := section.get(key), dict) else {}

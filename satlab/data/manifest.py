@@ -5,11 +5,10 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from satlab.data.shards import Split, remedy_for
-from satlab.errors import SatlabError
-from satlab.files import digest, read_json
+from satlab.files import digest, read_validated
 
 DATA_FORMAT = 2
 MANIFEST_FILE = "manifest.json"
@@ -48,11 +47,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path, remedy = folder / MANIFEST_FILE, remedy_for(folder)
-        try:
-            return cls.model_validate(read_json(path, DATA_FORMAT, remedy))
-        except ValidationError:
-            raise SatlabError(f"{path} is damaged. {remedy}") from None
+        return read_validated(folder / MANIFEST_FILE, cls, DATA_FORMAT, remedy_for(folder))
 
     def fingerprint(self, weights: Mapping[str, Fraction], *splits: Literal["train", "val"]) -> str:
         """Only the content counts: the same tokens are the same data, however they were made."""

@@ -89,10 +89,8 @@ def _measure(corpus: Corpus, config: RunConfig) -> float:
 
     # Each kind of source is searched as `prepare` would search it.
     if all(source.name == "tokens" for source in config.data.resolved_sources().values()):
-        index, lengths = (
-            index_tokens(documents, tokenizer, samples),
-            [len(ids) + 1 for ids in documents],
-        )
+        index = index_tokens(documents, tokenizer, samples)
+        lengths = [len(ids) + 1 for ids in documents]
         searched: Callable[[Tokens], Tokens] = np.asarray
     else:
         texts, searched = list(map(as_text, documents)), as_text

@@ -19,12 +19,20 @@ from satlab.log import log
 from satlab.spec.config import RunConfig
 
 
-def prepare(config: RunConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+def prepare(
+    config: RunConfig, tokenizer: Tokenizer | None = None, report_found: bool = False
+) -> Corpus:
     """The config's corpus, from the cache if the same source was prepared in the same way.
 
     A `tokenizer`, such as a stored run's, takes the place of the one that the config names.
     """
-    return _prepare(config, report_found=False, tokenizer=tokenizer)
+    folder = corpus_folder(config, tokenizer)
+    is_new = not folder.exists() and _build_once(folder, config, tokenizer)
+    corpus = Corpus(folder, config.data.weights)
+    _check_size(config, corpus.manifest.vocab_size)
+    if is_new or report_found:
+        log.info(summary(corpus))
+    return corpus
 
 
 def prepare_all(
@@ -45,7 +53,7 @@ def prepare_all(
         )
         if key not in outcomes:
             try:
-                outcomes[key] = find_kept(config) or _prepare(config, report_found)
+                outcomes[key] = find_kept(config) or prepare(config, report_found=report_found)
             except SatlabError as error:
                 outcomes[key] = error
         if isinstance(outcome := outcomes[key], SatlabError):
@@ -56,16 +64,6 @@ def prepare_all(
     if faults:
         raise SatlabError(*faults)
     return corpora
-
-
-def _prepare(config: RunConfig, report_found: bool, tokenizer: Tokenizer | None = None) -> Corpus:
-    folder = corpus_folder(config, tokenizer)
-    is_new = not folder.exists() and _build_once(folder, config, tokenizer)
-    corpus = Corpus(folder, config.data.weights)
-    _check_size(config, corpus.manifest.vocab_size)
-    if is_new or report_found:
-        log.info(summary(corpus))
-    return corpus
 
 
 def _shortages(config: RunConfig, corpus: Corpus) -> Iterator[str]:

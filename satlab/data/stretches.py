@@ -108,10 +108,8 @@ class HeldOutIndex:
             # A window that is half boilerplate would be hit by chance in most documents.
             halves = (places - self.window // 2, places, places + self.window // 2)
             is_own = ~np.any([self._is_common.take(at, mode="clip") for at in halves], axis=0)
-            hashes, numbers = (
-                hashes[is_own],
-                (places[is_own] // self._index_stride).astype(np.uint64),
-            )
+            hashes = hashes[is_own]
+            numbers = (places[is_own] // self._index_stride).astype(np.uint64)
             entries[used : used + len(hashes)] = hashes >> HALF << HALF | numbers
             self._may_hold[(hashes >> self._shift).view(np.int64)] = True
             used += len(hashes)

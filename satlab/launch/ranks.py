@@ -43,11 +43,8 @@ def run_job(job: Job) -> int:
 
 def first_rank(config: BaseConfig, outer: RankInfo | None) -> RankInfo:
     """The rank of this process or, if it is alone on its node, of the first of its workers."""
-    devices, nodes, rank_info = (
-        config.trainer.devices,
-        config.trainer.num_nodes,
-        outer or RankInfo(),
-    )
+    devices, nodes = config.trainer.devices, config.trainer.num_nodes
+    rank_info = outer or RankInfo()
     if nodes and nodes != rank_info.nodes:
         raise SatlabError(
             f"trainer.num_nodes={nodes}, but this job was started on {rank_info.nodes}. Start "

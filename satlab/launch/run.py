@@ -85,7 +85,7 @@ def train_run(job: Job, world: World) -> Status:
     return record.status
 
 
-def _say_why_on_cpu(world: "World") -> None:
+def _say_why_on_cpu(world: World) -> None:
     """Say that the run is on CPUs, where the user may well expect GPUs."""
     if gpus.has_idle_gpus():
         log.warning(

@@ -23,7 +23,7 @@ from satlab.launch.ranks import CODES, log_fault, run_job
 from satlab.log import ON_STDERR, log, to_terminal
 from satlab.runs.claims import holder
 from satlab.runs.folder import RECORD_FILE
-from satlab.runs.job import Job
+from satlab.runs.job import Job, by_study
 from satlab.runs.queue import Submission, job_name, job_states, launch_folder, submissions
 from satlab.runtime.partitions import Partitions
 from satlab.spec.config import Count, Text, Whole
@@ -59,7 +59,7 @@ class SlurmLauncher(BackgroundLauncher):
         fresh = [job for job in jobs if job.plan.config.fresh]
         if fresh:
             self._wants_gpus()  # which refuses a partition that has none
-        for own in _by_study(fresh):
+        for own in by_study(fresh).values():
             for job, (owner, _) in zip(own, _owners(own), strict=True):
                 if owner:
                     raise SatlabError(
@@ -68,9 +68,9 @@ class SlurmLauncher(BackgroundLauncher):
 
     def launch(self, jobs: Sequence[Job]) -> Statuses:
         held: Held = []
-        for own in _by_study(jobs):
+        for study, own in by_study(jobs).items():
             # Two commands at once would each find the jobs missing.
-            with FileLock(launch_folder(own[0].study, "jobs") / "submit.lock"):
+            with FileLock(launch_folder(study, "jobs") / "submit.lock"):
                 new = []
                 for job, (owner, submission) in zip(own, _owners(own), strict=True):
                     if not owner:
@@ -186,11 +186,6 @@ def run_queued(job: Job) -> None:
             code = 1
     if code:
         sys.exit(code)
-
-
-def _by_study(jobs: Sequence[Job]) -> list[list[Job]]:
-    studies = dict.fromkeys(job.study for job in jobs)
-    return [[job for job in jobs if job.study == study] for study in studies]
 
 
 def _owners(jobs: list[Job]) -> list[tuple[str | None, Submission | None]]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel
 
 from satlab.errors import SatlabError
-from satlab.files import read_json, write_json, write_text
+from satlab.files import read_validated, write_json, write_text
 from satlab.spec.model import PluginCode, PluginSpec
 from satlab.spec.plugin_code import code_digest, read_file
 
@@ -21,6 +21,11 @@ class Copy(BaseModel):
     libraries: tuple[str, ...]
 
 
+class Index(BaseModel):
+    format: int = INDEX_FORMAT
+    plugins: dict[str, Copy]
+
+
 def own_file(run: Path, name: str) -> Path:
     """The copy of the file that the plug-in's target names."""
     return run / "plugins" / f"{name}.py"
@@ -29,11 +34,7 @@ def own_file(run: Path, name: str) -> Path:
 def list_copies(run: Path) -> dict[str, Copy]:
     if not (path := run / "plugins" / "index.json").exists():
         return {}
-    try:
-        stored = read_json(path, INDEX_FORMAT, REMEDY)["plugins"]
-        return TypeAdapter(dict[str, Copy]).validate_python(stored)
-    except (ValidationError, KeyError):
-        raise SatlabError(f"{path} is damaged. {REMEDY}") from None
+    return read_validated(path, Index, INDEX_FORMAT, REMEDY).plugins
 
 
 def save_copies(run: Path, plugins: Iterable[PluginSpec]) -> None:
@@ -55,8 +56,7 @@ def save_copies(run: Path, plugins: Iterable[PluginSpec]) -> None:
             entry=code.entry, digest=code.digest, files=files, libraries=code.libraries
         )
         folder.mkdir(exist_ok=True)
-        stored = {name: copy.model_dump() for name, copy in copies.items()}
-        write_json(folder / "index.json", {"format": INDEX_FORMAT, "plugins": stored})
+        write_json(folder / "index.json", Index(plugins=copies).model_dump())
 
 
 def read_copy(run: Path, name: str, copy: Copy) -> PluginCode:

@@ -17,7 +17,7 @@ from satlab.runs.migrate import lift_config, lift_record
 from satlab.runs.record import RUN_FORMAT, AnyRecord, BaseRecord, RunRecord
 from satlab.spec.checks import field_faults
 from satlab.spec.config import AnyConfig, BaseConfig, RunConfig
-from satlab.spec.text import dump_config, load_config
+from satlab.spec.yaml_files import dump_config, load_config
 
 RECORD_FILE = "run.json"
 CONFIG_FILE = "config.yaml"

@@ -1,5 +1,7 @@
 """A run to be trained. It is plain data, so it can go to another process or into a queue."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -129,3 +131,10 @@ class Job(Generic[SomePlan]):
             f"{action}\nsatlab's training code {'has not changed' if is_same else 'has changed'} "
             "since it started. Add fresh=true to set it aside and start again."
         )
+
+
+def by_study(jobs: Sequence[Job[SomePlan]]) -> dict[Path, list[Job[SomePlan]]]:
+    studies = defaultdict(list)
+    for job in jobs:
+        studies[job.study].append(job)
+    return studies

@@ -96,7 +96,8 @@ def code_of_copy(run: Path, name: str, source: str) -> PluginCode:
     copy, code = own_file(run, name), None
     with suppress(SatlabError):  # The original, unlike a copy, can import from its own package.
         current = read_code(name, source)
-        if file_digest(read_file(copy).text) in map(file_digest, _texts(current)):
+        digests = {file_digest(file.text) for file in current.modules.values()}
+        if file_digest(read_file(copy).text) in digests:
             code = current
     code = code or read_code(name, str(copy))
     if imports := sorted(code.modules.keys() - {code.entry}):
@@ -105,10 +106,6 @@ def code_of_copy(run: Path, name: str, source: str) -> PluginCode:
             extra=ON_STDERR,
         )
     return code
-
-
-def _texts(code: PluginCode) -> list[str]:
-    return [file.text for file in code.modules.values()]
 
 
 def was_named(run: Path, name: str, target: str) -> bool:

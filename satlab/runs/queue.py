@@ -5,10 +5,10 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from satlab.errors import SatlabError
-from satlab.files import read_json, write_json
+from satlab.files import read_validated, write_json
 from satlab.runs.folder import run_key
 
 SUBMISSION_FORMAT = 1
@@ -55,10 +55,7 @@ def submissions(study: Path) -> dict[tuple[int, str], Submission]:
     """The latest for each run, by seed and arm."""
     found = {}
     for path in sorted(study.glob(".launch/jobs/*.json")):
-        try:
-            submission = Submission.model_validate(read_json(path, SUBMISSION_FORMAT, "Delete it."))
-        except ValidationError:
-            raise SatlabError(f"{path} is damaged. Delete it.") from None
+        submission = read_validated(path, Submission, SUBMISSION_FORMAT, "Delete it.")
         found[submission.seed, submission.arm_hash] = submission
     return found
 

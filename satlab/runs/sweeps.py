@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from satlab.errors import SatlabError
-from satlab.files import read_json, write_json
+from satlab.files import read_validated, write_json
 
 STUDY_FORMAT = 1
 STUDY_FILE = "study.json"
@@ -89,14 +88,16 @@ class Sweep(Intent):
     plan: SeedPlan | None = None
 
 
+class StudyFile(BaseModel):
+    format: int = STUDY_FORMAT
+    sweeps: list[Sweep]
+
+
 def read_sweeps(study: Path) -> list[Sweep]:
     """The study's sweeps, oldest first."""
     if not (path := study / STUDY_FILE).exists():
         return []
-    try:
-        return list(map(Sweep.model_validate, read_json(path, STUDY_FORMAT, REMEDY)["sweeps"]))
-    except (ValidationError, KeyError, TypeError):
-        raise SatlabError(f"{path} is damaged. {REMEDY}") from None
+    return read_validated(path, StudyFile, STUDY_FORMAT, REMEDY).sweeps
 
 
 def save_sweep(study: Path, sweep: Sweep) -> None:
@@ -104,8 +105,7 @@ def save_sweep(study: Path, sweep: Sweep) -> None:
     (study / ".locks").mkdir(parents=True, exist_ok=True)
     with FileLock(study / ".locks" / "study.lock"):
         kept = [earlier for earlier in read_sweeps(study) if not _runs(earlier) <= _runs(sweep)]
-        stored = [own.model_dump(mode="json") for own in (*kept, sweep)]
-        write_json(study / STUDY_FILE, {"format": STUDY_FORMAT, "sweeps": stored})
+        write_json(study / STUDY_FILE, StudyFile(sweeps=[*kept, sweep]).model_dump(mode="json"))
 
 
 def _runs(sweep: Sweep) -> set[tuple[str, int]]:

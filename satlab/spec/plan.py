@@ -67,6 +67,10 @@ class RunPlan(BasePlan):
         return self.counts.flops(self.config.match.causal_flops)
 
     @property
+    def flops(self) -> int:
+        return self.tokens * self.flops_per_token
+
+    @property
     def all_plugins(self) -> list[PluginSpec]:
         return [*self.model.plugins, *self.plugins.values()]
 
@@ -88,9 +92,8 @@ class RunPlan(BasePlan):
             found["pretrained"] = config.imported.sha256
         if config.facts.count:
             found["facts"] = config.facts.model_dump(mode="json")
-        for key, value in other_settings(
-            config, NOT_DEFINING.union(*RESOLVED_INTO.values())
-        ).items():
+        left_out = NOT_DEFINING.union(*RESOLVED_INTO.values())
+        for key, value in other_settings(config, left_out).items():
             if plugin := self.plugins.get(key):  # its code counts, and not where that lies
                 value["target"] = {"name": plugin.class_name, "sha256": plugin.source_sha256}
             found[f"other_{key}" if key in found else key] = value
@@ -151,9 +154,8 @@ class RunPlan(BasePlan):
         if arch.placement_seed and arch.placement != "shuffled":
             notes.append(f"arch.placement_seed has no effect with arch.placement={arch.placement}.")
         sections = part_options(arch)
-        for key, axis in {
-            key: at for (at, _), keys in PART_OPTIONS.items() for key in keys
-        }.items():
+        axes = {key: axis for (axis, _), keys in PART_OPTIONS.items() for key in keys}
+        for key, axis in axes.items():
             if key not in sections and getattr(arch, key) != Arch.model_fields[key].default:
                 notes.append(f"arch.{key} has no effect with arch.{axis}={getattr(arch, axis)}.")
         for key in ("bias_rate", "loss_weight") if "moe" in sections else ():

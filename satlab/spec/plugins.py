@@ -5,8 +5,9 @@ import linecache
 import random
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -77,15 +78,24 @@ def _seeded(text: str) -> Iterator[None]:
     if any(library in text for library in ("numpy", "torch", "satlab")):
         importlib.import_module("torch")  # Its generator must exist now, and it brings NumPy's.
     with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
+        for rewind in generator_rewinds():
+            undo.callback(rewind)
         random.seed(0)
         if numpy := sys.modules.get("numpy"):
-            undo.callback(numpy.random.set_state, numpy.random.get_state())
             numpy.random.seed(1)
         if torch := sys.modules.get("torch"):
-            undo.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(2)
         yield
+
+
+def generator_rewinds() -> list[Callable[[], object]]:
+    """Each sets a global generator back to its present state."""
+    rewinds: list[Callable[[], object]] = [partial(random.setstate, random.getstate())]
+    if numpy := sys.modules.get("numpy"):
+        rewinds.append(partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
+    if torch := sys.modules.get("torch"):
+        rewinds.append(partial(torch.set_rng_state, torch.get_rng_state()))
+    return rewinds
 
 
 IMPORTER = _Importer()

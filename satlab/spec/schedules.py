@@ -1,8 +1,6 @@
 """The learning rate, as a pure function of the step."""
 
 import math
-import random
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import assert_never
@@ -10,7 +8,7 @@ from typing import assert_never
 from satlab.errors import SatlabError
 from satlab.spec.config import Schedule
 from satlab.spec.model import PluginSpec
-from satlab.spec.plugins import blamed_on, load_target
+from satlab.spec.plugins import blamed_on, generator_rewinds, load_target
 
 TRIED_STEPS = 1000
 MAX_REHEARSED_STEPS = 10**5
@@ -56,7 +54,7 @@ def check_custom_schedule(plugin: PluginSpec, steps: int) -> None:
     Its rates would depend on the jobs that came before in the process, and on any resuming.
     """
     _custom_factor(plugin, 1, steps)  # It may import a library that it draws from.
-    rewinds = _generator_rewinds()
+    rewinds = generator_rewinds()  # Training seeds the generators at every step.
 
     def factor_at(step: int) -> float:
         for rewind in rewinds:
@@ -76,16 +74,6 @@ def check_custom_schedule(plugin: PluginSpec, steps: int) -> None:
                     f"then {again} at the same step. A schedule may keep nothing between calls. "
                     "Compute it from the step, and draw only from the global generators."
                 )
-
-
-def _generator_rewinds() -> list[Callable[[], object]]:
-    """Each sets a global generator back to its present state. Training seeds these every step."""
-    rewinds: list[Callable[[], object]] = [partial(random.setstate, random.getstate())]
-    if numpy := sys.modules.get("numpy"):
-        rewinds.append(partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
-    if torch := sys.modules.get("torch"):
-        rewinds.append(partial(torch.set_rng_state, torch.get_rng_state()))
-    return rewinds
 
 
 def warmup_steps(schedule: Schedule, steps: int) -> int:

@@ -44,7 +44,7 @@ def seed_rounds(
     arms = {job.arm_hash: job for job in first}
     runs: dict[Run, Job[RunPlan]] = {}
     new = [(job.arm_hash, job.seed) for job in first]
-    if plan.flops and (least := sum(map(_flops, first))) > plan.flops:
+    if plan.flops and (least := sum(job.plan.flops for job in first)) > plan.flops:
         raise SatlabError(
             f"The first {plan.min} seeds take {least:.3g} FLOPs, which is more than "
             f"seeds.flops={plan.flops:g}. Raise that, or lower the budget of a run."
@@ -132,7 +132,7 @@ def _next_runs(
             )
             wanted += next(filter(None, lacking), [])
         wanted = list(dict.fromkeys(wanted))
-        total = sum(_flops(arms[arm_hash]) for arm_hash, _ in (*known, *wanted))
+        total = sum(arms[arm_hash].plan.flops for arm_hash, _ in (*known, *wanted))
         if wanted and plan.flops and total > plan.flops:
             if not new:
                 log.info(
@@ -141,7 +141,3 @@ def _next_runs(
             break
         new += wanted
     return new
-
-
-def _flops(job: Job[RunPlan]) -> int:
-    return job.plan.tokens * job.plan.flops_per_token

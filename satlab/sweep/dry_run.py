@@ -18,8 +18,7 @@ from satlab.runs.record import BaseRecord
 from satlab.runs.sweeps import Tuning
 from satlab.spec.plan import RunPlan
 from satlab.sweep.branches import inherited_steps
-from satlab.sweep.carrying import family_of
-from satlab.sweep.jobs import PlannedSweep, tuned_arms
+from satlab.sweep.jobs import PlannedSweep, family_of, tuned_arms
 from satlab.sweep.stored_runs import data_of_study
 from satlab.sweep.tuning import References, Search, Tune, with_values
 
@@ -87,7 +86,7 @@ def dry_run(planned: PlannedSweep[RunPlan], composer: Composer) -> str:
         f"{total[1]:.3g} FLOPs. Left to do: {left[0]:,} tokens, {left[1]:.3g} FLOPs."
     )
     if seeds := planned.seeds:
-        each = sum(plan.tokens * plan.flops_per_token for plan in plans) / seeds.min
+        each = sum(plan.flops for plan in plans) / seeds.min
         most = min(each * seeds.max, seeds.flops or math.inf)
         summary += f"\nWith every seed that it may add, its runs take {most:.3g} FLOPs."
     return summary
@@ -98,10 +97,7 @@ def _flops_at_size(planned: PlannedSweep[RunPlan], composer: Composer, name: str
     from satlab.sweep.targets import counts_at_size  # loads SciPy
 
     size = composer.size(name, "forecast")
-    arms = {
-        (family_of(job.plan.config.label, job.cell), job.plan.config.seed): job.plan.config
-        for job in planned.asked
-    }
+    arms = {(family_of(job), job.seed): job.plan.config for job in planned.asked}
     per_token = (counts_at_size(composer, config, size)[1] for config in arms.values())
     return size.preset.budget_tokens * sum(per_token)
 

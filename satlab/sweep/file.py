@@ -8,13 +8,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 
-from satlab.config.compose import read_yaml
 from satlab.config.overrides import is_text_key
 from satlab.errors import SatlabError, suggest
 from satlab.files import bundled
 from satlab.runs.sweeps import Intent
 from satlab.spec.checks import field_faults
 from satlab.spec.config import Positive
+from satlab.spec.yaml_files import read_yaml
 from satlab.sweep.tuning import Tune
 
 MOST_SEEDS = 100

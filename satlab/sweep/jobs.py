@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
@@ -15,8 +15,7 @@ from satlab.files import digest
 from satlab.runs.job import Job
 from satlab.spec.checks import field_faults
 from satlab.spec.plan import AnyPlan, BasePlan, RunPlan
-from satlab.sweep.branches import on_trunks
-from satlab.sweep.carrying import check_base, check_same_base, family_of, tuned_in_place_of
+from satlab.sweep.branches import on_trunks, trunk_of
 from satlab.sweep.file import Seeds, SweepFile, find_sweep, read_sweep
 from satlab.sweep.layering import Combination, from_command, from_sweep, with_given_archs
 from satlab.sweep.tuning import Search
@@ -37,14 +36,6 @@ class PlannedSweep(Generic[AnyPlan]):
         return bool(self.sweep and self.sweep.branch)
 
 
-def tuned_arms(planned: PlannedSweep[RunPlan]) -> dict[str, str]:
-    """By `arm`, the arm whose trials decide its values."""
-    plans = {job.arm: job.plan for job in planned.jobs}
-    families = {job.arm: family_of(job.plan.config.label, job.cell) for job in planned.asked}
-    carry = bool(planned.sweep and planned.sweep.tune and planned.sweep.tune.carry)
-    return tuned_in_place_of(plans, families, carry, planned.has_branches)
-
-
 def plan_jobs(
     composer: Composer, arguments: Sequence[str], multirun: bool
 ) -> PlannedSweep[RunPlan]:
@@ -52,12 +43,54 @@ def plan_jobs(
     if planned.sweep and (tune := planned.sweep.tune):  # so that a bad key costs no trial
         plans = {job.arm: job.plan for job in planned.jobs}
         if tune.carry:
-            check_base(list(plans.values()))
-            for arm, tuned in tuned_arms(planned).items():
-                check_same_base(plans[arm], plans[tuned])
+            _check_bases(plans, tuned_arms(planned))
         for plan in plans.values():
             Search(plan, tune, lambda _: None, composer.reference).next()
     return planned
+
+
+def family_of(job: Job) -> str:
+    """What an arm's runs at all sizes and budgets have in common."""
+    scales = ("rung", "size", "budget")
+    rest = {key: value for key, value in job.cell.items() if key.partition(".")[0] not in scales}
+    return repr((job.plan.config.label, rest))
+
+
+def tuned_arms(planned: PlannedSweep[RunPlan]) -> dict[str, str]:
+    """For each arm, the one whose trials decide its values.
+
+    With `tune.carry`, that is the smallest of its family. A trunk, too, can have only one rate.
+    """
+    plans = {job.arm: job.plan for job in planned.jobs}
+    groups: Mapping[str, object] = {arm: arm for arm in plans}
+    if planned.sweep and planned.sweep.tune and planned.sweep.tune.carry:
+        groups = {job.arm: family_of(job) for job in planned.asked}
+    elif planned.has_branches:
+        groups = {arm: trunk_of(plan) for arm, plan in plans.items()}
+    smallest: dict[object, str] = {}
+    for arm in sorted(plans, key=lambda arm: (plans[arm].counts.params, plans[arm].tokens)):
+        smallest.setdefault(groups[arm], arm)
+    return {arm: smallest[groups[arm]] for arm in plans}
+
+
+def _check_bases(plans: Mapping[str, RunPlan], tuned: Mapping[str, str]) -> None:
+    """Under muP, carried rates hold only if every size scales them from the same base."""
+    scaled = {arm: plan for arm, plan in plans.items() if plan.config.param.name != "standard"}
+    unset = [plan.config for plan in scaled.values() if not plan.config.param.base]
+    if len({(config.size.d_model, config.size.layers) for config in unset}) > 1:
+        raise SatlabError(
+            f"To carry values from one size to another, param={unset[0].param.name} needs "
+            "param.base. Name the smallest size there."
+        )
+    for arm, plan in scaled.items():
+        source = plans[tuned[arm]]
+        own, theirs = ((side.model.base or side.model).d_model for side in (plan, source))
+        if own != theirs:
+            raise SatlabError(
+                f"{plan.config.label} scales its learning rates from a width of {own}, but those "
+                f"of {source.config.label} hold at {theirs}. Matching has given them different "
+                "bases. Name a size in param.base, or give its d_model, layers, heads and d_ff."
+            )
 
 
 def expand(
@@ -71,10 +104,9 @@ def expand(
     sweep_name, arguments = take_text(arguments, "sweep")
     seed_keys, arguments = _take_seed_keys(arguments)
     command, faults = composer.parse(arguments)
-    faults += _configure_hydra(
-        composer, [override for override in command if override.key.startswith("hydra")]
-    )
-    command = [override for override in command if not override.key.startswith("hydra")]
+    for_hydra = [override for override in command if override.key.startswith("hydra")]
+    faults += _configure_hydra(composer, for_hydra)
+    command = [override for override in command if override not in for_hydra]
     is_sweep = multirun or sweep_name is not None or bool(seed_keys)
     if not is_sweep:
         faults += [

@@ -143,10 +143,9 @@ def _check_count(jobs: int) -> None:
 
 
 def _check_label_stays_true(name: str, arm: list[Override], command: list[Override]) -> None:
-    archs = {override.choices for override in (*arm, *command) if override.key == "arch"}
-    if len(archs) > 1 and all(
-        any(override.key == "arch" for override in side) for side in (arm, command)
-    ):
+    own = {override.choices for override in arm if override.key == "arch"}
+    given = {override.choices for override in command if override.key == "arch"}
+    if own and given and len(own | given) > 1:
         raise SatlabError(
             f"arch on the command line would put another architecture under the label {name}. "
             "Leave it out, or copy the sweep file and change its arms."
@@ -155,12 +154,9 @@ def _check_label_stays_true(name: str, arm: list[Override], command: list[Overri
 
 def _push(stack: Stack, layer: list[Override]) -> Stack:
     """The last override of a key wins, and a budget replaces one of any kind."""
-    kept = {
-        k: override
-        for k, override in stack.items()
-        if not (_group(k) == "budget" and _sets_budget(layer))
-    }
-    return kept | {override.key: override for override in layer}
+    if _sets_budget(layer):
+        stack = {key: override for key, override in stack.items() if _group(key) != "budget"}
+    return stack | {override.key: override for override in layer}
 
 
 def _combinations(

@@ -15,7 +15,7 @@ from satlab.data.migrate import TOLERATED_LEAK, leaked_share, released_corpus
 from satlab.errors import SatlabError
 from satlab.log import log
 from satlab.runs.folder import CONFIG_FILE, RECORD_FILE, RunFolder, open_run
-from satlab.runs.job import Job
+from satlab.runs.job import Job, by_study
 from satlab.runs.record import RunRecord
 from satlab.runs.study import runs_and_trials, study_path
 from satlab.spec.config import RunConfig
@@ -95,8 +95,7 @@ def data_of_study(config: RunConfig) -> Corpus | None:
 def name_replaced_runs(jobs: Sequence[Job[RunPlan]]) -> None:
     """The same settings give another run after an edit to a corpus or to a plug-in, or after a
     correction in satlab. That run starts from step 0, which the user may not expect."""
-    for study in dict.fromkeys(job.study for job in jobs):
-        own = [job for job in jobs if job.study == study]
+    for study, own in by_study(jobs).items():
         hashes = {job.arm_hash for job in own}
         for folder, record in runs_and_trials(study):
             if record.arm_hash in hashes or (record.is_done and record.code.version == __version__):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from satlab.spec.model import ModelSpec
-from satlab.spec.text import dump_config, load_config
+from satlab.spec.yaml_files import dump_config, load_config
 from tests.helpers import ARCHS, SHAPE, VARIANTS, plan_of
 
 

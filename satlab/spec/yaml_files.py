@@ -1,11 +1,13 @@
-"""Read users' YAML within limits, and with names as they were typed."""
+"""Read users' YAML within limits, and keep text as text where Hydra would take it for more."""
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from satlab.errors import SatlabError
 from satlab.files import MAX_DEPTH, TOO_DEEP
 
 MAX_BYTES = 2**21
@@ -24,6 +26,16 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver(f"{TAG}float", EXPONENT, list("-+.0123456789"))
+
+
+def read_yaml(path: Path, is_text: IsText = lambda _keys: False) -> Any:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    try:
+        return parse_yaml(content, is_text)
+    except yaml.YAMLError as error:
+        reason = str(error).replace('in "<byte string>", ', "at ")
+        raise SatlabError(f"{path} is not valid YAML in UTF-8: {reason}") from None
 
 
 def parse_yaml(content: bytes, is_text: IsText = lambda _keys: False) -> Any:
@@ -100,3 +112,36 @@ def _as_typed(node: Any, keys: tuple[str, ...], is_text: IsText) -> Any:
 
 def _text(node: yaml.ScalarNode) -> yaml.ScalarNode:
     return yaml.ScalarNode(f"{TAG}str", node.value)
+
+
+def escape_interpolation(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _unescape_interpolation(text: str) -> str:
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Text such as 1e3 is quoted too, since it is a number to Hydra though not to PyYAML."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d._]+[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def dump_config(config: dict[str, Any]) -> str:
+    """Write YAML that both Hydra and `load_config` read back as `config`."""
+    escaped = _map_text(config, escape_interpolation)
+    return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def load_config(content: bytes) -> Any:
+    return _map_text(parse_yaml(content), _unescape_interpolation)
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_text(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value
