@@ -160,6 +160,7 @@ def test_a_run_that_was_trained_here_needs_no_trust_for_the_users_file(satlab, u
     assert satlab("eval", f"run={run}").code == 0
 
 
+@pytest.mark.slow
 def test_arms_that_were_matched_with_the_masked_half_are_not_called_matched(satlab, train):
     shape = ["match=flops", "seq_len=128", "match.causal_flops=false", "match.tolerance=0.02"]
     runs = [train(*shape), train(*shape, "arch=san")]

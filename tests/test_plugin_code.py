@@ -20,7 +20,16 @@ from satlab.runs import provenance
 from satlab.spec.plugin_code import read_code
 from satlab.spec.plugins import load_target
 from satlab.spec.syntax import syntax_digest
-from tests.helpers import ROOT, SHAPE, SMALL, assert_same_run, plan_of, press_ctrl_c, record_of
+from tests.helpers import (
+    ROOT,
+    SHAPE,
+    SMALL,
+    assert_same_run,
+    plan_of,
+    press_ctrl_c,
+    record_of,
+    slow_but,
+)
 
 KINDS = """
 from satlab.model import Linear, Mixer, Objective
@@ -253,7 +262,7 @@ def install(monkeypatch, folder, version, share, **origin):
     monkeypatch.delitem(sys.modules, "shelf", raising=False)
 
 
-@pytest.mark.parametrize("target", ["shelf:flat", "own.py:flat"])
+@pytest.mark.parametrize("target", slow_but(["shelf:flat"], ["shelf:flat", "own.py:flat"]))
 def test_a_library_counts_by_name_and_its_versions_are_compared(satlab, train, monkeypatch, target):
     write("own.py", "from shelf import flat\n")
     options = ["schedule=custom", f"schedule.target={target}"]

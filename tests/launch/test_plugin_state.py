@@ -10,12 +10,17 @@ from satlab.runtime.world import World
 from tests.helpers import assert_similar_run, checkpoint_of, record_of, trace_of
 from tests.launch.helpers import job_of, on_ranks
 from tests.launch.test_strategies import train_legs
-from tests.training.test_plugin_state import ALL_DRAW, OTHERS, SCHEDULE_FREE, mixer, residual
+from tests.training.test_plugin_state import ALL_DRAW, OTHERS, OWN, SCHEDULE_FREE, mixer, residual
+from tests.training.test_plugins import custom
 
 # Only the first case is the same run on any number of ranks.
 CASES = {
-    "learning": [*SCHEDULE_FREE, *residual("Learning", how="nested"), *OTHERS["an objective"]],
-    "each rank apart": OTHERS["every pass"],
+    "learning": [
+        *SCHEDULE_FREE,
+        *residual("Learning", how="nested"),
+        *custom("objective", "WarmingObjective", OWN),
+    ],
+    "each rank apart": OTHERS["changes and draws in every pass"],
     "drawing": [*residual("Drawing"), *ALL_DRAW, "trainer.activation_checkpointing=true"],
     "a cache that fails": [*mixer("WrongCache", how="trained"), "audit=true"],
 }

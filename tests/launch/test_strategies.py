@@ -270,6 +270,7 @@ def samples_of(job):
     return sorted(line for f in job.study.glob("samples*") for line in f.read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_one_process_fsdp_and_ddp():
     job = partial(job_of, RECIPE, "arch=resformer optim=muon")  # with AdamW's state too
     unbroken, moved = job("study=unbroken"), job()
