@@ -47,7 +47,7 @@ class OddState(Plain):
         group["grown"] = group.get("grown", 1.0) * 1.001
         self.state["calls"] = self.state.get("calls", 0) + 1
         scale = group["grown"] * float(state["table"][1]) / (1 + self.state["calls"] / 1000)
-        recent = sum(one for one, _ in state["history"])
+        recent = sum(gradient for gradient, _ in state["history"])
         return scale * (recent + state["moments"]["half"] + 1e-5 * state["signs"])
 
 

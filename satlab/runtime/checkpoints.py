@@ -1,7 +1,8 @@
 """Checkpoints, of tensors and plain values only, keyed by parameter name.
 
 One is a file `step-<n>.pt`, or a folder `step-<n>/` of shards. Each shard holds consecutive rows
-of the sharded tensors, and the first holds everything else too.
+of the sharded tensors, and the first holds everything else too. torch's distributed checkpoints
+would have pickled metadata and no checksums.
 """
 
 import re

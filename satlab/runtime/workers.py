@@ -1,4 +1,9 @@
-"""The processes of one run on this node. They end together."""
+"""The processes of one run on this node. They end together.
+
+Lightning's launcher would replay a whole sweep in each child. torch's elastic launcher starts each
+worker in a session of its own, so they train on and keep the run's lock if it is killed. It also
+takes over the signals, and kills workers after a time limit that may cut a large save short.
+"""
 
 import io
 import logging

@@ -86,7 +86,7 @@ class TrainingModule(LightningModule):
         set_rate(self.optimizer, self.rate_factor())
         self.seed_plugins(f"{self.step}/update")
         self.optimizer.step()
-        self.zero_grad()
+        self.zero_grad()  # Lightning would keep the gradients through the next forward pass.
         from_parts = self.part_reports.finish(self.model, self.run.world.size)
         self.metrics = self.measure(losses, grad_norm) | from_parts
         callbacks.share_metrics(self, self.metrics)
