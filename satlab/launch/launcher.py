@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Self
 
 from satlab.files import PACKAGE, write_text
 from satlab.launch.ranks import log_fault, run_job, status_of
@@ -23,6 +24,14 @@ Statuses = Iterator[tuple[Job, str]]  # each job with how it ended, or with "que
 
 
 class Launcher:
+    """A sweep enters it once, and calls `launch` for each round."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """End whatever it has kept from round to round."""
+
     def check(self, jobs: Sequence[Job]) -> None:
         """Refuse what it cannot launch, before any earlier run is set aside."""
 

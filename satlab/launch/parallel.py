@@ -1,28 +1,33 @@
 """`hydra/launcher=parallel`: several jobs at once on this machine's GPUs or cores."""
 
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+
+from pydantic import PrivateAttr
 
 from satlab.data.parallel import usable_cores
 from satlab.errors import SatlabError
-from satlab.launch.launcher import BackgroundLauncher, Statuses, freeze, report_end
-from satlab.launch.ranks import count_gpus, status_of, train_as_rank
+from satlab.launch.launcher import BackgroundLauncher, Statuses, report_end
+from satlab.launch.pool import Pool
+from satlab.launch.ranks import count_gpus, status_of
 from satlab.log import log
 from satlab.runs.job import Job
 from satlab.runs.queue import launch_folder
-from satlab.runtime.rank_info import RankInfo
+from satlab.runtime.lasting import wait_for_any
 from satlab.runtime.signals import stop
-from satlab.runtime.workers import POLL_SECONDS, Workers, python_path
+from satlab.runtime.workers import Workers
 from satlab.spec.config import Count
 
 
 class ParallelLauncher(BackgroundLauncher):
     jobs_per_device: Count
     max_jobs: Count | None
+    _pool: Pool = PrivateAttr(default_factory=Pool)
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.close()
 
     def jobs_at_once(self, jobs: Sequence[Job]) -> int:
         room = (count_gpus() or usable_cores()) * self.jobs_per_device // max(map(_ranks, jobs))
@@ -30,29 +35,52 @@ class ParallelLauncher(BackgroundLauncher):
 
     def launch(self, jobs: Sequence[Job]) -> Statuses:
         waiting, machine = list(jobs), self._machine(jobs)
-        code = freeze(waiting[0].study)
+        if not self._pool.code:  # The sweep's first round is enough to say it.
+            self._note_idle_cores(jobs, machine)
         running: list[_Running] = []
-        try:
-            with stop.deferred():
-                while running or (waiting and not stop.signal):
-                    for job in list(waiting):
-                        has_room = len(running) != self.max_jobs and not stop.signal
-                        if has_room and (devices := machine.take(_ranks(job))):
-                            waiting.remove(job)
-                            running.append(_start(job, machine, devices, code))
-                    for started in list(running):
-                        if (exit_status := started.workers.poll()) is not None:
-                            running.remove(started)
-                            started.workers.close()
-                            machine.give_back(started.devices)
-                            report_end(started.job, status := status_of(exit_status), started.log)
-                            yield started.job, status
-                    time.sleep(POLL_SECONDS)
-        finally:
-            for started in running:
-                started.workers.close()
+        with stop.deferred():
+            while running or (waiting and not stop.signal):
+                for job in list(waiting):
+                    has_room = len(running) != self.max_jobs and not stop.signal
+                    if has_room and (devices := machine.take(_ranks(job))):
+                        waiting.remove(job)
+                        running.append(self._start(job, machine, devices))
+                wait_for_any(started.workers for started in running)
+                for started in list(running):
+                    if (exit_status := started.workers.poll()) is not None:
+                        running.remove(started)
+                        self._pool.give_back(started.workers)
+                        machine.give_back(started.devices)
+                        report_end(started.job, status := status_of(exit_status), started.log)
+                        yield started.job, status
         if stop.signal:
             raise KeyboardInterrupt
+
+    def _start(self, job: Job, machine: "Machine", devices: list[str]) -> "_Running":
+        log_file = launch_folder(job.study, "logs") / f"{job.name}.log"
+        threads = os.environ.get("OMP_NUM_THREADS", str(self._threads(job, machine)))
+        environment = {"OMP_NUM_THREADS": threads}
+        share = host_share = len(devices) / machine.at_once
+        if machine.has_gpus:
+            environment["CUDA_VISIBLE_DEVICES"], share = ",".join(devices), 1 / machine.capacity
+        where = f"GPU {', '.join(devices)}" if machine.has_gpus else "the CPU"
+        log.info(f"{job.title}: started on {where}. Its output goes to {log_file}")
+        sharing = replace(job, memory_share=share, host_share=host_share)
+        workers = self._pool.start(sharing, devices, environment, log_file)
+        return _Running(job, workers, devices, log_file)
+
+    def _threads(self, job: Job, machine: "Machine") -> int:
+        """A rank gets its part of a full machine in any round, since threads change rounding."""
+        room = len(machine.load) * machine.capacity
+        return max(1, usable_cores() // min(room, (self.max_jobs or room) * _ranks(job)))
+
+    def _note_idle_cores(self, jobs: Sequence[Job], machine: "Machine") -> None:
+        used, cores = machine.at_once * self._threads(jobs[0], machine), usable_cores()
+        if 2 * used <= cores and not machine.has_gpus and "OMP_NUM_THREADS" not in os.environ:
+            log.info(
+                f"Note: this round uses {used} of the {cores} cores. "
+                f"hydra.launcher.max_jobs={len(jobs)} would give each job more threads."
+            )
 
     def _machine(self, jobs: Sequence[Job]) -> "Machine":
         if any((job.plan.config.trainer.num_nodes or 1) > 1 for job in jobs):
@@ -69,7 +97,6 @@ class ParallelLauncher(BackgroundLauncher):
             load=dict.fromkeys(names[:count], 0),
             capacity=self.jobs_per_device,
             has_gpus=bool(gpus),
-            threads=max(1, cores // at_once),
             at_once=at_once,
         )
 
@@ -79,7 +106,6 @@ class Machine:
     load: dict[str, int]  # jobs on each GPU or core
     capacity: int
     has_gpus: bool
-    threads: int
     at_once: int  # ranks
 
     def take(self, count: int) -> list[str]:
@@ -103,19 +129,3 @@ class _Running:
 
 def _ranks(job: Job) -> int:
     return job.plan.config.trainer.devices or 1
-
-
-def _start(job: Job, machine: Machine, devices: list[str], code: Path) -> _Running:
-    ranks, log_file = len(devices), launch_folder(job.study, "logs") / f"{job.name}.log"
-    environment = {
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(machine.threads)),
-        **python_path(code),
-    }
-    share = host_share = ranks / machine.at_once
-    if machine.has_gpus:
-        environment["CUDA_VISIBLE_DEVICES"], share = ",".join(devices), 1 / machine.capacity
-    where = f"GPU {', '.join(devices)}" if machine.has_gpus else "the CPU"
-    log.info(f"{job.title}: started on {where}. Its output goes to {log_file}")
-    work = partial(train_as_rank, replace(job, memory_share=share, host_share=host_share))
-    workers = Workers(work, RankInfo(size=ranks, local_size=ranks), environment, log_file)
-    return _Running(job, workers, devices, log_file)

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -43,20 +43,25 @@ class Workers:
         first: RankInfo,
         environment: Mapping[str, str] | None = None,
         log_file: Path | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
-        """Starts a process for each rank of this node, from `first` on. `work` is pickled."""
+        """Starts a process for each rank of this node, from `first` on.
+
+        `work` is pickled, and the processes inherit `descriptors`.
+        """
         self._resources, self._first = ExitStack(), first
         self._deadline, self._was_asked = float("inf"), False
         self._killed: set[int] = set()
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._log = self._resources.enter_context(log_file.open("a")) if log_file else None
+        self._log_file = log_file
+        opened = self._resources.enter_context(log_file.open("a")) if log_file else None
         defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // first.local_size))}
         if not first.meeting:
             folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="satlab-"))
             first = replace(first, meeting=f"file://{folder}/meeting")
             defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         # Inside a user's program, what the workers print is passed on to this process's log.
-        output = self._log or (None if is_printing() else subprocess.PIPE)
+        output = opened or (None if is_printing() else subprocess.PIPE)
         self._relays: list[Thread] = []
         for index in range(first.local_size):
             process = subprocess.Popen(
@@ -66,6 +71,7 @@ class Workers:
                 stdout=output,
                 stderr=output,
                 bufsize=0,
+                pass_fds=descriptors,
             )
             self._processes.append(process)
             for pipe, level in ((process.stdout, logging.INFO), (process.stderr, logging.WARNING)):
@@ -95,6 +101,9 @@ class Workers:
                 self._report_signal(self._first.rank + index, -code)
         worst = BAD_INPUT if BAD_INPUT in codes else next((code for code in codes if code), 0)
         return worst if worst >= 0 else FAILED
+
+    def is_alive(self) -> bool:
+        return any(process.poll() is None for process in self._processes)
 
     def wait(self) -> int:
         try:
@@ -129,8 +138,9 @@ class Workers:
                 "trainer.activation_checkpointing=true or trainer=fsdp. "
             )
         message += "The same command resumes the run."
-        if self._log:
-            self._log.write(f"{message}\n")
+        if self._log_file:
+            with self._log_file.open("a") as file:
+                file.write(f"{message}\n")
         else:
             log.error(message)
 

@@ -19,26 +19,33 @@ Rounds = Iterator[Sequence[Job]]
 def run_rounds(rounds: Rounds, launcher: Launcher) -> dict[RunKey, str]:
     """Returns how each job has ended, or where it stands."""
     statuses: dict[RunKey, str] = {}
-    for jobs in rounds:
-        if cluster.is_requeued():  # with the same command, which must not set its own runs aside
-            jobs = [job.without_fresh() for job in jobs]
-        launcher.check(jobs)
-        needed = []
-        for number, job in enumerate(_set_aside(jobs), start=1):
-            job = replace(job, heading=f"\n[{number}/{len(jobs)}] ")
-            try:
-                earlier = job.done_record()
-            except SatlabError as error:
-                log.error(f"{job.title}: {error}", extra={"error": error})
-                statuses[job.key] = "failed"
-                continue
-            if earlier:
-                launcher.report_skip(job, earlier)
-                statuses[job.key] = earlier.status
-            else:
-                needed.append(job)
-        if needed:
-            statuses |= {job.key: ended for job, ended in launcher.launch(needed)}
+    with launcher:
+        for jobs in rounds:
+            statuses |= _run_round(jobs, launcher)
+    return statuses
+
+
+def _run_round(jobs: Sequence[Job], launcher: Launcher) -> dict[RunKey, str]:
+    statuses: dict[RunKey, str] = {}
+    if cluster.is_requeued():  # with the same command, which must not set its own runs aside
+        jobs = [job.without_fresh() for job in jobs]
+    launcher.check(jobs)
+    needed = []
+    for number, job in enumerate(_set_aside(jobs), start=1):
+        job = replace(job, heading=f"\n[{number}/{len(jobs)}] ")
+        try:
+            earlier = job.done_record()
+        except SatlabError as error:
+            log.error(f"{job.title}: {error}", extra={"error": error})
+            statuses[job.key] = "failed"
+            continue
+        if earlier:
+            launcher.report_skip(job, earlier)
+            statuses[job.key] = earlier.status
+        else:
+            needed.append(job)
+    if needed:
+        statuses |= {job.key: ended for job, ended in launcher.launch(needed)}
     return statuses
 
 
