@@ -11,7 +11,7 @@ arms:
   without_compress: [arch.without=compress]
   without_hybrid: [arch.without=hybrid]
 grid: {seed: [0, 1, 2, 3, 4, 5, 6, 7]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: aether
 margin: 0.01
 claim: Among four mixers, leaving out one kind of attention is within noise (arXiv 2609.20269).

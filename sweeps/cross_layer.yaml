@@ -11,7 +11,7 @@ arms:
   mhc: [arch=mhc]
   attnres: [arch=attnres]
 grid: {size: [130m, 340m, 760m], seed: [0, 1, 2]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: vanilla
 pairs:
   - [satformer, resformer]

@@ -10,7 +10,7 @@ arms:
   three_delta_one_full:
     ["arch.mixers=[gated_delta,gated_delta,gated_delta,full]", arch.placement=periodic]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: vanilla
 pairs: [[all_delta, all_mamba2], [delta_and_sliding, all_delta]]
 margin: 0.01

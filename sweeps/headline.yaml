@@ -10,7 +10,7 @@ arms:
   latin_same_flops: [arch=latin, match=flops, match.pin.layers=16]
   latin_same_depth: [arch=latin, match=depth]
 grid: {size: [130m, 340m, 760m, 1.3b], seed: [0, 1, 2]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: vanilla
 margin: 0.01
 claim: Each paper makes its claim on a recipe of its own. Here all share one.

@@ -22,6 +22,6 @@ arms:
 takes_archs: true
 grid: {seed: [0, 1, 2]}
 branch: true
-tune: {optim.lr: [0.002, 0.004, 0.008], seed: 100, budget_share: 1, carry: true}
+tune: {optim.lr: 0.004}
 baseline: vanilla
 forecast: 1.3b

@@ -8,7 +8,7 @@ arms:
   without_differential: [arch.without=differential]
   without_mamba2: [arch.without=mamba2]
 grid: {seed: [0, 1, 2, 3, 4, 5, 6, 7]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: latin
 margin: 0.01
 claim: Which mixers are present matters (arXiv 2609.20269).

@@ -6,7 +6,7 @@ arms:
   all_mamba2: [arch.mixers=mamba2]
   full_and_mamba2: ["arch.mixers=[full,mamba2]", arch.placement=periodic]
 grid: {seed: [0, 1, 2, 3, 4, 5, 6, 7]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: latin
 margin: 0.01
 claim: The gain comes from the composition of the stack (arXiv 2609.20269).

@@ -7,7 +7,7 @@ arms:
   blocks: [arch.placement=blocks]
   shuffled: [arch.placement=shuffled]
 grid: {seed: [0, 1, 2, 3, 4, 5, 6, 7]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: latin
 margin: 0.01
 claim: The order of the mixers hardly matters, if each is spread through the depth (arXiv 2609.20269).

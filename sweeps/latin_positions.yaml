@@ -13,7 +13,7 @@ arms:
     - arch.placement=explicit
     - arch.mixers=[full,full,full,full,full,full,full,full,full,full,full,full,mamba2,mamba2,mamba2,mamba2]
 grid: {seed: [0, 1, 2, 3, 4, 5, 6, 7]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: spread
 margin: 0.01
 claim: A mixer does better spread through the depth than in one block (arXiv 2609.20269).

@@ -23,7 +23,7 @@ arms:
   sandwich_norm: [arch.sandwich_norm=true]
   no_qk_norm: [arch.qk_norm=false]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
+tune: true
 baseline: san
 margin: 0.01
 claim: A SAN needs its residual stream and QK-norm, and little else matters (arXiv 2607.18363).

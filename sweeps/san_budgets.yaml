@@ -17,7 +17,7 @@ arms:
   ffn: [arch=san_ffn]
   san: [arch=san]
 grid: {budget.tokens: [5_000_000_000, 15_000_000_000, 30_000_000_000, 105_000_000_000], seed: [0, 1, 2]}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
+tune: true
 baseline: ffn
 margin: 0.01
 claim: >-

@@ -27,7 +27,7 @@ arms:
   qk_norm: []
   no_qk_norm: [arch.qk_norm=false]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
+tune: true
 baseline: qk_norm
 margin: 0.01
 claim: At equal parameters, depths 8, 20, 32 and 48 reach 2.168, 2.134, 2.153 and 2.175 (arXiv 2607.18363).

@@ -23,7 +23,7 @@ arms:
   ffn: [arch=san_ffn]
   san: [arch=san]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
+tune: true
 baseline: ffn
 margin: 0.01
 claim: SAN's gap at equal parameters levels off at about 0.02 nats (arXiv 2607.18363).

@@ -14,7 +14,7 @@ arms:
   shared_by_tokens: [arch.gate.shared=true]
   into_output: [arch.gate.enters=output]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: relu
 margin: 0.005
 claim: A ReLU gate for each token and head lowers the loss (arXiv 2605.03953).

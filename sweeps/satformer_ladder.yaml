@@ -6,7 +6,7 @@ arms:
   resformer: [arch=resformer]
   satformer: [arch=satformer]
 grid: {size: [130m, 340m, 760m, 1.3b], seed: [0, 1, 2]}
-tune: {optim.lr: [0.0005, 0.001, 0.002], seed: 100, budget_share: 0.2}
+tune: true
 baseline: vanilla
 pairs: [[satformer, resformer]]
 margin: 0.005

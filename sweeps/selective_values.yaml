@@ -8,7 +8,7 @@ arms:
   latin: [arch=latin]
   latin_selective: [arch=latin, arch.values=selective]
 grid: {seed: [0, 1, 2, 3, 4]}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
+tune: true
 baseline: vanilla
 pairs: [[san_selective, san], [latin_selective, latin]]
 margin: 0.01

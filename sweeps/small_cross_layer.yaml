@@ -7,7 +7,6 @@ arms:
   denseformer: [arch=denseformer]
   hyper: [arch=hyper]
 seeds: {min: 3, max: 12}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
 baseline: vanilla
 pairs: [[satformer, resformer]]
 margin: 0.01

@@ -13,6 +13,5 @@ arms:
   vanilla: [arch=vanilla]
   san: [arch=san]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.01, 0.02, 0.04], optim.adam_lr: [0.004, 0.008, 0.016], seed: 100, budget_share: 1,
-  carry: true}
+tune: {optim.lr: 0.02, optim.adam_lr: 0.008}
 baseline: vanilla

@@ -8,7 +8,7 @@ arms:
   all_full: [arch.mixers=full]
   all_mamba2: [arch.mixers=mamba2]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
+tune: true
 baseline: latin
 margin: 0.01
 claim: Which mixers are present matters, and their order hardly does (arXiv 2609.20269).

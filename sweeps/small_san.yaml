@@ -8,7 +8,7 @@ arms:
   ffn_same_flops: [arch=san_ffn, match=flops]
   ffn_same_depth: [arch=san_ffn, match=depth]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
+tune: true
 baseline: san
 margin: 0.01
 claim: At equal parameters, attention alone nearly matches a block with a feed-forward (arXiv 2607.18363).

@@ -5,7 +5,7 @@ arms:
   resformer: [arch=resformer]
   satformer: [arch=satformer]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: [0.005, 0.01, 0.02], seed: 100, budget_share: 0.2}
+tune: true
 baseline: vanilla
 pairs: [[satformer, resformer]]
 margin: 0.01

@@ -42,17 +42,15 @@ def check_optimizer(optim: Optim, plugin: PluginSpec, layout: Layout, world: Wor
     def plain() -> Transformer:
         return Transformer(TOY).to(world.device)
 
-    def train(stages: list[Builder | None], optim: Optim = optim) -> Tensor:
+    def train(stages: list[Builder | None]) -> Tensor:
         with global_seed(0, world.device):
             return _train(stages, optim, plugin, layout.shards, world)
 
     with blamed_on(plugin, "failed on a toy model"):
         unbroken = train([plain, None, None])
         resumed = train([plain, plain, plain])
-        if optim.weight_decay:
-            no_decay = optim.model_copy(update={"weight_decay": 0.0})
-            if torch.equal(unbroken, train([plain, None, None], optim=no_decay)):
-                raise SatlabError(f"optim.weight_decay has no effect on {name}. Set it to 0.")
+    if optim.weight_decay and not uses_weight_decay(optim, plugin, world):
+        raise SatlabError(f"optim.weight_decay has no effect on {name}. Set it to 0.")
     if not unbroken.isfinite().all():
         raise SatlabError(f"{name} gives weights that are not finite, on a toy model.")
     if not torch.equal(resumed, unbroken):
@@ -75,6 +73,19 @@ def check_optimizer(optim: Optim, plugin: PluginSpec, layout: Layout, world: Wor
     moved = gap(unbroken, _flat(plain()), euclidean)
     if any(gap(result, unbroken, euclidean) > TOLERANCE * moved for result in results):
         raise SatlabError(f"Under FSDP, sharding would change {name}'s result. {remedy}")
+
+
+def uses_weight_decay(optim: Optim, plugin: PluginSpec, world: World | None = None) -> bool:
+    """Without a world it trains on the CPU, so that planning a sweep takes no GPU's memory."""
+    if not world:
+        world = World()
+        world.device = torch.device("cpu")
+    stages, results = [lambda: Transformer(TOY).to(world.device), None, None], []
+    for decay in (0.0, optim.weight_decay or 0.1):
+        with blamed_on(plugin, "failed on a toy model"), global_seed(0, world.device):
+            decayed = optim.model_copy(update={"weight_decay": decay})
+            results.append(_train(stages, decayed, plugin, 1, world))
+    return not torch.equal(*results)
 
 
 def _train(

@@ -43,13 +43,21 @@ def run(arguments: argparse.Namespace) -> int:
     states, warnings = study_status(study_path(options.runs_dir, options.study))
     for warning in warnings:
         print(f"Warning: {warning}", file=sys.stderr)
+    groups = {
+        "trials": [state for state in states if state.is_trial],
+        "runs": [state for state in states if not state.is_trial],
+    }
     if options.format == "json":
-        print(json.dumps({"runs": list(map(asdict, states))}, indent=2))
+        print(json.dumps({name: list(map(asdict, own)) for name, own in groups.items()}, indent=2))
         return 0
-    print(as_text(Table("status", "Runs", COLUMNS, list(map(_row, states)))))
-    counts = Counter(state.state for state in states)
-    print(f"\nRuns: {', '.join(f'{number} {state}' for state, number in counts.items())}.")
+    print("\n\n".join(_section(name.title(), own) for name, own in groups.items() if own))
     return 0
+
+
+def _section(title: str, states: list[RunState]) -> str:
+    table = as_text(Table("status", title, COLUMNS, list(map(_row, states))))
+    counts = Counter(state.state for state in states)
+    return f"{table}\n\n{title}: {', '.join(f'{n} {state}' for state, n in counts.items())}."
 
 
 def _row(run: RunState) -> list[Any]:

@@ -12,6 +12,7 @@ from satlab.distill.planning import DISTILL, plan_arm
 from satlab.distill.spec.config import DistillConfig
 from satlab.distill.spec.plan import DistillPlan
 from satlab.distill.training.memory import check_memory
+from satlab.distill.tuning import check_tune
 from satlab.errors import FAILED, SatlabError
 from satlab.files import digest
 from satlab.launch import cluster
@@ -66,6 +67,7 @@ def _run(arguments: argparse.Namespace) -> int:
         plan = partial(plan_arm, composer)
         planned = expand(composer, plan, arguments.overrides, arguments.multirun)
         plans = [job.plan for job in planned.jobs]
+        check_tune(planned)
         for note in (*planned.notes, *_idle_keys(planned.given_keys, plans)):
             print(f"Note: {note}")
         if arguments.dry_run:

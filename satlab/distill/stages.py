@@ -14,15 +14,17 @@ from satlab.distill.pairs.bitext import load_bitext, prepare_pairs
 from satlab.distill.spec.config import Pairs
 from satlab.distill.spec.plan import DistillPlan, Source
 from satlab.distill.training.job import DistillJob
+from satlab.distill.tuning import tuning_rounds
 from satlab.log import log
 from satlab.runs.folder import RunFolder, open_run
 from satlab.runs.job import ArmKey, Job, RunKey
 from satlab.runs.study import list_runs, study_path
-from satlab.runs.sweeps import Tuning, save_sweep
+from satlab.runs.sweeps import save_sweep
+from satlab.runs.tuning import Tuning
 from satlab.sweep.jobs import PlannedSweep
 from satlab.sweep.roles import sweeps_of, tuned_fields
 from satlab.sweep.rounds import Rounds, run_rounds
-from satlab.sweep.tuning import SearchState, Trials, with_values
+from satlab.sweep.tune_block import RATE, with_values
 
 
 def _is_finished(job: DistillJob) -> bool:
@@ -36,7 +38,7 @@ class Stages:
         self.composer, self.planned = composer, planned
         self.outcomes: Counter[str] = Counter()
         self.launched: dict[RunKey, DistillJob] = {}
-        self.tunings: dict[ArmKey, SearchState] = {}  # by the fit's arm before it has its rate
+        self.tunings: dict[ArmKey, Tuning] = {}  # by the fit's arm before it has its rate
         self.source = cache(lambda path: as_source(RunFolder(path)))
         self._prepare = cache(self._prepare_pairs)
 
@@ -47,7 +49,7 @@ class Stages:
         of_trials = [
             status for status in statuses.values() if status not in ("finished", "diverged")
         ]
-        untuned = ["diverged" for state in self.tunings.values() if state is None]
+        untuned = ["diverged" for tuning in self.tunings.values() if tuning.is_lost]
         self.outcomes = Counter([*ended, *of_trials, *untuned]) + self.outcomes
         return [job for job in self.launched.values() if _is_finished(job)]
 
@@ -76,8 +78,8 @@ class Stages:
 
         def fields_of(asked: Job) -> dict[str, Any]:
             fit = own_fits.get(n := numbers[asked.arm_key, asked.seed])
-            if fit and (fit.study, fit.arm_hash) in self.tunings:
-                return tuned_fields(final[n] or fit, self.tunings[fit.study, fit.arm_hash])
+            if fit and (tuning := self.tunings.get((fit.study, fit.arm_hash))):
+                return tuned_fields((final[n] or fit).arm_hash, tuning)
             if job := final.get(n):
                 return {"arm_hash": job.arm_hash}
             lacking = "a fit that it needs" if n in ready else "its teacher"
@@ -114,23 +116,20 @@ class Stages:
         return replace(arm, plan=replace(arm.plan, teacher=source))
 
     def _tuning_rounds(self, fits: list[DistillJob]) -> Rounds:
-        if not self.planned.sweep or not (tune := self.planned.sweep.tune):
+        is_given = any(RATE in keys for keys in self.planned.fixed.values())
+        if not (tune := self.planned.tune) or is_given:
             return
         arms: dict[ArmKey, DistillJob] = {}
         for fit in fits:
             if fit.plan.config.control != "mean":
                 arms.setdefault((fit.study, fit.arm_hash), fit)
-        if arms:
-            trials = Trials(arms, tune, self.composer.reference)
-            yield from trials.rounds()
-            self.tunings = trials.states
+        yield from tuning_rounds(arms, tune, self.tunings)
 
     def _tuned(self, fit: DistillJob) -> DistillJob | None:
         if (key := (fit.study, fit.arm_hash)) not in self.tunings:
             return fit
-        if not isinstance(found := self.tunings[key], Tuning):
-            return None
-        return replace(fit, plan=with_values(fit.plan, found.values))
+        values = self.tunings[key].values
+        return replace(fit, plan=with_values(fit.plan, values)) if values else None
 
     def _final(self, arm: DistillJob, needs: list[DistillJob]) -> DistillJob | None:
         if not needs:

@@ -4,8 +4,11 @@ Format 1 was written by two releases, and the first of them recorded less. Both 
 file that defines a plug-in, and took the hash of its plain text.
 """
 
+import glob
 import hashlib
+import json
 import os
+import re
 import socket
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -16,7 +19,7 @@ from satlab.errors import SatlabError
 from satlab.log import ON_STDERR, log
 from satlab.runs.copies import list_copies, own_file
 from satlab.runs.trust import file_of, remember
-from satlab.spec.config import RunConfig
+from satlab.spec.config import RATE_KEYS, RunConfig
 from satlab.spec.matching import FLOPS_MEASURES
 from satlab.spec.model import PluginCode, PluginSpec
 from satlab.spec.modules import is_library
@@ -123,3 +126,64 @@ def was_named(run: Path, name: str, target: str) -> bool:
             remember(target)
             return True
     return False
+
+
+def lift_study(stored: dict[str, Any], study: Path) -> dict[str, Any]:
+    """Format 1 took the best value of a grid, one key at a time, or ran a plan untuned.
+
+    Either way its arms keep their values, so that the same command still finds their runs.
+    """
+    if stored["format"] > 1:
+        return stored
+    for sweep in stored["sweeps"]:
+        for role in sweep["roles"]:
+            if role.get("tuning"):
+                role["tuning"] = _lift_tuning(role["tuning"], _definition(study, role["arm_hash"]))
+            elif sweep.get("plan") and not role.get("held_back"):
+                role["tuning"] = {"axes": {}, "seed": 0, "values": {}, "is_frozen": True}
+    return stored | {"format": 2}
+
+
+def _definition(study: Path, arm_hash: str) -> dict[str, Any]:
+    for path in study.glob(f"[!.]*-{glob.escape(arm_hash)}/run.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return dict(json.loads(path.read_bytes())["definition"])
+    return {}
+
+
+def _lift_tuning(first: dict[str, Any], definition: dict[str, Any]) -> dict[str, Any]:
+    stages = [first, *first.get("further", ())]
+    chosen = {stage.get("key", "optim.lr"): stage["rate"] for stage in stages}
+    axes, held, best_loss = {}, {}, None
+    for key, stage in zip(chosen, stages, strict=True):
+        values = [value for value, _ in stage["trials"]]
+        step = 2 if values[0] else values[1]
+        axes[key] = {"start": chosen[key], "step": step, "is_linear": not values[0]}
+        # A stage took over the best trial of the one before, which had held its key at that value.
+        held[key] = next((at for at, loss in stage["trials"] if loss == best_loss), chosen[key])
+        best_loss = dict(stage["trials"])[chosen[key]]
+    trials: list[dict[str, Any]] = []
+    for key, stage in zip(chosen, stages, strict=True):
+        for value, loss in stage["trials"]:
+            trial = {
+                "values": held | {key: value},
+                "is_short": stage["steps"] != definition.get("steps"),
+                "status": "diverged" if loss is None else "finished",
+                "loss": loss,
+                "steps": stage["steps"],
+            }
+            if all(trial["values"] != earlier["values"] for earlier in trials):
+                trials.append(trial)
+        held[key] = chosen[key]
+    optim = definition.get("optim", {})
+    keys = [f"optim.{name}" for name, value in (optim | optim.get("options", {})).items() if value]
+    return {
+        "axes": axes,
+        "seed": first["seed"],
+        "fixed": [key for key in keys if re.fullmatch(RATE_KEYS, key) and key not in axes],
+        "trials": [] if first.get("carried_from") else trials,
+        "values": chosen,
+        "started_from": first.get("carried_from"),
+        "is_carried": bool(first.get("carried_from")),
+        "is_frozen": True,
+    }

@@ -11,6 +11,8 @@ from satlab.runs.folder import RECORD_FILE, RUN_NAME, RunFolder
 from satlab.runs.record import RunRecord
 from satlab.spec.config import BaseConfig
 
+TRIALS = "*-tuning"  # the study of its trials, inside a study
+
 
 def study_path(runs_dir: str, study: str) -> Path:
     return Path(runs_dir).expanduser() / study
@@ -31,13 +33,17 @@ def list_runs(study: Path, may_be_empty: bool = False) -> list[RunFolder]:
         and (re.search(RUN_NAME, path.name) or (path / RECORD_FILE).is_file())
     ]
     if not runs and not may_be_empty:
+        if any(study.glob(f"{TRIALS}/")):
+            raise SatlabError(
+                f"{study} holds only tuning trials so far. `satlab status` shows them."
+            )
         raise SatlabError(f"{study} holds no runs. Train some with study={study.name}.")
     return runs
 
 
 def runs_and_trials(study: Path) -> Iterator[tuple[RunFolder, RunRecord]]:
     """The study's language models, as far as their records can be read."""
-    for pattern in ("[!.]*", "*-tuning/[!.]*"):
+    for pattern in ("[!.]*", f"{TRIALS}/[!.]*"):
         for path in sorted(study.glob(f"{pattern}/{RECORD_FILE}")):
             with suppress(SatlabError):  # Whatever needs that run says what is wrong with it.
                 yield RunFolder(path.parent), RunFolder(path.parent).read_record()

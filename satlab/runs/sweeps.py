@@ -5,41 +5,15 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
-from satlab.files import read_validated, write_json
+from satlab.errors import SatlabError
+from satlab.files import read_json, write_json
+from satlab.runs.migrate import lift_study
+from satlab.runs.tuning import Tuning
 
-STUDY_FORMAT = 1
+STUDY_FORMAT = 2
 STUDY_FILE = "study.json"
+SCALES = ("rung", "size", "budget")  # the swept keys in which the arms of a ladder differ
 REMEDY = "Delete it, and run the sweep's command again."
-
-
-class Tuning(BaseModel):
-    """The search for one key's best value, and the searches that followed it."""
-
-    key: str = "optim.lr"
-    rate: int | float  # the best value
-    trials: list[tuple[int | float, float | None]]  # each value and its loss; None if it diverged
-    seed: int
-    steps: int
-    further: list["Tuning"] = []
-    carried_from: str | None = None  # the smaller arm that the trials were of
-
-    @property
-    def stages(self) -> list["Tuning"]:
-        return [self, *self.further]
-
-    @property
-    def values(self) -> dict[str, float]:
-        return {stage.key: stage.rate for stage in self.stages}
-
-    @property
-    def number_of_trials(self) -> int:
-        """Each later search takes over the best trial of the one before."""
-        return sum(len(stage.trials) for stage in self.stages) - len(self.further)
-
-    @property
-    def is_at_edge(self) -> bool:
-        """Nothing lies beyond 0, so that is no edge."""
-        return self.rate != 0 and self.rate in (self.trials[0][0], self.trials[-1][0])
 
 
 class Role(BaseModel):
@@ -55,6 +29,11 @@ class Role(BaseModel):
     @property
     def label(self) -> str:
         return ",".join([self.name, *(f"{key}={value}" for key, value in self.cell.items())])
+
+    @property
+    def identity(self) -> str:
+        """Names the arm through all of its tuning, which changes its hash."""
+        return (self.tuning and self.tuning.recipe) or self.arm_hash
 
 
 class Intent(BaseModel):
@@ -97,7 +76,11 @@ def read_sweeps(study: Path) -> list[Sweep]:
     """The study's sweeps, oldest first."""
     if not (path := study / STUDY_FILE).exists():
         return []
-    return read_validated(path, StudyFile, STUDY_FORMAT, REMEDY).sweeps
+    try:
+        stored = lift_study(read_json(path, STUDY_FORMAT, REMEDY), study)
+        return StudyFile.model_validate(stored).sweeps
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise SatlabError(f"{path} is damaged. {REMEDY}") from None
 
 
 def save_sweep(study: Path, sweep: Sweep) -> None:
@@ -109,5 +92,5 @@ def save_sweep(study: Path, sweep: Sweep) -> None:
 
 
 def _runs(sweep: Sweep) -> set[tuple[str, int]]:
-    ready = (role for role in sweep.roles if not role.held_back)
-    return {(role.arm_hash, seed) for role in ready for seed in role.seeds}
+    ready = (role for role in sweep.roles if not role.held_back or role.identity != role.arm_hash)
+    return {(role.identity, seed) for role in ready for seed in role.seeds}

@@ -343,6 +343,9 @@ class Facts(Section):
     per_tokens: Count | None = None
 
 
+RATE_KEYS = r"optim\.(options\.)?(\w+_)?(lr|learning_rate)"  # a custom optimiser's too
+
+
 class Optim(Pluggable):
     KEPT = ("lr", "weight_decay", "clip")
 

@@ -44,6 +44,12 @@ def notes_on(comparison: Comparison, changed: Sequence[Verdict], margin: float |
     return notes
 
 
+def untuned_notes(verdicts: Sequence[Verdict]) -> Iterator[str]:
+    reasons = (reason for v in verdicts if v.is_comparable for reason in v.untuned)
+    if listed := "; ".join(dict.fromkeys(reasons)):
+        yield f"Other learning rates may change these results, since {listed}."
+
+
 def direction_notes(comparisons: Sequence[Comparison]) -> Iterator[str]:
     """Ask for the direction of each column of an outside table whose name does not give it."""
     for comparison in comparisons:
@@ -63,7 +69,7 @@ def _changed_designs(changed: Sequence[Verdict]) -> Iterator[str]:
 
 
 def _removed_arms(results: Results) -> Iterator[str]:
-    known = {arm.hash for arm in results.arms}
+    known = {arm.hash for arm in (*results.arms, *results.superseded)}
     if removed := sorted(begun_seeds(results.path).keys() - known):
         yield (
             f"Every run of the arms with these hashes has been removed: {', '.join(removed)}. "
@@ -96,9 +102,6 @@ def _group_notes(group: Group) -> Iterator[str]:
                 yield f"{both} ran with another {' and '.join(ways)}, and so with other rounding."
     for arm in group.arms:
         yield from _arm_notes(arm, group.metric)
-    rates = {arm.record.definition["optim"]["lr"] for arm in group.arms}
-    if group.verdicts and len(rates) == 1 and not any(arm.tuning for arm in group.arms):
-        yield f"Arms share the untuned optim.lr={rates.pop():g}, which may suit one of them better."
     if group.metric.axis:
         yield (
             "A value between two records is interpolated, from the records that both runs have "
@@ -122,10 +125,11 @@ def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
         yield arm.audit_gap
     if faults := [audit.cache_fault for audit in arm.audits if audit.cache_fault]:
         yield f"{arm.label} has a faulty cache, and is decoded without it. {faults[0]}"
-    if arm.tuning and arm.tuning.carried_from:
-        rule = arm.config.param.name
-        how = "with no rule to scale them" if rule == "standard" else f"under param={rule}"
-        yield f"{arm.label} has the values that were tuned for {arm.tuning.carried_from}, {how}."
+    if arm.tuning and arm.tuning.superseded:
+        yield (
+            f"{arm.label} first trained its seeds at other values, which further trials showed to "
+            "be worse. Those runs are left out, and count in the cost of tuning."
+        )
     uniform = math.log(arm.record.definition["model"]["vocab_size"])
     if poor := [str(seed) for seed, loss in arm.final(LOSS).items() if loss > uniform]:
         yield f"{arm.label} ended worse than a uniform guess on seed {', '.join(poor)}."

@@ -16,7 +16,7 @@ from satlab.lookup import find_command
 from satlab.runs.study import study_command, study_path
 from satlab.spec.config import Text
 from satlab.study.baselines import choose_baselines
-from satlab.study.caveats import direction_notes, notes_on
+from satlab.study.caveats import direction_notes, notes_on, untuned_notes
 from satlab.study.confounds import check_tests
 from satlab.study.extrapolation import AtSize, Target, extrapolate, store_forecasts
 from satlab.study.from_runs import from_runs
@@ -24,10 +24,11 @@ from satlab.study.from_table import from_table
 from satlab.study.looks import record_look
 from satlab.study.report.files import write_report
 from satlab.study.report.findings import Findings
-from satlab.study.report.pages import OVERVIEW, check_report_folder
+from satlab.study.report.pages import OVERVIEW, PARTS, check_report_folder
 from satlab.study.report.terminal import render
 from satlab.study.results import LOSS, Metric, Results
 from satlab.study.scaling import fit_scaling
+from satlab.study.settle import settle
 from satlab.study.statistics import MAX_SEEDS, MIN_SEEDS
 from satlab.study.verdicts import reach_verdicts
 
@@ -116,7 +117,7 @@ def compare_study(options: CompareOptions, command_line: str, at_size: AtSize) -
             dashboard.check_dashboard_file(home)
         results = from_runs(home, metrics)
 
-    findings = _analyse(results, metrics, options, target, home)
+    findings = _analyse(results, metrics, options, target, home, out)
     log.info(text := render(findings))
     write_report(findings, out, command_line)
     store_forecasts(home, findings.extrapolation.unsaved)
@@ -128,7 +129,12 @@ def compare_study(options: CompareOptions, command_line: str, at_size: AtSize) -
 
 
 def _analyse(
-    results: Results, metrics: list[Metric], options: CompareOptions, target: Target, home: Path
+    results: Results,
+    metrics: list[Metric],
+    options: CompareOptions,
+    target: Target,
+    home: Path,
+    out: Path,
 ) -> Findings:
     """Find all that a report shows. `home` is the folder that keeps the earlier forecasts."""
     check_tests([*options.tests, *(key for sweep in results.sweeps for key in sweep.tests)])
@@ -143,7 +149,10 @@ def _analyse(
         notes += notes_on(comparison, changed, options.margin if comparison is main else None)
     scaling, extrapolation = fit_scaling(main), extrapolate(main, target, home)
     notes += [*extrapolation.notes, *scaling.notes, *direction_notes(comparisons)]
-    return Findings(comparisons, scaling, extrapolation, list(dict.fromkeys(notes)), has_grown)
+    verdicts = [verdict for comparison in comparisons for verdict in comparison.verdicts]
+    notes = list(dict.fromkeys([*notes, *untuned_notes(verdicts)]))
+    settlement = settle(results, verdicts, out / PARTS)
+    return Findings(comparisons, scaling, extrapolation, notes, has_grown, settlement)
 
 
 def _report_of_command(command: str, study: Path, options: CompareOptions) -> Compared:

@@ -105,13 +105,21 @@ def _swept_apart(arm: Arm, baseline: Arm) -> set[str]:
 
 
 def _settings(arm: Arm, baseline: Arm) -> Iterator[Confound]:
-    ours, theirs = (side.tuning.values.keys() if side.tuning else set() for side in (arm, baseline))
+    ours, theirs = (set(side.tuning.axes if side.tuning else ()) for side in (arm, baseline))
     for setting in other_differences(arm, baseline):
-        if setting.key.replace(".options.", ".") not in ours & theirs:
+        if setting.key.replace(".options.", ".") not in ours | theirs:
             remark = ", not tuned" if setting.key == "optim.lr" else ""
             yield Confound(setting.key, setting.detail + remark)
     for key in sorted(ours ^ theirs):
-        yield Confound(key, f"tuned only for {arm.label if key in ours else baseline.label}")
+        tuned, other = (arm, baseline) if key in ours else (baseline, arm)
+        # Another optimiser may lack this rate, or have no weight decay.
+        settings = {name.replace(".options.", "."): value for name, value in _keys(other).items()}
+        if settings.get(key) or not key.startswith("optim."):
+            yield Confound(key, f"tuned only for {tuned.label}")
+
+
+def _keys(arm: Arm) -> dict[str, Any]:
+    return flatten(arm.config.model_dump(include={"optim"}))
 
 
 def _unaudited(arm: Arm, baseline: Arm) -> Iterator[Confound]:
@@ -124,17 +132,10 @@ def _unaudited(arm: Arm, baseline: Arm) -> Iterator[Confound]:
 
 def _tuning(arm: Arm, baseline: Arm) -> Iterator[Confound]:
     for side in (arm, baseline):
-        for stage in side.tuning.stages if side.tuning else ():
-            if stage.is_at_edge:
-                yield Confound(
-                    stage.key, f"the best for {side.label} lay at the edge of its search"
-                )
         if side.tuning and any(run.record.seed == side.tuning.seed for run in side.runs):
             yield Confound(
                 "seed", f"{side.tuning.seed} also picked the learning rate of {side.label}"
             )
-    if arm.tuning and baseline.tuning and arm.tuning.seed != baseline.tuning.seed:
-        yield Confound("optim.lr", "the two were tuned by different searches")
 
 
 def _matching(arm: Arm, baseline: Arm, intended: Collection[str]) -> Iterator[Confound]:
@@ -306,7 +307,7 @@ def _execution_settings(arm: Arm) -> dict[str, set[str]]:
 
 
 def _differences(*sides: dict[str, Any]) -> list[Setting]:
-    ours, theirs = map(_flatten, sides)
+    ours, theirs = map(flatten, sides)
     return [
         Setting(key, ours.get(key, "off"), theirs.get(key, "off"))
         for key in dict.fromkeys([*ours, *theirs])
@@ -314,11 +315,11 @@ def _differences(*sides: dict[str, Any]) -> list[Setting]:
     ]
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):
-            flat |= _flatten(value, f"{prefix}{key}.")
+            flat |= flatten(value, f"{prefix}{key}.")
         elif value is not None:
             flat[f"{prefix}{key}"] = value
     return flat

@@ -178,6 +178,12 @@ def _ladder_pair(arm: str, baseline: str, verdicts: Sequence[Verdict]) -> Ladder
     rungs, most_seeds = [], None
     for verdict in verdicts:
         own, base = (rung_of(side, verdict.metric.name) for side in (verdict.arm, verdict.baseline))
+        if verdict.untuned:
+            own = own._replace(gain=None)
+        elif verdict.paired:
+            own, base = (
+                r._replace(gain=g) for r, g in zip((own, base), verdict.paired.gains, strict=True)
+            )
         plan = verdict.plan
         if plan and plan.seeds is not None:
             first = plan.seeds[: plan.min]

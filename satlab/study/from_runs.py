@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from satlab.errors import SatlabError, suggest
+from satlab.files import digest
 from satlab.runs.evaluations import saved_findings
 from satlab.runs.folder import RunFolder
 from satlab.runs.ledger import begun_seeds
 from satlab.runs.record import BaseRecord, RunRecord
 from satlab.runs.study import list_runs
 from satlab.runs.sweeps import Role, Sweep, read_sweeps
+from satlab.study.confounds import flatten
 from satlab.study.results import BITS, LOSS, Arm, Metric, Results, Row, Run, Scale, tokens_of
 
 # Arms that agree in these keys follow one recipe, and may form a series over sizes and budgets.
@@ -19,37 +21,39 @@ RECIPE = {
     "arch", "match", "param", "data", "tokenizer", "optim", "schedule", "objective",
     "mask_documents", "z_loss",
 }  # fmt: skip
-WITH_SIZE = {"optim": {"lr", "adam_lr"}, "data": {"max_tokens", "workers"}}
+WITH_SIZE = {"optim.lr", "optim.adam_lr", "data.max_tokens", "data.workers"}
 # Branches share their steps of warm-up, which are then another share of each budget.
-WITH_BUDGET = WITH_SIZE | {"schedule": {"warmup"}}
+WITH_BUDGET = WITH_SIZE | {"schedule.warmup"}
 
 
 def from_runs(study: Path, metrics: Sequence[Metric] = ()) -> Results:
     """Read a study's sweeps, and its runs' final losses and values of these metrics."""
-    sweeps = read_sweeps(study)
-    arms = read_arms(study, sweeps, metrics)
-    return Results(study, arms, dict(_series(arms)), sweeps)
+    return read_results(study, read_sweeps(study), metrics)
 
 
-def read_arms(study: Path, sweeps: Sequence[Sweep], metrics: Sequence[Metric] = ()) -> list[Arm]:
-    """Returns the study's arms with their rows, in the order of their roles in these sweeps."""
-    groups = _read_runs(study)
-    labels = unique_labels([runs[0].record for runs in groups])
+def read_results(study: Path, sweeps: Sequence[Sweep], metrics: Sequence[Metric] = ()) -> Results:
+    """The arms come in the order of their roles in these sweeps."""
     roles = [role for sweep in reversed(sweeps) for role in sweep.roles]
+    replaced = {old for role in roles if role.tuning for old in role.tuning.superseded}
+    replaced -= {role.arm_hash for role in roles}
+    groups = _read_runs(study)
+    records = [runs[0].record for runs in groups]
+    labels = unique_labels([record for record in records if record.arm_hash not in replaced])
     begun = begun_seeds(study)
     names = [LOSS, BITS, *(metric.name for metric in metrics if not metric.axis)]
-    arms = []
-    for runs in groups:
-        record = runs[0].record
+    arms: list[Arm] = []
+    superseded: list[Arm] = []
+    for record, runs in zip(records, groups, strict=True):
         own_roles = [role for role in roles if role.arm_hash == record.arm_hash]
         rows = _rows(runs, own_roles, begun.get(record.arm_hash, ()), names)
         tokens = tokens_of(record)
         scale = Scale(float(tokens * record.counted_flops), record.params, tokens)
-        arms.append(Arm(labels[record.arm_hash], rows, scale, runs, own_roles))
+        arm = Arm(labels.get(record.arm_hash, record.arm), rows, scale, runs, own_roles)
+        (superseded if record.arm_hash in replaced else arms).append(arm)
     arms.sort(key=lambda arm: roles.index(arm.roles[0]) if arm.roles else len(roles))
     for metric in metrics:
         _check_exists(metric, arms)
-    return arms
+    return Results(study, arms, dict(_series(arms)), sweeps, superseded=superseded)
 
 
 def unique_labels(records: Sequence[BaseRecord]) -> dict[str, str]:
@@ -164,9 +168,12 @@ def _series(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Arm]]]:
         yield name if uses[name] == 1 else f"{own[0].label} and larger", own
 
 
-def _by_recipe(arms: Sequence[Arm], free: dict[str, set[str]]) -> dict[tuple[str, str], list[Arm]]:
+def _by_recipe(arms: Sequence[Arm], free: set[str]) -> dict[tuple[str, str], list[Arm]]:
     found = defaultdict(list)
     for arm in arms:
         name = arm.roles[0].name if arm.roles else arm.record.arm.partition(",")[0]
-        found[name, arm.config.model_dump_json(include=RECIPE, exclude=free)].append(arm)
+        left_out = free.union(arm.tuning.axes if arm.tuning else ())
+        recipe = flatten(arm.config.model_dump(mode="json", include=RECIPE)).items()
+        kept = {key: own for key, own in recipe if key.replace(".options.", ".") not in left_out}
+        found[name, digest(kept)].append(arm)
     return found

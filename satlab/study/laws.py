@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import brentq, least_squares, minimize_scalar, nnls
 
+from satlab.study.bowl import Gain
 from satlab.study.results import Scale, Seed
 
 Array = NDArray[np.float64]
@@ -35,6 +36,7 @@ class Rung(NamedTuple):
 
     scale: Scale
     losses: Mapping[Seed, float]  # by seed
+    gain: Gain | None = Gain()  # that better tuning might bring; None if it is not tuned
 
     @property
     def loss(self) -> float:
@@ -110,9 +112,7 @@ class Ladder:
         return replace(self, rungs=[rung for rung in self.rungs if rung not in largest])
 
     def with_seeds(self, seeds: Sequence[Seed]) -> Self:
-        rungs = [
-            Rung(rung.scale, {seed: rung.losses[seed] for seed in seeds}) for rung in self.rungs
-        ]
+        rungs = [rung._replace(losses={n: rung.losses[n] for n in seeds}) for rung in self.rungs]
         return replace(self, rungs=rungs)
 
     def _size(self, rung: Rung) -> float:
@@ -133,6 +133,25 @@ class LadderPair(NamedTuple):
         own, base = replace(Ladder.of(arm, ours), rungs=ours), Ladder.of(baseline, theirs)
         seeds = [seed for seed in base.seeds if all(seed in rung.losses for rung in ours)]
         return cls(own.with_seeds(seeds), base.with_seeds(seeds))
+
+    @property
+    def is_untuned(self) -> bool:
+        return any(rung.gain is None for side in self for rung in side.rungs)
+
+    def gains(self, weights: Sequence[float]) -> tuple[Gain, Gain]:
+        """Returns how far better tuning might move a weighted sum of the gaps down, and up.
+
+        Each rung has its own trials, so the doubts about their gains add in squares.
+        """
+        ends = []
+        for lowering, raising in (self, self[::-1]):
+            likely = doubt = 0.0
+            for weight, own, other in zip(weights, lowering.rungs, raising.rungs, strict=True):
+                gain = (own if weight > 0 else other).gain or Gain()
+                likely += abs(weight) * gain.likely
+                doubt += (weight * (gain.most - gain.likely)) ** 2
+            ends.append(Gain(likely, likely + math.sqrt(doubt)))
+        return ends[0], ends[1]
 
     def gaps(self, seed: Seed) -> list[float]:
         both = zip(self.arm.rungs, self.baseline.rungs, strict=True)

@@ -13,9 +13,9 @@ from filelock import FileLock
 from satlab.errors import SatlabError
 from satlab.files import read_json, write_json
 from satlab.runs.sweeps import Sweep
-from satlab.study.baselines import pairing_of
-from satlab.study.from_runs import read_arms
-from satlab.study.results import Metric, Results
+from satlab.study.baselines import pairing_of, planned_pairs
+from satlab.study.from_runs import read_results
+from satlab.study.results import Metric
 from satlab.study.verdicts import Comparison, Verdict, reach_verdicts
 
 LOOKS_FORMAT = 1
@@ -27,9 +27,8 @@ Design = dict[str, Any]  # `seeds` that were planned, or the `plan` that adds th
 
 def look(study: Path, sweep: Sweep) -> list[Verdict]:
     """Returns the verdict so far of each planned pair that has runs, and records this look."""
-    assert sweep.plan
-    results = Results(study, read_arms(study, [sweep]), series={}, sweeps=[sweep])
-    (comparison,) = reach_verdicts(results, pairing_of(results, sweep.plan.pairs), [Metric()])
+    results = read_results(study, [sweep])
+    (comparison,) = reach_verdicts(results, pairing_of(results, planned_pairs(sweep)), [Metric()])
     record_look(comparison)
     return comparison.verdicts
 

@@ -14,8 +14,10 @@ from typing import Any, Literal, NamedTuple
 from satlab.runs.evaluations import saved_findings
 from satlab.runs.folder import RunFolder
 from satlab.runs.record import AuditRecord, RunRecord, Stretches
-from satlab.runs.sweeps import Role, Sweep, Tuning
+from satlab.runs.sweeps import Role, Sweep
+from satlab.runs.tuning import Tuning
 from satlab.spec.config import RunConfig
+from satlab.study.bowl import Bowl, bowl_of
 
 Seed = Any  # a number, or whatever else an outside table has in that column
 
@@ -185,12 +187,12 @@ class Arm:
 
     @property
     def tuning(self) -> Tuning | None:
-        return next((role.tuning for role in self.roles if role.tuning), None)
+        return next((role.tuning for role in self.roles if role.tuning and role.tuning.axes), None)
 
-    @property
-    def trials(self) -> Tuning | None:
-        """The arm's tuning, unless that was carried up from a smaller arm."""
-        return self.tuning if self.tuning and not self.tuning.carried_from else None
+    @cached_property
+    def bowl(self) -> Bowl | None:
+        """The fit of its loss against its tuned keys, if it has had whole trials."""
+        return bowl_of(self.tuning) if self.tuning else None
 
     @property
     def tokens(self) -> int:
@@ -222,6 +224,8 @@ class Results:
     series: dict[str, list[Arm]]
     sweeps: Sequence[Sweep] = ()
     plan: Plan | None = None  # for the comparisons that no sweep has planned
+    # Arms at values that further trials have replaced. They count only in the cost of tuning.
+    superseded: Sequence[Arm] = ()
 
     @property
     def is_recorded(self) -> bool:

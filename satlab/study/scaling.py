@@ -6,7 +6,7 @@ intervals are over seeds, as the verdicts' are.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Literal, NamedTuple
 
@@ -196,11 +196,15 @@ class Trend:
 def find_trends(pairs: Sequence[LadderPair], margin: float | None = None) -> list[Trend]:
     """Test each pair's trend. The slopes are one family for Holm, and the pooled gaps another."""
     pairs = [pair for pair in pairs if pair.arm.seeds and len(set(_decades(pair))) > 1]
-    pooled = [
-        Paired({seed: float(np.mean(pair.gaps(seed))) for seed in pair.arm.seeds}, margin)
-        for pair in pairs
-    ]
-    slopes = [_slopes(pair, {seed: pair.gaps(seed) for seed in pair.arm.seeds}) for pair in pairs]
+    pooled, slopes = [], []
+    for pair in pairs:
+        gaps = {seed: pair.gaps(seed) for seed in pair.arm.seeds}
+        # A slope is a weighted sum of the gaps, as their mean is.
+        offsets = np.array(_decades(pair)) - np.mean(_decades(pair))
+        means = {seed: float(np.mean(own)) for seed, own in gaps.items()}
+        pooled.append(Paired(means, margin, gains=pair.gains([1 / len(offsets)] * len(offsets))))
+        gains = pair.gains((offsets / (offsets @ offsets)).tolist())
+        slopes.append(replace(_slopes(pair, gaps), gains=gains))
     return [
         Trend(pair, gap, slope, *_direction(pair, slope), _multiple_trend(pair))
         for pair, gap, slope in zip(pairs, judge(pooled), judge(slopes), strict=True)

@@ -6,12 +6,15 @@ Where seeds are added until a verdict appears, `judge_look` tests after every ro
 as in Pocock's design. The level is set so that the intervals of all looks hold at once. A verdict
 is read off the interval, so it can only be false if an interval fails.
 
+A tuned arm's values are not quite its best ones, and that costs the same on every seed. So each
+end of the interval also allows for what the arm on that side might still gain.
+
 `text_variance` estimates how much of a difference is due to the validation text.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from statistics import fmean, stdev
 from typing import Any, Literal
@@ -21,6 +24,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from satlab.runs.record import Stretches
+from satlab.study.bowl import Gain
 
 ALPHA = 0.05
 POWER = 0.8
@@ -43,6 +47,8 @@ class Paired:
     by_seed: dict[Any, float]
     margin: float | None = None
     slack: float = 0.0  # an error that all seeds may share, so that no number of them removes it
+    # How far better tuning might move the difference down, and how far up.
+    gains: tuple[Gain, Gain] = (Gain(), Gain())
 
     @cached_property
     def mean(self) -> float:
@@ -58,33 +64,61 @@ class Paired:
         """Whether the differences vary. Equal ones, as of a coarse accuracy, show no noise."""
         return self.spread > 1e-9 * abs(self.mean)
 
+    @property
+    def as_trained(self) -> "Paired":
+        """The same differences, with no allowance for the tuning."""
+        return replace(self, gains=(Gain(), Gain()))
+
     def p_value(self) -> float:
-        return 2 * self._beyond(max(0, abs(self.mean) - self.slack)) if self.is_testable else 1.0
+        return 2 * self._beyond(self._room_to_zero()) if self.is_testable else 1.0
 
     def p_equivalent(self) -> float:
         """Returns the larger p-value of two one-sided tests, against the margin on either side."""
-        return self._beyond(self.margin - abs(self.mean) - self.slack) if self.margin else 1.0
+        return self._beyond(min(self._rooms_to_margin())) if self.margin else 1.0
+
+    def half_width(self, alpha: float) -> float:
+        """Returns the half of the interval that is due to the seeds."""
+        seeds = len(self.by_seed)
+        return _t_quantile(alpha / 2, seeds - 1) * self.spread / math.sqrt(seeds)
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
-        seeds = len(self.by_seed)
-        half = float(stats.t.isf(alpha / 2, seeds - 1)) * self.spread / math.sqrt(seeds)
-        return self.mean - half - self.slack, self.mean + half + self.slack
+        """A likely gain shifts an end. The doubt about that gain is independent of the seeds'
+        noise, so the two add in squares."""
+        half = self.half_width(alpha)
+        down, up = (gain.likely + math.hypot(half, gain.most - gain.likely) for gain in self.gains)
+        return self.mean - down - self.slack, self.mean + up + self.slack
 
     def seeds_needed(self, alpha: float) -> int | None:
         """Estimate the seeds for 80% power, if the mean and the spread are as they look now."""
         seeds = np.arange(len(self.by_seed) + 1, MAX_SEEDS + 1)
         t, error = stats.t(seeds - 1), self.spread / np.sqrt(seeds)
-        power = stats.nct.sf(
-            t.isf(alpha / 2), seeds - 1, max(0, abs(self.mean) - self.slack) / error
-        )
+        power = stats.nct.sf(t.isf(alpha / 2), seeds - 1, self._room_to_zero() / error)
         if self.margin:
-            gaps = (self.margin - self.slack - self.mean, self.margin - self.slack + self.mean)
-            power = np.maximum(power, sum(t.cdf(gap / error - t.isf(alpha)) for gap in gaps) - 1)
+            within = sum(t.cdf(room / error - t.isf(alpha)) for room in self._rooms_to_margin())
+            power = np.maximum(power, within - 1)
         return next(iter(seeds[power >= POWER].tolist()), None)
+
+    def _room(self, distance: float, gain: Gain) -> float:
+        """Returns the half-width at which the interval would end this far from the mean."""
+        room = distance - self.slack - gain.likely
+        return math.sqrt(max(0, room**2 - (gain.most - gain.likely) ** 2)) if room > 0 else room
+
+    def _room_to_zero(self) -> float:
+        return max(0, self._room(abs(self.mean), self.gains[self.mean < 0]))
+
+    def _rooms_to_margin(self) -> tuple[float, float]:
+        assert self.margin
+        down, up = self.gains
+        return self._room(self.margin + self.mean, down), self._room(self.margin - self.mean, up)
 
     def _beyond(self, distance: float) -> float:
         seeds = len(self.by_seed)
         return float(stats.t.sf(distance / self.spread * math.sqrt(seeds), seeds - 1))
+
+
+@cache
+def _t_quantile(tail: float, freedom: int) -> float:
+    return float(stats.t.isf(tail, freedom))
 
 
 @dataclass(frozen=True)
@@ -117,6 +151,18 @@ class Judgement:
     @property
     def seeds_needed(self) -> int | None:
         return self.paired.seeds_needed(self.alpha) if self.outcome == "unresolved" else None
+
+    def blocking_sides(self) -> list[int]:
+        """Lists the ends of the interval, 0 or 1, whose allowance alone keeps it from a verdict."""
+        if self.outcome != "unresolved":
+            return []
+        low, high = self.paired.as_trained.interval(self.alpha)
+        if low > 0 or high < 0:
+            return [int(high < 0)]
+        alpha, margin = self.alpha * (1 if self.is_sequential else 2), self.paired.margin or 0
+        if max(map(abs, self.paired.as_trained.interval(alpha))) >= margin:
+            return []
+        return [side for side, end in enumerate(self.paired.interval(alpha)) if abs(end) >= margin]
 
 
 def pair(

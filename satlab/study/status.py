@@ -1,6 +1,6 @@
 """Where each of a study's runs stands, those that still wait in a queue among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from satlab.errors import SatlabError
@@ -8,7 +8,7 @@ from satlab.runs.claims import holder
 from satlab.runs.folder import RunFolder
 from satlab.runs.metrics import Record
 from satlab.runs.queue import JobState, Submission, job_states, submissions
-from satlab.runs.study import list_runs
+from satlab.runs.study import TRIALS, list_runs
 
 RECENT_RECORDS = 20
 
@@ -24,17 +24,28 @@ class RunState:
     val_loss: float | None = None
     seconds_left: float | None = None
     note: str = ""
+    is_trial: bool = False
 
 
 def study_status(study: Path) -> tuple[list[RunState], list[str]]:
-    """Returns the state of each run, and any warnings."""
+    """Returns the state of each tuning trial and of each run, and any warnings."""
+    trials: list[RunState] = []
+    warnings: list[str] = []
+    for folder in study.glob(f"{TRIALS}/"):
+        trials, warnings = _states(folder, may_be_empty=True)
+    runs, more = _states(study, may_be_empty=bool(trials))
+    states = [*(replace(trial, is_trial=True) for trial in trials), *runs]
+    return states, list(dict.fromkeys([*warnings, *more]))
+
+
+def _states(study: Path, may_be_empty: bool) -> tuple[list[RunState], list[str]]:
     submitted, warnings = submissions(study), []
     try:
         in_queue: dict[str, JobState] | None = job_states(list(submitted.values()))
     except SatlabError as error:
         in_queue, warnings = None, [f"Slurm's queue is not known. {error}"]
     states = []
-    for folder in list_runs(study, may_be_empty=bool(submitted)):
+    for folder in list_runs(study, may_be_empty=may_be_empty or bool(submitted)):
         try:
             states.append(_begun(folder, submitted, in_queue or {}))
         except SatlabError as error:

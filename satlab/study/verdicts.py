@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from satlab.errors import SatlabError
 from satlab.runs.sweeps import Sweep
+from satlab.study.allowance import allowed_for, is_about_tuning, why_untuned
 from satlab.study.baselines import Pairing
 from satlab.study.confounds import Confound, find_confounds, is_matched, same_validation
 from satlab.study.interpolation import at_common_point, read_both, read_values
@@ -31,6 +32,8 @@ WITHOUT_VERDICT = {
     "too few seeds": "no verdict before the first round of seeds has finished",
     "no variation": "no verdict, since every seed gives the same difference",
 }
+AT_THESE_RATES = "at these learning rates"
+IF_UNTUNED = {"better": "ahead", "worse": "behind", "equivalent": "close"}
 
 
 class Errors(NamedTuple):
@@ -57,6 +60,9 @@ class Verdict:
     is_comparable: bool
     confounds: list[Confound]
     claim: str | None
+    # Whether it is meant to hold at each arm's best rates, and any reasons why it does not.
+    is_about_tuning: bool
+    untuned: list[str]
     paired: Paired | None = None
     baseline_mean: float | None = None  # over the seeds that are paired
     judgement: Judgement | None = None
@@ -69,13 +75,22 @@ class Verdict:
         return self.outcome
 
     @property
+    def both(self) -> tuple[Arm, Arm]:
+        return self.arm, self.baseline
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether its interval allows for what either arm might gain at its best rates."""
+        return self.is_about_tuning and not self.untuned
+
+    @property
     def hashes(self) -> tuple[str, str]:
         return self.arm.hash, self.baseline.hash
 
     @property
     def outcome(self) -> str:
         if self.judgement:
-            return outcome_in_words(self.judgement, self.metric)
+            return outcome_in_words(self.judgement, self.metric, bool(self.untuned))
         if not self.is_comparable:
             return "not comparable"
         return "no finished seed in common" if self.arm.is_recorded else "no seed in common"
@@ -100,7 +115,7 @@ class Verdict:
 
     @cached_property
     def caveats(self) -> list[str]:
-        caveats = []
+        caveats = [AT_THESE_RATES] if self.untuned and self.is_decided else []
         if self.confounds:
             caveats.append("confounded")
         if self.arm.is_recorded and not is_matched(self.arm, self.baseline):
@@ -136,11 +151,12 @@ class Verdict:
         return Errors(self.paired.spread / math.sqrt(len(seeds)), math.sqrt(variance))
 
 
-def outcome_in_words(judgement: Judgement, metric: Metric) -> str:
-    """Say `better` or `worse` where the metric has a known direction."""
-    if judgement.outcome in ("lower", "higher") and metric.better:
-        return "better" if judgement.outcome == metric.better else "worse"
-    return WITHOUT_VERDICT.get(judgement.outcome, judgement.outcome)
+def outcome_in_words(judgement: Judgement, metric: Metric, is_untuned: bool) -> str:
+    """Say `better` or `worse` where the metric has a known direction, and the arms are tuned."""
+    word = WITHOUT_VERDICT.get(judgement.outcome, judgement.outcome)
+    if word in ("lower", "higher") and metric.better:
+        word = "better" if word == metric.better else "worse"
+    return IF_UNTUNED.get(word, word) if is_untuned else word
 
 
 @dataclass(frozen=True)
@@ -219,10 +235,13 @@ def _compare(
     for arm, baseline in pairing.pairs:
         groups[baseline].append(arm)
     metrics = {baseline: at_common_point(metric, arms) for baseline, arms in groups.items()}
-    verdicts = [
-        _with_differences(_set_up(results, arm, baseline, metrics[baseline], margin, tests))
-        for arm, baseline in pairing.pairs
-    ]
+    verdicts, count = [], len(pairing.pairs) + len(pairing.absent)
+    for arm, base in pairing.pairs:
+        verdict = _with_differences(_set_up(results, arm, base, metrics[base], margin, tests))
+        if verdict.paired and verdict.is_tuned:
+            paired = allowed_for(verdict.paired, verdict.metric, verdict.both, results.arms, count)
+            verdict = replace(verdict, paired=paired)
+        verdicts.append(verdict)
     if metric.amount and not any(read_values(metric, arm) for arm in results.arms):
         raise SatlabError(
             f"No run has records of {metric.name} on both sides of {metric.amount:g}. "
@@ -296,7 +315,10 @@ def _set_up(
         intended = {*tests, *(key for sweep in ours for key in sweep.tests)}
         confounds = find_confounds(arm, baseline, metric, intended)
     claim = _claim(shared, arm, baseline)
-    return Verdict(arm, baseline, metric, margin, plan, expected, is_comparable, confounds, claim)
+    is_about = is_about_tuning((arm, baseline), metric)
+    untuned = why_untuned((arm, baseline), metric) if is_about else []
+    settled = margin, plan, expected, is_comparable, confounds, claim, is_about, untuned
+    return Verdict(arm, baseline, metric, *settled)
 
 
 def _holds(sweep: Sweep, arm: Arm) -> bool:

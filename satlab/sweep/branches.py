@@ -76,24 +76,28 @@ def inherited_steps(plans: Sequence[RunPlan]) -> list[int]:
     return [decay_start(plan.config.schedule, plan.steps) if plan else 0 for plan in parents]
 
 
-def branch_rounds(jobs: Sequence[Job]) -> Rounds:
-    """A run comes in the round after its parent's, since it needs that run's checkpoint."""
-    parents = parents_of([job.plan for job in jobs if isinstance(job.plan, RunPlan)])
-    ready = {number: job for number, job in enumerate(jobs) if parents[number] is None}
-    waiting = len(jobs)
-    while ready:
-        yield list(ready.values())
-        waiting -= len(ready)
-        launched, ready = ready.keys(), {}
-        for number, parent in enumerate(parents):
-            if parent is None or parent not in launched:
+def branch_rounds(jobs: Sequence[Job[RunPlan]], earlier: Sequence[Job[RunPlan]]) -> Rounds:
+    """A run comes in the round after its parent's, since it needs that run's checkpoint.
+
+    The `earlier` runs have had their round, and may be parents too.
+    """
+    runs = [*earlier, *jobs]
+    parents, waiting = parents_of([job.plan for job in runs]), {*range(len(earlier), len(runs))}
+    while True:
+        ready = {}
+        for number in sorted(waiting):
+            if (parent := parents[number]) in waiting:
                 continue
-            status, folder = jobs[parent].status(), jobs[parent].folder().path
-            if status == "finished":
-                ready[number] = jobs[number].with_config(extend=str(folder.absolute()))
-            elif status == "diverged":  # perhaps only in its decay
-                ready[number] = jobs[number]
+            # A run that diverged may have done so only in its decay.
+            if parent is None or (status := runs[parent].status()) == "diverged":
+                ready[number] = runs[number]
+            elif status == "finished":
+                folder = runs[parent].folder().path
+                ready[number] = runs[number].with_config(extend=str(folder.absolute()))
+        if not ready:
+            break
+        yield list(ready.values())
+        waiting -= ready.keys()
     if waiting:
-        log.info(
-            f"\n{counted(waiting, 'longer run')} must wait. The same command goes on from here."
-        )
+        longer = counted(len(waiting), "longer run")
+        log.info(f"\n{longer} must wait. The same command goes on from here.")

@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,14 +15,13 @@ from satlab.data.manifest import Manifest
 from satlab.errors import SatlabError, counted
 from satlab.launch.extension import check_extension
 from satlab.runs.folder import RECORD_FILE, RunFolder
-from satlab.runs.job import Job
-from satlab.runs.record import BaseRecord
-from satlab.runs.sweeps import Tuning
+from satlab.runs.job import ArmKey, Job
 from satlab.spec.plan import RunPlan
 from satlab.sweep.branches import inherited_steps
-from satlab.sweep.jobs import PlannedSweep, family_of, tuned_arms
+from satlab.sweep.jobs import PlannedSweep, family_of
+from satlab.sweep.search import MOST_MOVES
 from satlab.sweep.stored_runs import data_of_study
-from satlab.sweep.tuning import References, Search, Tune, with_values
+from satlab.sweep.tuning import Search, searches_of
 
 H100_FLOPS, ASSUMED_MFU = 989e12, 0.4
 HEADERS = ["arm", "seed", "nodes x devices", "steps", "tokens", "FLOPs", "device hours", "state"]
@@ -37,59 +38,136 @@ class Pace(NamedTuple):
         return tokens / self.tokens_per_device_second / 3600
 
 
+class Item(NamedTuple):
+    """A line of the listing: a run, or several trials of one arm."""
+
+    plan: RunPlan
+    label: str
+    seed: int
+    state: str
+    steps_left: int  # of each
+    shared: int  # the steps that it takes over from a shorter run
+    jobs: int = 1
+
+    def flops(self, steps: int) -> int:
+        return self.jobs * steps * self.plan.config.batch.tokens * self.plan.flops_per_token
+
+
 def dry_run(planned: PlannedSweep[RunPlan], composer: Composer) -> str:
     _corpora.clear()
-    plans = [job.plan for job in planned.jobs]
-    tune = planned.sweep.tune if planned.sweep else None
-    rows, total, left = [], [0, 0], [0, 0]
-    hours_left: defaultdict[tuple[str, str], float] = defaultdict(float)
-    if tune:
-        jobs = _with_tuning(planned, tune, composer.reference)
-    else:
-        jobs = [(plan, *_state(plan)) for plan in plans]
-    inherited = inherited_steps(plans) if planned.has_branches else []
-    inherited = [0] * (len(jobs) - len(inherited)) + inherited  # The trials come first.
-    for (plan, state, all_left), shared in zip(jobs, inherited, strict=True):
-        own_steps = plan.steps - shared
-        steps_left, branch = min(all_left, own_steps), f", from step {shared:,}" if shared else ""
-        config, flops = plan.config, plan.flops_per_token
-        for sums, steps in ((total, own_steps), (left, steps_left)):
-            sums[0] += steps * config.batch.tokens
-            sums[1] += steps * config.batch.tokens * flops
-        devices = f"{config.trainer.num_nodes or 1} x {config.trainer.devices or 'auto'}"
-        sizes = [
-            f"{plan.steps:,}",
-            f"{plan.tokens:,}",
-            f"{own_steps * config.batch.tokens * flops:.3g}",
-        ]
-        pace = _pace(plan)
-        if steps_left:
-            hours_left[pace.device, _basis(pace)] += pace.hours(steps_left * config.batch.tokens)
-        hours = _figure(pace.hours(own_steps * config.batch.tokens))
-        rows.append([config.label, str(config.seed), devices, *sizes, hours, state + branch])
-    table = tabulate(
-        rows, HEADERS, disable_numparse=True, colalign=("left", *["right"] * 6, "left")
-    )
-    estimates = "".join(
-        f"Estimate: the jobs left need {_figure(hours)} device hours on the {device}, {basis}.\n"
-        for (device, basis), hours in hours_left.items()
-    )
-    if tune and any(state == "after tuning" for _, state, _ in jobs):
-        estimates += (
-            "Tuning adds trials for each further key, and where a best value is at an edge.\n"
-        )
+    prepared = [_with_data(job) for job in planned.jobs]
+    searches = searches_of(replace(planned, jobs=prepared), composer.reference)
+    shared = inherited_steps([job.plan for job in prepared]) if planned.has_branches else None
+    trials, runs, more_trials, most_flops = [], [], 0, 0.0
+    first_seeds = {job.arm_key: job.seed for job in reversed(prepared)}
+    for number, job in enumerate(prepared):
+        plan, own, inherited = job.plan, searches.get(job.arm_key), shared[number] if shared else 0
+        if own and job.seed == first_seeds[job.arm_key]:
+            own.advance()
+            trials += _trial_items(own, inherited)
+            for is_short, share in ((False, 1.0), (True, own.share)):
+                more_trials += (more := own.most_trials(is_short) - own.least_trials(is_short))
+                most_flops += more * share * plan.flops
+        state = "after tuning", plan.steps
+        if not own or own.tuning.values is not None:
+            state = _state(
+                own.job(own.tuning.values or {}).with_config(seed=job.seed).plan if own else plan
+            )
+        runs.append(Item(plan, plan.config.label, job.seed, *state, inherited))
+    items = [*trials, *runs]
+    total = sum(item.flops(item.plan.steps - item.shared) for item in items)
+    lines = [_table(items), "", *_estimates(items)]
     if planned.sweep and (size := planned.sweep.forecast):
-        share = total[1] / _flops_at_size(planned, composer, size)
-        estimates += f"This costs {share:.2%} of training the same arms and seeds at {size}.\n"
-    summary = (
-        f"{table}\n\n{estimates}{counted(len(jobs), 'job')}: {total[0]:,} tokens, "
-        f"{total[1]:.3g} FLOPs. Left to do: {left[0]:,} tokens, {left[1]:.3g} FLOPs."
-    )
+        share = total / _flops_at_size(planned, composer, size)
+        lines.append(f"This costs {share:.2%} of training the same arms and seeds at {size}.")
+    lines.append(_totals(items))
+    if searches or planned.seeds:
+        most_flops += total + _flops_of_more_runs(planned, searches, runs)
+        least = sum(item.jobs for item in trials)
+        if searches:
+            lines.append(f"Tuning takes from {least:,} to {least + more_trials:,} trials.")
+        lines.append(f"That is the least. At the most, it takes {most_flops:.3g} FLOPs.")
+    return "\n".join(lines)
+
+
+def _trial_items(search: Search, inherited: int) -> list[Item]:
+    """Returns the trials that have ended, and the fewest that are still to come."""
+    plan, tuning = search.arm.plan, search.tuning
+    ended = [trial for trial in tuning.trials if trial.status != "waiting"]
+    whole = sum(not trial.is_short for trial in ended)
+    short = replace(plan, steps=max(1, round(search.share * plan.steps)))
+    short_left = search.least_trials(is_short=True) - (len(ended) - whole)
+    items = []
+    for own, state, count, shared in (
+        (short, "ended", len(ended) - whole, 0),
+        (short, "to come", short_left, 0),
+        (plan, "ended", whole, inherited),
+        (plan, "to come", search.least_trials() - whole, inherited),
+    ):
+        if count > 0:
+            label, left = f"{plan.config.label}: {counted(count, 'trial')}", own.steps
+            items.append(
+                Item(own, label, tuning.seed, state, 0 if state == "ended" else left, shared, count)
+            )
+    return items
+
+
+def _flops_of_more_runs(
+    planned: PlannedSweep[RunPlan], searches: Mapping[ArmKey, Search], runs: Sequence[Item]
+) -> float:
+    """Returns what further seeds may take, and training an arm's seeds again at better values."""
+    first = sum(run.flops(run.plan.steps - run.shared) for run in runs)
+    all_seeds = float(first)
     if seeds := planned.seeds:
-        each = sum(plan.flops for plan in plans) / seeds.min
-        most = min(each * seeds.max, seeds.flops or math.inf)
-        summary += f"\nWith every seed that it may add, its runs take {most:.3g} FLOPs."
-    return summary
+        all_seeds = min(first * seeds.max / seeds.min, seeds.flops or math.inf)
+    can_move = any(own.most_trials() > own.least_trials() for own in searches.values())
+    # An arm that moves leaves its trunk, so it is counted from its first step.
+    again = all_seeds / first * sum(run.plan.flops for run in runs) * MOST_MOVES if can_move else 0
+    return all_seeds - first + again
+
+
+def _table(items: Sequence[Item]) -> str:
+    rows = []
+    for item in items:
+        plan, trainer, steps = item.plan, item.plan.config.trainer, item.plan.steps - item.shared
+        hours = _pace(plan).hours(item.jobs * steps * plan.config.batch.tokens)
+        rows.append([
+            item.label,
+            str(item.seed),
+            f"{trainer.num_nodes or 1} x {trainer.devices or 'auto'}",
+            f"{plan.steps:,}",
+            f"{item.jobs * plan.tokens:,}",
+            f"{item.flops(steps):.3g}",
+            _figure(hours),
+            item.state + (f", from step {item.shared:,}" if item.shared else ""),
+        ])  # fmt: skip
+    return tabulate(rows, HEADERS, disable_numparse=True, colalign=("left", *["right"] * 6, "left"))
+
+
+def _steps_left(item: Item) -> int:
+    return min(item.steps_left, item.plan.steps - item.shared)
+
+
+def _estimates(items: Sequence[Item]) -> Iterator[str]:
+    hours_left: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for item in items:
+        if tokens := item.jobs * _steps_left(item) * item.plan.config.batch.tokens:
+            pace = _pace(item.plan)
+            hours_left[pace.device, _basis(pace)] += pace.hours(tokens)
+    for (device, basis), hours in hours_left.items():
+        need = f"{_figure(hours)} device hours on the {device}"
+        yield f"Estimate: the jobs left need {need}, {basis}."
+
+
+def _totals(items: Sequence[Item]) -> str:
+    def cost(steps: Sequence[int]) -> str:
+        both = list(zip(items, steps, strict=True))
+        tokens = sum(item.jobs * own * item.plan.config.batch.tokens for item, own in both)
+        return f"{tokens:,} tokens, {sum(item.flops(own) for item, own in both):.3g} FLOPs"
+
+    whole = cost([item.plan.steps - item.shared for item in items])
+    jobs = counted(sum(item.jobs for item in items), "job")
+    return f"{jobs}: {whole}. Left to do: {cost(list(map(_steps_left, items)))}."
 
 
 def _flops_at_size(planned: PlannedSweep[RunPlan], composer: Composer, name: str) -> float:
@@ -139,23 +217,9 @@ def _figure(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
 
 
-def _with_tuning(
-    planned: PlannedSweep[RunPlan], tune: Tune, references: References
-) -> list[tuple[RunPlan, str, int]]:
-    """The trials that are needed next, and then the runs. Later trials cannot be foreseen."""
-    trials, runs, states = [], [], {}
-    in_place = tuned_arms(planned)
-    by_arm = {job.arm: job.plan for job in planned.jobs}
-    for job in planned.jobs:
-        plan = job.plan
-        if (arm := (plan.config.study, in_place[job.arm])) not in states:
-            states[arm] = state = Search(by_arm[arm[1]], tune, _record, references).next()
-            trials += state if isinstance(state, list) else []
-        if isinstance(state := states[arm], Tuning):
-            runs.append((plan, *_state(with_values(plan, state.values, references))))
-        else:
-            runs.append((plan, "after tuning", plan.steps))
-    return [*((trial, *_state(trial)) for trial in trials), *runs]
+def _with_data(job: Job[RunPlan]) -> Job[RunPlan]:
+    found = _job(job.plan)
+    return replace(job, data=found.data, fingerprint=found.fingerprint) if found else job
 
 
 def _job(plan: RunPlan) -> Job[RunPlan] | None:
@@ -169,10 +233,6 @@ def _job(plan: RunPlan) -> Job[RunPlan] | None:
             manifest = Manifest.read(folder)
             _corpora[key] = folder, manifest.fingerprint(config.data.weights, "train", "val")
     return Job(plan, *found) if (found := _corpora[key]) else None
-
-
-def _record(plan: RunPlan) -> BaseRecord | None:
-    return job.record() if (job := _job(plan)) else None
 
 
 def _state(plan: RunPlan) -> tuple[str, int]:

@@ -15,7 +15,7 @@ from satlab.runs.sweeps import Intent
 from satlab.spec.checks import field_faults
 from satlab.spec.config import Positive
 from satlab.spec.yaml_files import read_yaml
-from satlab.sweep.tuning import Tune
+from satlab.sweep.tune_block import Tune
 
 MOST_SEEDS = 100
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -35,6 +35,10 @@ class Seeds(BaseModel):
     margin: Amount | None = None
     baseline: str | None = None
 
+    @property
+    def allowed(self) -> range:
+        return range(self.first, self.first + self.max)
+
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
         if self.max < self.min:
@@ -51,10 +55,19 @@ class SweepFile(Intent):
     arms: Annotated[dict[str, list[str]], Field(min_length=1)]
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     tune: Tune | None = None
+    is_untuned: bool = Field(False, exclude=True)  # by `tune: false`
     seeds: Seeds | None = None
     branch: StrictBool = False  # whether budgets share their steps up to the decay
     takes_archs: StrictBool = False  # whether each `arch` on the command line is a further arm
     margin: Positive | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_switch(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """`tune: true` is a block with nothing in it."""
+        if isinstance(switch := raw.get("tune"), bool):
+            return raw | {"tune": {} if switch else None, "is_untuned": not switch}
+        return raw
 
     def grid_overrides(self, text_keys: str) -> list[list[str]]:
         """For each key, the lines that give its values. A comma does not divide a text key's."""

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any, Generic
 
 from pydantic import ValidationError
@@ -13,12 +14,15 @@ from satlab.config.overrides import Override, take_text
 from satlab.errors import SatlabError
 from satlab.files import digest
 from satlab.runs.job import Job
+from satlab.runs.sweeps import SCALES
+from satlab.runs.tuning import Axis
 from satlab.spec.checks import field_faults
+from satlab.spec.config import RATE_KEYS
 from satlab.spec.plan import AnyPlan, BasePlan, RunPlan
-from satlab.sweep.branches import on_trunks, trunk_of
+from satlab.sweep.branches import on_trunks
 from satlab.sweep.file import Seeds, SweepFile, find_sweep, read_sweep
 from satlab.sweep.layering import Combination, from_command, from_sweep, with_given_archs
-from satlab.sweep.tuning import Search
+from satlab.sweep.tune_block import References, Tune, axes_of, check_axes, rates_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class PlannedSweep(Generic[AnyPlan]):
     sweep: SweepFile | None
     given_keys: set[str]  # by the command or the sweep file
     seeds: Seeds | None = None  # if it adds seeds until it has decided; `jobs` has the first ones
+    tune: Tune | None = None  # if it tunes, by default or because it was told to
+    is_tuning_asked: bool = False  # by `tune=true`
+    fixed: dict[str, set[str]] = field(default_factory=dict)  # each arm's keys that are set by hand
+    axes: dict[str, dict[str, Axis]] = field(default_factory=dict)  # each arm's tuned keys
 
     @property
     def has_branches(self) -> bool:
@@ -40,34 +48,53 @@ def plan_jobs(
     composer: Composer, arguments: Sequence[str], multirun: bool
 ) -> PlannedSweep[RunPlan]:
     planned = expand(composer, composer.plan, arguments, multirun)
-    if planned.sweep and (tune := planned.sweep.tune):  # so that a bad key costs no trial
-        plans = {job.arm: job.plan for job in planned.jobs}
-        if tune.carry:
-            _check_bases(plans, tuned_arms(planned))
-        for plan in plans.values():
-            Search(plan, tune, lambda _: None, composer.reference).next()
-    return planned
+    return _with_axes(planned, planned.tune, composer.reference) if planned.tune else planned
+
+
+def _with_axes(
+    planned: PlannedSweep[RunPlan], tune: Tune, references: References
+) -> PlannedSweep[RunPlan]:
+    """Settle which keys each arm tunes, and check them, so that a bad key costs no trial."""
+    plans = {job.arm: job.plan for job in planned.jobs}
+    if tune.carry:
+        _check_bases(plans, smallest_arms(planned))
+    rates = {arm: rates_of(plan) for arm, plan in plans.items()}
+    if lacking := [
+        key
+        for key in tune.grids
+        if re.fullmatch(RATE_KEYS, key) and all(key not in own for own in rates.values())
+    ]:
+        raise SatlabError(f"The tune block names {lacking[0]}, which no arm's optimiser has.")
+    # The best weight decay differs between optimisers, so no one value is fair to them all.
+    with_decay = len({_optimiser(plans[arm], rates[arm]) for arm in plans}) > 1
+    axes = {arm: axes_of(plan, tune, planned.fixed[arm], with_decay) for arm, plan in plans.items()}
+    for arm, plan in plans.items():
+        check_axes(plan, axes[arm], references)
+    tuned = ", ".join(dict.fromkeys(key for own in axes.values() for key in own))
+    given = {key for arm in plans for key in planned.fixed[arm] & {*rates[arm], *tune.grids}}
+    notes = [f"{key} is given, so it is not tuned." for key in sorted(given)]
+    if tuned:
+        notes.append(f"Each arm tunes {tuned}, in trials on seed {tune.seed}.")
+    return replace(planned, axes=axes, notes=[*planned.notes, *notes])
+
+
+def _optimiser(plan: RunPlan, rates: Collection[str]) -> str:
+    optim = plan.config.optim
+    options = {name: own for name, own in optim.options.items() if f"optim.{name}" not in rates}
+    return digest([optim.name, optim.target, options])
 
 
 def family_of(job: Job) -> str:
     """What an arm's runs at all sizes and budgets have in common."""
-    scales = ("rung", "size", "budget")
-    rest = {key: value for key, value in job.cell.items() if key.partition(".")[0] not in scales}
+    rest = {key: value for key, value in job.cell.items() if key.partition(".")[0] not in SCALES}
     return repr((job.plan.config.label, rest))
 
 
-def tuned_arms(planned: PlannedSweep[RunPlan]) -> dict[str, str]:
-    """For each arm, the one whose trials decide its values.
-
-    With `tune.carry`, that is the smallest of its family. A trunk, too, can have only one rate.
-    """
+def smallest_arms(planned: PlannedSweep[RunPlan]) -> dict[str, str]:
+    """For each arm, the smallest of its family."""
     plans = {job.arm: job.plan for job in planned.jobs}
-    groups: Mapping[str, object] = {arm: arm for arm in plans}
-    if planned.sweep and planned.sweep.tune and planned.sweep.tune.carry:
-        groups = {job.arm: family_of(job) for job in planned.asked}
-    elif planned.has_branches:
-        groups = {arm: trunk_of(plan) for arm, plan in plans.items()}
-    smallest: dict[object, str] = {}
+    groups = {job.arm: family_of(job) for job in planned.asked}
+    smallest: dict[str, str] = {}
     for arm in sorted(plans, key=lambda arm: (plans[arm].counts.params, plans[arm].tokens)):
         smallest.setdefault(groups[arm], arm)
     return {arm: smallest[groups[arm]] for arm in plans}
@@ -102,12 +129,13 @@ def expand(
     """Every job is validated and matched here, before any of them starts."""
     arguments = _with_trust_settled(composer, arguments)
     sweep_name, arguments = take_text(arguments, "sweep")
+    switch, arguments = _take_switch(arguments, "tune")
     seed_keys, arguments = _take_seed_keys(arguments)
     command, faults = composer.parse(arguments)
     for_hydra = [override for override in command if override.key.startswith("hydra")]
     faults += _configure_hydra(composer, for_hydra)
     command = [override for override in command if override not in for_hydra]
-    is_sweep = multirun or sweep_name is not None or bool(seed_keys)
+    is_sweep = multirun or sweep_name is not None or bool(seed_keys) or bool(switch)
     if not is_sweep:
         faults += [
             f"{override.key} has several values. Add -m to sweep over them, "
@@ -139,17 +167,6 @@ def expand(
         if first_names.setdefault(job.arm, _name(job)) != _name(job):
             label = kept[job.arm].plan.config.label
             notes.append(f"{_name(job)} is the same arm as {label}, so it is trained once.")
-    if sweep and (tune := sweep.tune):
-        given = tune.grids.keys() & {override.key for override in command}
-        notes += [f"{key} is given, so it is not tuned." for key in sorted(given)]
-        sweep = sweep.model_copy(update={"tune": tune.without(given)})
-    if sweep and (tune := sweep.tune):
-        added = range(seeds.first, seeds.first + seeds.max) if seeds else ()
-        if tune.seed in {*added, *(job.plan.config.seed for job in jobs)}:
-            raise SatlabError(
-                f"Seed {tune.seed} picks the learning rates, so it would bias the "
-                "comparison. Use other seeds, or another seed in the sweep's tune block."
-            )
     if seeds:
         notes.append(
             f"Each arm starts with {seeds.min} seeds. Those that are not yet decided get more, "
@@ -158,7 +175,44 @@ def expand(
     elif sweep and sweep.seeds:
         notes.append("seed is given, so no seeds are added.")
     keys = {override.key for combination in combinations for override in combination.overrides}
-    return PlannedSweep(distinct, is_sweep, list(dict.fromkeys(notes)), jobs, sweep, keys, seeds)
+    fixed: defaultdict[str, set[str]] = defaultdict(set)
+    for job, combination in zip(jobs, combinations, strict=True):
+        fixed[job.arm] |= _fixed_keys(combination, command, sweep, is_tuning_asked=bool(switch))
+    tune = _tune_of(sweep, seeds, switch, {job.seed for job in jobs})
+    notes = list(dict.fromkeys(notes))
+    return PlannedSweep(
+        distinct, is_sweep, notes, jobs, sweep, keys, seeds, tune, bool(switch), dict(fixed)
+    )
+
+
+def _tune_of(
+    sweep: SweepFile | None, seeds: Seeds | None, switch: bool | None, used: set[int]
+) -> Tune | None:
+    """A sweep tunes if it has a block or runs until decided. `tune=` overrules both."""
+    block = sweep.tune if sweep else None
+    by_default = block or (seeds and not (sweep and sweep.is_untuned))
+    if switch is False or not (switch or by_default):
+        return None
+    tune = block or Tune.model_validate({})
+    if seeds:
+        used = used.union(seeds.allowed)
+    if tune.seed in used and "seed" in tune.model_fields_set:
+        raise SatlabError(
+            f"Seed {tune.seed} picks the learning rates, so it would bias the "
+            "comparison. Use other seeds, or another seed in the sweep's tune block."
+        )
+    seed = next(seed for seed in count(tune.seed) if seed not in used)
+    return tune.model_copy(update={"seed": seed, "carry": tune.carry and not switch})
+
+
+def _fixed_keys(
+    job: Combination, command: list[Override], sweep: SweepFile | None, is_tuning_asked: bool
+) -> set[str]:
+    """After `tune=true`, a sweep file's value is only a start, unless it is under test."""
+    keys = {override.key for override in job.overrides}
+    if is_tuning_asked:
+        keys &= {*(given.key for given in command), *job.swept, *(sweep.tests if sweep else ())}
+    return {key.replace("optim.options.", "optim.") for key in keys}
 
 
 def _arm_before_data(plan: BasePlan) -> str:
@@ -176,6 +230,15 @@ def _take_seed_keys(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]
     return given, rest
 
 
+def _take_switch(arguments: Sequence[str], key: str) -> tuple[bool | None, list[str]]:
+    given, others = take_text(arguments, key)
+    if given and given.lower() in ("true", "false"):
+        return given.lower() == "true", others
+    if given is not None:
+        raise SatlabError(f"{key}={given} is not valid: it should be true or false.")
+    return None, others
+
+
 def _combined(in_file: Seeds | None, given: dict[str, str]) -> Seeds | None:
     if not given:
         return in_file
@@ -187,11 +250,9 @@ def _combined(in_file: Seeds | None, given: dict[str, str]) -> Seeds | None:
 
 def _with_trust_settled(composer: Composer, arguments: Sequence[str]) -> Sequence[str]:
     """`trust_plugins` is an order to the command, though `satlab distill` has it as a key too."""
-    trust, others = take_text(arguments, "trust_plugins")
-    if trust not in (None, "true", "false"):
-        raise SatlabError(f"trust_plugins={trust} is not valid: it should be true or false.")
+    is_trusted, others = _take_switch(arguments, "trust_plugins")
     if composer.received:
-        composer.received.settle(is_trusted=trust == "true")
+        composer.received.settle(is_trusted=bool(is_trusted))
     return others if composer.command == TRAIN else arguments
 
 

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from satlab.runs.job import Job
-from satlab.runs.sweeps import Intent, Role, Sweep, Tuning
-from satlab.spec.plan import AnyPlan
-from satlab.sweep.jobs import PlannedSweep
-from satlab.sweep.tuning import SearchState
+from satlab.runs.job import ArmKey, Job
+from satlab.runs.sweeps import Intent, Role, Sweep
+from satlab.runs.tuning import Tuning
+from satlab.spec.plan import AnyPlan, RunPlan
+from satlab.study.baselines import planned_pairs
+from satlab.sweep.jobs import PlannedSweep, family_of
 
 
 def sweeps_of(
@@ -24,15 +25,29 @@ def sweeps_of(
     roles: defaultdict[Path, dict[str, Role]] = defaultdict(dict)
     for job in planned.asked:
         role = Role(name=job.plan.config.label, cell=job.cell, seeds=[], **fields_of(job))
-        roles[job.study].setdefault(role.model_dump_json(), role).seeds.append(job.seed)
+        roles[job.study].setdefault(f"{role.label} {role.arm_hash}", role).seeds.append(job.seed)
     return {
         study: Sweep(command=command, roles=list(own.values()), **intent)
         for study, own in roles.items()
     }
 
 
-def tuned_fields(job: Job, state: SearchState) -> dict[str, Any]:
-    if isinstance(state, Tuning):
-        return {"arm_hash": job.arm_hash, "tuning": state}
-    reason = "its tuning has not ended" if state else "every tuning trial diverged"
-    return {"arm_hash": f"untuned-{job.arm_hash}", "held_back": reason}
+def baselines_of(planned: PlannedSweep[RunPlan]) -> dict[ArmKey, ArmKey]:
+    """Returns each arm's baseline. An arm that is a baseline at any size has none."""
+    found: dict[ArmKey, ArmKey] = {}
+    families = {job.arm: family_of(job) for job in planned.asked}
+    for study, sweep in sweeps_of(planned, lambda job: {"arm_hash": job.arm}, "").items():
+        pairs = planned_pairs(sweep.model_copy(update={"pairs": []}))
+        leading = {families[base] for _, base in pairs}
+        found |= {
+            (study, own): (study, base) for own, base in pairs if families[own] not in leading
+        }
+    return found
+
+
+def tuned_fields(arm_hash: str, tuning: Tuning) -> dict[str, Any]:
+    """`arm_hash` is that at the tuned values or, while there are none, as the arm was planned."""
+    if tuning.values is not None:
+        return {"arm_hash": arm_hash, "tuning": tuning}
+    reason = "every tuning trial diverged" if tuning.is_lost else "its tuning has not ended"
+    return {"arm_hash": f"untuned-{arm_hash}", "tuning": tuning, "held_back": reason}

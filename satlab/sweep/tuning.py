@@ -1,237 +1,231 @@
-"""Give each arm the same search for its learning rate, or for any other numbers."""
+"""Turn each arm's search into jobs. Its state is in study.json, so the same command resumes it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, Generic
-
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from satlab.errors import SatlabError, counted
-from satlab.log import log
-from satlab.runs.job import ArmKey, Job, RunKey
-from satlab.runs.record import BaseRecord
-from satlab.runs.study import study_path, where_to_look
-from satlab.runs.sweeps import Tuning
-from satlab.spec.checks import validate
-from satlab.spec.config import Arch, Budget, Fraction, NonNegative, RunConfig, Seed
-from satlab.spec.plan import AnyPlan, BasePlan, RunPlan, make_plan
-from satlab.sweep.rounds import Rounds
-
-MAX_EXTENSIONS = 4
-RATE = "optim.lr"
-# Trials with other values of these would not be comparable.
-UNTUNABLE = ("data", "tokenizer", "budget", "seed", "seq_len", "size", "match", "facts")
-
-Values = Mapping[str, float]
-References = Callable[[str], Arch]
-# The trials that a search needs next, or its result, or None if every trial has diverged.
-SearchState = Sequence[BasePlan] | Tuning | None
+from satlab.files import digest
+from satlab.runs.job import ArmKey, Job
+from satlab.runs.study import study_path
+from satlab.runs.sweeps import Sweep, read_sweeps
+from satlab.runs.tuning import Trial, Tuning, Values, show
+from satlab.spec.config import Budget
+from satlab.spec.plan import AnyPlan, RunPlan
+from satlab.spec.schedules import warmup_steps
+from satlab.sweep import search
+from satlab.sweep.branches import trunk_of
+from satlab.sweep.jobs import PlannedSweep, family_of, smallest_arms
+from satlab.sweep.roles import baselines_of
+from satlab.sweep.tune_block import References, rates_of, with_values
 
 
-def _has_an_interior(values: tuple[float, ...]) -> tuple[float, ...]:
-    if len(set(values)) < 3:
-        raise ValueError("it needs at least three values, so that the best can lie inside")
-    return tuple(sorted(set(values)))
+def trial_job(arm: Job[AnyPlan], values: Values, seed: int, share: float) -> Job[AnyPlan]:
+    """`arm` has the values already. A trial belongs to a study of its own, inside the arm's."""
+    config, steps = arm.plan.config, max(1, round(share * arm.plan.steps))
+    return replace(arm, plan=replace(arm.plan, steps=steps)).with_config(
+        arm=f"{config.label},{show(values, ',')}",
+        seed=seed,
+        fresh=False,
+        budget=Budget(steps=steps),
+        runs_dir=str(study_path(config.runs_dir, config.study)),
+        study=f"{config.study}-tuning",
+    )
 
 
-Whole = Annotated[int, Field(strict=True, ge=0)]
-Grid = Annotated[tuple[Whole | NonNegative, ...], AfterValidator(_has_an_interior)]
+def describe(label: str, tuning: Tuning) -> str:
+    if tuning.is_lost:
+        return f"{label}: every trial diverged, so it is not run. Start from lower rates."
+    if waiting := "; ".join(show(trial.values) for trial in tuning.waiting):
+        return f"{label}: waits for the trials at {waiting}."
+    if tuning.values is None:
+        return f"{label}: waits for the arm that its search starts from."
+    if tuning.is_frozen:
+        return f"{label}: keeps the rates that its study began with. tune=true tunes it anew."
+    if tuning.is_carried:
+        return f"{label}: {show(tuning.values)}, as {tuning.started_from}."
+    return f"{label}: {show(tuning.values)}, after {counted(len(tuning.trials), 'trial')}."
 
 
-class Tune(BaseModel):
-    """Every key but these three is a key of the config, with the values to try."""
+def read_trial(trial: Trial, job: Job) -> None:
+    """Take the trial's cost from its plan and, if it has ended, its result from its run."""
+    trial.steps = job.plan.steps
+    trial.flops = job.plan.flops if isinstance(job.plan, RunPlan) else 0
+    if job.status() in ("finished", "diverged") and (record := job.record()):
+        trial.status = "diverged" if record.val_loss is None else "finished"
+        trial.loss = record.val_loss
 
-    model_config = ConfigDict(frozen=True, extra="allow")
-    __pydantic_extra__: dict[str, Grid]
 
-    seed: Seed = 100
-    budget_share: Annotated[Fraction, Field(gt=0)] = 0.2
-    carry: StrictBool = False  # tune each arm's smallest run alone, and use its values for all
+@dataclass(eq=False)
+class Search:
+    """One arm's tuning, and where it starts."""
+
+    arm: Job[RunPlan]  # as it was planned, without the tuned values
+    tuning: Tuning
+    references: References
+    share: float  # of the steps, for the short trials that come first; 1 if there are none
+    origin: "Search | None" = None  # whose values it starts from
+    is_guided: bool = False  # whether that is a smaller size or budget of the same arm
+    is_on_trunk: bool = False  # whether it can take over that arm's steps
 
     @property
-    def grids(self) -> dict[str, tuple[float, ...]]:
-        return dict(self.model_extra or {})
-
-    @model_validator(mode="after")
-    def _has_keys(self) -> "Tune":
-        if not self.grids:
-            raise ValueError("it needs a key to tune, such as optim.lr")
-        if 0 in self.grids.get(RATE, ()):
-            raise ValueError("every optim.lr must be above 0")
-        if refused := [key for key in self.grids if key.partition(".")[0] in UNTUNABLE]:
-            raise ValueError(f"{refused[0]} changes the task, so it belongs in the grid")
-        return self
-
-    def without(self, keys: set[str]) -> "Tune | None":
-        if not self.grids.keys() - keys:
-            return None
-        return Tune.model_validate({key: value for key, value in self if key not in keys})
-
-
-@dataclass(frozen=True)
-class Search(Generic[AnyPlan]):
-    """Tunes an arm's keys one after another, holding the others at their best values so far.
-
-    The keys that are still to come are at their middle values. A search keeps no state but
-    the trials' run folders, so it can resume from them.
-    """
-
-    plan: AnyPlan
-    tune: Tune
-    find: Callable[[AnyPlan], BaseRecord | None]
-    # Needed to solve the model again when a tuned key changes its shape.
-    references: References | None = None
-    _trials: dict[str, AnyPlan] = field(default_factory=dict)
-
-    def next(self) -> list[AnyPlan] | Tuning | None:
-        """The trials that are needed now, or else the result. None if every trial diverged."""
-        values = {key: grid[len(grid) // 2] for key, grid in self.tune.grids.items()}
-        for key, grid in self.tune.grids.items():
-            if len({self.trial(values | {key: at}).arm_hash("") for at in grid}) < len(grid):
-                raise SatlabError(
-                    f"{key} changes nothing for {self.plan.config.label}, so the arms would not "
-                    "be tuned with equal effort. Take it out of the tune block."
-                )
-        stages = []
-        for key in values:
-            if not isinstance(found := self._search(key, values), Tuning):
-                return found
-            stages.append(found)
-            values[key] = found.rate
-        return stages[0].model_copy(update={"further": stages[1:]})
-
-    def _search(self, key: str, others: Values) -> list[AnyPlan] | Tuning | None:
-        grid = list(self.tune.grids[key])
-        while True:
-            plans = [self.trial({**others, key: value}) for value in grid]
-            records = list(map(self.find, plans))
-            done = [record for record in records if record and record.is_done]
-            if len(done) < len(plans):
-                return [plan for plan, own in zip(plans, records, strict=True) if own not in done]
-            trials = [(value, record.val_loss) for value, record in zip(grid, done, strict=True)]
-            best, loss = min(trials, key=lambda trial: math.inf if trial[1] is None else trial[1])
-            is_spent = len(grid) == len(self.tune.grids[key]) + MAX_EXTENSIONS
-            if is_spent or (further := self._beyond(key, others, grid, best)) is None:
-                steps = plans[grid.index(best)].steps
-                found = Tuning(key=key, rate=best, trials=trials, seed=self.tune.seed, steps=steps)
-                return None if loss is None else found
-            grid = sorted([*grid, further])
-
-    def _beyond(self, key: str, others: Values, grid: list[float], best: float) -> float | None:
-        """The next value past the edge at which the best lies, if the config allows one."""
-        if grid[0] < best < grid[-1] or best == 0:
-            return None
-        value = float(f"{best * best / (grid[1] if best == grid[0] else grid[-2]):.6g}")
-        if key != RATE and all(isinstance(at, int) for at in grid):
-            value = round(value)
-        with suppress(SatlabError):
-            self.trial({**others, key: value})
-            return None if value in grid else value
-        return None
-
-    def trial(self, values: Values) -> AnyPlan:
-        """A trial belongs to a study of its own, inside the study's folder."""
-        name = ",".join(f"{key}={value:g}" for key, value in values.items())
-        if name not in self._trials:
-            plan = with_values(self.plan, values, self.references)
-            config, steps = plan.config, max(1, round(self.tune.budget_share * plan.steps))
-            changes = {
-                "arm": f"{config.label},{name}",
-                "seed": self.tune.seed,
-                "fresh": False,
-                "budget": Budget(steps=steps),
-                "runs_dir": str(study_path(config.runs_dir, config.study)),
-                "study": f"{config.study}-tuning",
-            }
-            self._trials[name] = replace(
-                plan, config=config.model_copy(update=changes), steps=steps
-            )
-        return self._trials[name]
-
-
-@dataclass
-class Trials:
-    """The searches of several arms, side by side."""
-
-    arms: Mapping[ArmKey, Job]
-    tune: Tune
-    references: References
-    states: dict[ArmKey, SearchState] = field(default_factory=dict)
-
-    def rounds(self) -> Rounds:
-        searches = {
-            key: Search(job.plan, self.tune, partial(_record_of, job), self.references)
-            for key, job in self.arms.items()
-        }
-        asked: set[RunKey] = set()
-        while True:
-            self.states = {key: search.next() for key, search in searches.items()}
-            trials = [
-                replace(self.arms[key], plan=plan)
-                for key, state in self.states.items()
-                if isinstance(state, list)
-                for plan in state
-            ]
-            if not (new := [trial for trial in trials if trial.key not in asked]):
-                break
-            log.info(f"\nTuning: {counted(len(new), 'trial')} on seed {self.tune.seed}.")
-            asked.update(trial.key for trial in new)
-            yield new
-        log.info("")
-        for key, state in self.states.items():
-            label = self.arms[key].plan.config.label
-            log.info(f"{label}: {_describe(state, len(self.tune.grids) == 1)}")
-        if trials:
-            log.info(
-                f"To follow the trials: satlab status {where_to_look(trials[0].plan.config)}\n"
-                "The same command goes on from here."
-            )
-
-
-def _record_of(arm: Job, trial: BasePlan) -> BaseRecord | None:
-    return replace(arm, plan=trial).record()
-
-
-def _describe(state: SearchState, is_one_key: bool) -> str:
-    if state is None:
-        return "every trial diverged, so it is not run. Give the tune block lower values."
-    if not isinstance(state, Tuning):
-        values = (plan.config.label.rpartition("=")[2] for plan in state)
+    def can_begin(self) -> bool:
         return (
-            f"waits for the trials at {', '.join(values)}." if is_one_key else "waits for trials."
+            not self.origin or self.origin.tuning.values is not None or self.origin.tuning.is_lost
         )
-    sentences = []
-    for stage in state.stages:
-        losses = (
-            f"{at:g}: {'diverged' if loss is None else f'{loss:.4f}'}" for at, loss in stage.trials
-        )
-        sentences.append(f"{stage.key}={stage.rate:g} ({', '.join(losses)}).")
-        if stage.is_at_edge:
-            sentences.append("That is still at the edge of the search.")
-    return " ".join(sentences)
+
+    @property
+    def scouts(self) -> bool:
+        """Whether short trials come first. A search that starts from another's needs none."""
+        return self.share < 1 and not self.origin
+
+    def least_trials(self, is_short: bool = False) -> int:
+        """Counts the whole or the short trials that it has had, or must have."""
+        done = sum(trial.is_short == is_short for trial in self.tuning.trials)
+        is_over = self.tuning.values is not None or self.tuning.is_lost or self.tuning.is_carried
+        if is_over or (is_short and not self.scouts):
+            return done
+        return max(done, search.least_trials(len(self.tuning.axes), self.is_guided or is_short))
+
+    def most_trials(self, is_short: bool = False) -> int:
+        tuning, keys = self.tuning, len(self.tuning.axes)
+        if tuning.is_frozen or tuning.is_carried or tuning.is_lost:
+            return self.least_trials(is_short)
+        if not is_short:
+            return search.most_trials(keys)
+        is_scouting = self.scouts and not tuning.whole_trials
+        return search.most_first_trials(keys) if is_scouting else self.least_trials(is_short)
+
+    def job(self, values: Values) -> Job[RunPlan]:
+        return replace(self.arm, plan=with_values(self.arm.plan, values, self.references))
+
+    def job_of(self, trial: Trial) -> Job[RunPlan]:
+        share = self.share if trial.is_short else 1
+        return trial_job(self.job(trial.values), trial.values, self.tuning.seed, share)
+
+    def advance(self) -> None:
+        """Read the trials that have ended. Then ask for the next ones, or choose the values."""
+        tuning = self.tuning
+        while True:
+            for trial in tuning.waiting:
+                try:
+                    read_trial(trial, self.job_of(trial))
+                except SatlabError:
+                    trial.status = "refused"
+            if tuning.waiting or tuning.values is not None or not self.can_begin:
+                return
+            if not tuning.trials:
+                self._begin()
+            if not (trials := self._first_trials()):
+                self._choose()
+                return
+            tuning.trials += trials
+
+    def _begin(self) -> None:
+        if not self.origin or not (values := self.origin.tuning.values):
+            return
+        self.tuning.started_from = self.origin.arm.plan.config.label
+        if self.is_on_trunk and "schedule.warmup" in values:  # A trunk has one number of steps.
+            plan = self.origin.job(values).plan
+            steps = warmup_steps(plan.config.schedule, plan.steps)
+            values = values | {"schedule.warmup": steps / self.arm.plan.steps}
+        for key, axis in self.tuning.axes.items():
+            axis.start = values.get(key, axis.start)
+
+    def _first_trials(self) -> list[Trial]:
+        tuning = self.tuning
+        if tuning.is_carried:
+            return []
+        is_scouting = self.scouts and not tuning.whole_trials
+        if is_scouting and (short := search.first_trials(tuning, is_guided=True, is_short=True)):
+            return short
+        return search.first_trials(tuning, self.is_guided)
+
+    def _choose(self) -> None:
+        tuning = self.tuning
+        is_confirmed = len(tuning.trials) == search.least_trials(len(tuning.axes), is_guided=True)
+        if tuning.is_carried or (self.is_on_trunk and is_confirmed):
+            tuning.values = tuning.start  # Other values would cost a trunk of their own.
+        else:
+            tuning.values = search.best_values(tuning)
 
 
-def with_values(plan: AnyPlan, values: Values, references: References | None = None) -> AnyPlan:
-    """Any key but the rate may change the model or its steps, so the run is then planned anew."""
-    if set(values) == {RATE}:
-        optim = plan.config.optim.model_copy(update={"lr": float(values[RATE])})
-        return replace(plan, config=plan.config.model_copy(update={"optim": optim}))
-    if not isinstance(plan, RunPlan) or not references:
-        raise SatlabError("Only `satlab train` can tune other keys than optim.lr.")
-    raw = plan.config.model_dump(mode="json")
-    for key, value in values.items():
-        *sections, name = key.split(".")
-        owner: Any = raw
-        for section in sections:
-            if not isinstance(owner := owner.get(section), dict):
-                raise SatlabError(f"The tune block names {key}, which is not a key of the config.")
-        owner[name] = value
-    config = validate(raw, RunConfig)
-    if "batch.tokens" in values and config.budget.steps:
-        raise SatlabError("To tune batch.tokens, give budget.tokens and not budget.steps.")
-    replanned: Any = make_plan(config, references(config.match.reference))
-    hashes = {plugin.name: plugin.source_sha256 for plugin in plan.all_plugins}  # as in its study
-    return replanned.with_plugins(lambda own: replace(own, source_sha256=hashes[own.name]))
+def searches_of(planned: PlannedSweep[RunPlan], references: References) -> dict[ArmKey, Search]:
+    """Returns the search of each arm that is tuned, as its study has it. Origins come first."""
+    if not (tune := planned.tune):
+        return {}
+    arms = {job.arm_key: job for job in planned.jobs if planned.axes[job.arm]}
+    stored = {study: read_sweeps(study) for study in {key[0] for key in arms}}
+    smaller, baselines = _smaller_arms(planned, arms), baselines_of(planned)
+    smallest = smallest_arms(planned)
+    searches: dict[ArmKey, Search] = {}
+
+    def search_of(key: ArmKey) -> Search:
+        if key in searches:
+            return searches[key]
+        job, is_carried = arms[key], tune.carry and key in smaller
+        source = (job.study, smallest[job.arm]) if is_carried else smaller.get(key)
+        base = arms.get(baselines.get(key, key))
+        # Another optimiser's rates are in other units.
+        if not source and base and base is not job and _optimiser(base) == _optimiser(job):
+            source = base.arm_key
+        origin = search_of(source) if source in arms else None
+        axes = {name: axis.model_copy() for name, axis in planned.axes[job.arm].items()}
+        fixed = sorted(rates_of(job.plan).keys() - axes.keys())
+        tuning = Tuning(axes=axes, seed=tune.seed, fixed=fixed, is_carried=is_carried)
+        tuning.recipe = digest([job.arm_hash, tuning.model_dump(), tune.budget_share])[:10]
+        found = Search(job, tuning, references, tune.budget_share or 1, origin, key in smaller)
+        if origin and planned.has_branches:
+            found.is_on_trunk = trunk_of(origin.arm.plan) == trunk_of(job.plan)
+        found.tuning = _stored(found, stored[job.study], planned.is_tuning_asked) or tuning
+        searches[key] = found
+        return found
+
+    for key in arms:
+        search_of(key)
+    return searches
+
+
+def _optimiser(job: Job) -> tuple[str, str | None]:
+    return job.plan.config.optim.name, job.plan.config.optim.target
+
+
+def _stored(new: Search, sweeps: list[Sweep], is_asked: bool) -> Tuning | None:
+    """Find the arm's tuning so far. One that cannot go on stays, unless another is asked for."""
+    roles = [role for sweep in reversed(sweeps) for role in sweep.roles]
+    for role in roles:
+        if role.tuning and role.tuning.recipe == new.tuning.recipe:
+            return role.tuning
+    for role in [] if is_asked else roles:
+        if role.tuning and role.tuning.is_frozen and role.tuning.values is not None:
+            with suppress(SatlabError):  # Its keys may be another arm's.
+                if new.job(role.tuning.values).arm_hash == role.arm_hash:
+                    return role.tuning
+    return None
+
+
+def _smaller_arms(
+    planned: PlannedSweep[RunPlan], arms: Mapping[ArmKey, Job[RunPlan]]
+) -> dict[ArmKey, ArmKey]:
+    """For each arm, the nearest one below it in its family. One on its trunk comes first."""
+    families: dict[tuple[object, str], list[Job[RunPlan]]] = {}
+    for key, job in {job.arm_key: job for job in planned.asked}.items():
+        if key in arms:
+            families.setdefault((job.study, family_of(job)), []).append(arms[key])
+    found = {}
+    for family in families.values():
+        family.sort(key=lambda job: (job.plan.counts.params, job.plan.tokens))
+        for number, job in enumerate(family[1:], start=1):
+            below = family[:number]
+            if planned.has_branches:
+                below = [b for b in below if trunk_of(b.plan) == trunk_of(job.plan)] or below
+            found[job.arm_key] = min(below, key=partial(_distance, job)).arm_key
+    return found
+
+
+def _distance(job: Job[RunPlan], other: Job[RunPlan]) -> float:
+    ours, theirs = job.plan, other.plan
+    ratios = ours.counts.params / theirs.counts.params, ours.tokens / theirs.tokens
+    return sum(abs(math.log(ratio)) for ratio in ratios)

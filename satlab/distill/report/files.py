@@ -4,6 +4,7 @@ from pathlib import Path
 
 from satlab.distill.report.results import load_results
 from satlab.distill.report.sections import Section, language_section, translation_section
+from satlab.distill.tuning import is_at_edge
 from satlab.runs.sweeps import read_sweeps
 from satlab.study.report.figures import styled
 from satlab.study.report.formats import as_titled_text
@@ -20,7 +21,7 @@ def report_distillation(study: Path) -> str:
     for role in (role for sweep in sweeps for role in sweep.roles):
         if role.held_back:
             notes.append(f"{role.label} has no run: {role.held_back}.")
-        if role.tuning and role.tuning.is_at_edge:
+        if role.tuning and is_at_edge(role.tuning):
             notes.append(f"The best learning rate of {role.label} lay at the edge of its search.")
     sections: list[Section] = []
     with styled():

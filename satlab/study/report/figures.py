@@ -105,33 +105,6 @@ def overview(group: Group, histories: Histories, title: str) -> Figure:
     return figure
 
 
-def tuning_curves(arms: Sequence[Arm]) -> Figure:
-    """Plot each arm's loss against each tuned key. A cross at the top is a trial that diverged."""
-    tuned = {arm.label: arm.trials for arm in arms if arm.trials}
-    keys = list(dict.fromkeys(key for tuning in tuned.values() for key in tuning.values))
-    figure = Figure(figsize=(4 + 4.5 * len(keys), 4.2), layout="constrained")
-    panels = dict(zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True))
-    tried: dict[str, set[float]] = {key: set() for key in keys}
-    for number, tuning in enumerate(tuned.values()):
-        for stage in tuning.stages:
-            axes, style, losses = panels[stage.key], style_of(number), dict(stage.trials)
-            axes.plot(list(losses), np.array(list(losses.values()), float), marker=".", **style)
-            axes.plot(stage.rate, losses[stage.rate], "D", color=style["color"])
-            diverged = [value for value, loss in stage.trials if loss is None]
-            top = {"transform": axes.get_xaxis_transform(), "color": style["color"]}
-            axes.plot(diverged, [0.97] * len(diverged), "x", **top)
-            tried[stage.key] |= losses.keys()
-    for key, axes in panels.items():
-        values = sorted(tried[key])
-        axes.set(xscale="log" if values[0] else "linear", xlabel=f"{key}; diamond: chosen")
-        axes.set_xticks(values, [f"{value:g}" for value in values])
-        axes.minorticks_off()
-    panels[keys[0]].set_ylabel("the trial's validation loss")
-    handles = [Line2D([], [], **style_of(number)) for number in range(len(tuned))]
-    figure.legend(handles, list(tuned), loc="outside right center")
-    return figure
-
-
 def scaling_laws(scaling: Scaling) -> Figure:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes, fitted = figure.subplots(), [fit for fit in scaling.fits if fit.laws]

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from satlab.runs.evaluations import saved_findings
-from satlab.study.report import figures, larger_runs, prose, tables
+from satlab.study.report import figures, larger_runs, prose, tables, tuning
 from satlab.study.report.findings import Findings
 from satlab.study.report.formats import Table
 from satlab.study.report.methods import methods_paragraph
-from satlab.study.report.pages import OVERVIEW, Picture, ReportDraft
+from satlab.study.report.pages import OVERVIEW, PARTS, Picture, ReportDraft
 from satlab.study.results import Results
+from satlab.study.settle import SWEEP_FILE
 
 TEMPLATE = Path(__file__).with_name("report")
 
@@ -30,8 +31,12 @@ def write_report(findings: Findings, out: Path, command: str) -> None:
         "method": prose.method(findings.verdicts),
         "methods": methods_paragraph(findings),
         "notes": findings.notes,
+        "across_rates": list(tuning.across_rates(findings.main)),
+        "settle": findings.settlement and findings.settlement.command,
         "commands": [*prose.commands(results), command],
     }
+    if findings.settlement and (text := findings.settlement.sweep_file):
+        draft.files[f"{PARTS}/{SWEEP_FILE}"] = text.encode()
     shown = {
         "confounds": prose.confound_lines(findings),
         "evaluations": dict(_evaluations(results, out)),
@@ -53,8 +58,9 @@ def _tables(findings: Findings) -> Iterator[Table]:
     if findings.results.is_recorded:
         yield tables.matching_table(arms)
         yield tables.difference_table(comparison)
-        yield tables.tuning_table(arms)
-        yield tables.cost_table(arms)
+        yield tuning.tuned_value_table(comparison)
+        yield tuning.trial_table(arms)
+        yield tables.cost_table(findings.results)
     yield from tables.scaling_tables(findings.scaling)
     yield from larger_runs.tables(findings.extrapolation)
 
@@ -77,7 +83,7 @@ def _pictures(draft: ReportDraft, findings: Findings) -> dict[str, Any]:
         laws = figures.scaling_laws(findings.scaling)
         pictures["laws"] = draft.add_figure("scaling", laws, "Scaling")
     if "tuning" in draft.tables:
-        rates = figures.tuning_curves(results.arms)
+        rates = tuning.draw(results.arms)
         pictures["rates"] = draft.add_figure("rates", rates, "Loss against learning rate")
     if extrapolation.trends or extrapolation.forecasts:
         ahead = larger_runs.draw(extrapolation)

@@ -6,6 +6,7 @@ from satlab.study.confounds import Confound
 from satlab.study.extrapolation import Extrapolation
 from satlab.study.results import Results
 from satlab.study.scaling import Scaling
+from satlab.study.settle import Settlement
 from satlab.study.verdicts import Comparison, Verdict
 
 
@@ -16,6 +17,7 @@ class Findings:
     extrapolation: Extrapolation
     notes: list[str]
     has_grown: bool  # or changed its plan, after an earlier comparison
+    settlement: Settlement | None  # if some arms are not tuned
 
     @property
     def main(self) -> Comparison:

@@ -15,7 +15,8 @@ from satlab.study.report.figures import style_of
 from satlab.study.report.formats import Table, columns_from
 from satlab.study.results import Metric
 from satlab.study.scaling import Trend
-from satlab.study.verdicts import outcome_in_words
+from satlab.study.statistics import DECIDED
+from satlab.study.verdicts import AT_THESE_RATES, outcome_in_words
 
 MULTIPLE_KEYS = ("compute_multiple", "compute_multiple_low", "compute_multiple_high")
 
@@ -33,9 +34,15 @@ def sentences(extrapolation: Extrapolation) -> list[str]:
     return found
 
 
+def _pooled_in_words(trend: Trend, metric: Metric) -> str:
+    is_untuned = trend.pair.is_untuned
+    word = outcome_in_words(trend.pooled, metric, is_untuned)
+    return f"{word} ({AT_THESE_RATES})" if is_untuned and trend.pooled.outcome in DECIDED else word
+
+
 def _trend_in_words(trend: Trend, metric: Metric) -> str:
     arm, baseline = trend.pair
-    pooled, rungs = outcome_in_words(trend.pooled, metric), len(arm.rungs)
+    pooled, rungs = _pooled_in_words(trend, metric), len(arm.rungs)
     words = [f"{arm.name} against {baseline.name}, over {rungs} sizes or budgets: {pooled}."]
     if trend.is_crossing:
         words.append("There is a crossing: the gap changes sign with compute.")
@@ -73,7 +80,7 @@ def _trend_data(trend: Trend, metric: Metric) -> dict[str, Any]:
         "baseline": trend.pair.baseline.name,
         "seeds": len(trend.pair.arm.seeds),
         "pooled_difference": trend.pooled.paired.mean,
-        "pooled_verdict": outcome_in_words(trend.pooled, metric),
+        "pooled_verdict": _pooled_in_words(trend, metric),
         "slope": trend.slope.paired.mean,
         "low": low,
         "high": high,

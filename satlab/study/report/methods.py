@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from satlab.errors import counted
+from satlab.runs.tuning import show
 from satlab.study.caveats import UNCHECKED
 from satlab.study.report.findings import Findings
 from satlab.study.report.prose import method
@@ -76,19 +77,20 @@ def _tuning(arms: list[Arm]) -> Iterator[str]:
     def effort(arm: Arm) -> str:
         if not (tuning := arm.tuning):
             return "no tuning"
-        if tuning.carried_from:
+        if tuning.is_carried:
             return f"the values of its smallest size, under {arm.config.param.name} parametrisation"
-        return (
-            f"{tuning.number_of_trials} trials of {tuning.steps:,} steps on seed {tuning.seed} to "
-            f"tune {' and '.join(tuning.values)}"
-        )
+        trials = counted(len(tuning.whole_trials), "whole run")
+        if not tuning.whole_trials:
+            trials = f"{len(tuning.trials)} trials of {tuning.trials[0].steps:,} steps"
+        return f"{trials} on seed {tuning.seed} to tune {' and '.join(tuning.axes)}"
 
     def chosen(arm: Arm) -> str:
-        values = arm.tuning.values if arm.tuning else {}
-        return " and ".join(f"{key}={value:g}" for key, value in values.items()) or "nothing"
+        return show(arm.tuning.values or {}, " and ") if arm.tuning else "nothing"
 
     yield f"Each arm got {_by_arm(arms, effort)}."
-    if any(arm.tuning and len(arm.tuning.stages) > 1 for arm in arms):
+    if any(arm.bowl and arm.tuning and not arm.tuning.is_frozen for arm in arms):
+        yield "Its values are the lowest point of a quadratic fit to those runs' validation losses."
+    if any(arm.tuning and len(arm.tuning.axes) > 1 for arm in arms):
         yield f"Tuning chose {_by_arm(arms, chosen)}."
 
 

@@ -16,6 +16,9 @@ RELATIONS = {
     "lower": "is lower than",
     "higher": "is higher than",
     "equivalent": "is equivalent to",
+    "ahead": "is ahead of",
+    "behind": "is behind",
+    "close": "is close to",
     "unresolved": "does not differ significantly from",
 }
 
@@ -31,7 +34,7 @@ def sentence(verdict: Verdict) -> str:
     if not verdict.interval:
         return f"{arm} against {baseline}: {verdict}. {difference}."
     low, high = verdict.interval
-    within = f", within {paired.margin:.3g}" if verdict.outcome == "equivalent" else ""
+    within = f", within {paired.margin:.3g}" if judgement.outcome == "equivalent" else ""
     if within and not judgement.is_sequential:
         within += " by two one-sided tests"
     needed = f" A verdict would take {verdict.seeds_needed} seeds." if verdict.seeds_needed else ""
@@ -68,6 +71,15 @@ def method(verdicts: Sequence[Verdict]) -> str:
             lines.append("The secondary metrics are corrected together, apart from the primary.")
         else:
             lines.append("The correction covers all the metrics.")
+    if any(verdict.is_tuned for verdict in verdicts):
+        lines.append(
+            "For tuned arms, each end of an interval also allows for what the arm on that side "
+            "might still gain at its best values."
+        )
+    if any(verdict.untuned for verdict in verdicts):
+        lines.append(
+            "Untuned arms are only ahead, behind or close, at the learning rates that ran."
+        )
     lines.append("Unresolved does not mean equal.")
     if any(verdict.seeds_needed for verdict in verdicts):
         lines.append("The seeds needed are an estimate for 80% power.")

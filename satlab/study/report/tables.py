@@ -6,7 +6,7 @@ from typing import Any
 
 from satlab.study.confounds import model_differences, other_differences
 from satlab.study.report.formats import Column, Table, columns_from
-from satlab.study.results import BITS, UNKNOWN, Arm, Run
+from satlab.study.results import BITS, UNKNOWN, Arm, Results, Run
 from satlab.study.scaling import Estimate, Multiple, Scaling, ScalingFit
 from satlab.study.verdicts import Comparison, Verdict
 
@@ -133,28 +133,8 @@ def difference_table(comparison: Comparison) -> Table:
     return Table("settings", "Every setting that differs", columns, rows)
 
 
-def tuning_table(arms: Sequence[Arm]) -> Table:
-    """List every trial, with its value in the column of the key that it tried."""
-    stages = [(arm, stage) for arm in arms if arm.trials for stage in arm.trials.stages]
-    keys = list(dict.fromkeys(stage.key for _, stage in stages))
-    rows = [
-        [
-            arm.label,
-            stage.seed,
-            stage.steps,
-            *(value if key == stage.key else None for key in keys),
-            loss or "diverged",
-            "chosen" if value == stage.rate else "",
-        ]
-        for arm, stage in stages
-        for value, loss in stage.trials
-    ]
-    tried = (f"{key}:g" for key in keys)
-    columns = columns_from("arm", "seed:d", "steps:,", *tried, "val_loss:.4f", "choice")
-    return Table("tuning", "Tuning", columns, rows)
-
-
-def cost_table(arms: Sequence[Arm]) -> Table:
+def cost_table(results: Results) -> Table:
+    arms = results.arms
     rows: list[list[Any]] = []
     hashes = {arm.hash for arm in arms}
     for arm in arms:
@@ -164,12 +144,11 @@ def cost_table(arms: Sequence[Arm]) -> Table:
             hardware = run.record.hardware
             tokens += own_tokens
             hours += hardware.get("devices", 1) * hardware.get("nodes", 1) * seconds / 3600
-        trials = (
-            arm.trials.number_of_trials * arm.trials.steps / arm.record.steps if arm.trials else 0
-        )
         names = ", ".join(sorted({run.record.hardware["name"] for run in arm.runs}))
         flops = float(tokens * arm.record.counted_flops)
-        rows.append([arm.label, len(arm.runs), tokens, flops, hours, trials * arm.flops, names])
+        rows.append(
+            [arm.label, len(arm.runs), tokens, flops, hours, _tuning_flops(arm, results), names]
+        )
     rows.append(["all", *(sum(row[n] for row in rows) for n in range(1, 6)), ""])
     columns = columns_from(
         "arm",
@@ -181,6 +160,15 @@ def cost_table(arms: Sequence[Arm]) -> Table:
         "device",
     )
     return Table("cost", "Cost", columns, rows)
+
+
+def _tuning_flops(arm: Arm, results: Results) -> float:
+    if not (tuning := arm.tuning):
+        return 0.0
+    per_step = arm.flops / arm.record.steps  # for trials that have not recorded their own
+    trials = sum(t.flops or t.steps * per_step for t in tuning.trials if t.status != "waiting")
+    earlier = (old for old in results.superseded if old.hash in tuning.superseded)
+    return trials + sum(len(old.runs) * old.flops for old in earlier)
 
 
 def _cost(run: Run, arm_hashes: Container[str]) -> tuple[int, float]:

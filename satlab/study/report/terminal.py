@@ -20,6 +20,7 @@ from satlab.study.report.tables import (
     summary_table,
     verdict_table,
 )
+from satlab.study.report.tuning import across_rates, tuned_value_table
 from satlab.study.results import BITS, LOSS, Arm
 from satlab.study.verdicts import Comparison, Group, Verdict
 
@@ -44,11 +45,14 @@ def render(findings: Findings) -> str:
             _text(summary_table(findings.comparisons)) if len(findings.comparisons) > 1 else "",
             _text(error_table(comparison)),
             seeds,
+            _text(tuned_value_table(comparison)),
+            "\n".join(textwrap.fill(line, WIDTH) for line in across_rates(comparison)),
             tests,
             "\n".join(_differences(comparison)),
             "\n  ".join(["Confounds", *confound_lines(findings)]) if comparison.verdicts else "",
             *with_scale,
             "\n".join(notes),
+            f"To settle it:\n  {findings.settlement.command}" if findings.settlement else "",
         ]
     else:
         sections = [_text(verdict_table(findings.verdicts)), seeds, *with_scale, tests]

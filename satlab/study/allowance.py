@@ -1,0 +1,107 @@
+"""What the tuning of two arms lets a verdict say.
+
+A learning rate that is a little off costs the same on every seed, so no number of seeds reveals
+it. Where both arms are tuned, the interval allows for what either might still gain. Where they
+are not, the verdict speaks only of the rates that ran.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from satlab.runs.tuning import Tuning
+from satlab.spec.config import RATE_KEYS
+from satlab.study.bowl import Bowl, Gain
+from satlab.study.confounds import model_differences, other_differences
+from satlab.study.results import BITS, LOSS, PER_TOKEN, Arm, Metric
+from satlab.study.statistics import Paired, pair
+
+RISK = 0.02  # that a gain is more than its bound; a study's comparisons share it equally
+
+
+def with_allowances(
+    paired: Paired, sides: Sequence[tuple[Tuning, Bowl]], pool: Sequence[Bowl], comparisons: int
+) -> Paired:
+    """`paired` has the differences in the final loss, and `sides` the arm and its baseline."""
+    if not paired.is_testable:
+        return paired
+    gains = []
+    for tuning, bowl in sides:
+        assert tuning.values
+        point = tuning.point(tuning.values)
+        gains.append(bowl.gain(point, _noise(paired), RISK / comparisons, pool))
+    return replace(paired, gains=(gains[0], gains[1]))
+
+
+def allowed_for(
+    paired: Paired, metric: Metric, both: tuple[Arm, Arm], arms: Sequence[Arm], comparisons: int
+) -> Paired:
+    """Add the allowances of a tuned arm and baseline to their differences in any metric."""
+    if not (losses := _paired_losses(both, paired)) or not losses.is_testable:
+        return paired
+    sides = [(arm.tuning, arm.bowl) for arm in both if arm.tuning and arm.bowl]
+    pool = [arm.bowl for arm in arms if arm.bowl]
+    gains = []
+    for arm, gain in zip(
+        both, with_allowances(losses, sides, pool, comparisons).gains, strict=True
+    ):
+        per_nat = 1.0
+        if metric.name == BITS:
+            per_nat = fmean(arm.final(BITS).values()) / fmean(arm.final(LOSS).values())
+        elif not re.fullmatch(PER_TOKEN, metric.name):
+            # No trial has measured this metric, so it gets as many of its standard deviations.
+            per_nat = paired.spread / losses.spread
+        gains.append(Gain(gain.likely * per_nat, gain.most * per_nat))
+    if not metric.better:  # Either arm's gain may then move the difference either way.
+        gains = [Gain(*map(max, *gains))] * 2
+    ours, theirs = gains
+    return replace(paired, gains=(theirs, ours) if metric.better == "higher" else (ours, theirs))
+
+
+def is_about_tuning(both: tuple[Arm, Arm], metric: Metric) -> bool:
+    """Whether better rates could change the verdict. They cannot if they are all that differs."""
+    if not both[0].is_recorded or metric.is_of_speed:
+        return False
+    tuned = {key for arm in both if arm.tuning for key in arm.tuning.axes}
+    keys = {setting.key.replace(".options.", ".") for setting in other_differences(*both)} - tuned
+    only_rates = bool(keys) and all(re.fullmatch(RATE_KEYS, key) for key in keys)
+    return not only_rates or bool(model_differences(*both))
+
+
+def why_untuned(both: tuple[Arm, Arm], metric: Metric) -> list[str]:
+    """Lists the reasons for which the two cannot be said to have their own best rates."""
+    reasons = [reason for arm in both for reason in _faults(arm, both)]
+    if metric.axis and not reasons:
+        reasons.append("the rates were tuned for the end of the runs, and not for this point")
+    return reasons
+
+
+def is_at_edge(arm: Arm, both: tuple[Arm, Arm]) -> bool:
+    """Whether its loss still falls, by more than the noise, beyond its furthest trials."""
+    losses = _paired_losses(both)
+    return bool(arm.bowl and arm.bowl.gain_beyond() > (_noise(losses) if losses else 0))
+
+
+def _faults(arm: Arm, both: tuple[Arm, Arm]) -> Iterator[str]:
+    if not (tuning := arm.tuning):
+        yield f"{arm.label} was not tuned"
+    elif tuning.is_carried:
+        yield f"{arm.label} has the values of {tuning.started_from}, with no trials of its own"
+    elif not arm.bowl:
+        yield f"{arm.label} was tuned by short trials"
+    elif tuning.fixed:
+        yield f"{arm.label} was not tuned in {' and '.join(tuning.fixed)}"
+    elif is_at_edge(arm, both):
+        yield f"the loss of {arm.label} still fell at the edge of its search"
+
+
+def _paired_losses(both: tuple[Arm, Arm], like: Paired | None = None) -> Paired | None:
+    ours, theirs = (arm.final(LOSS) for arm in both)
+    return pair({n: loss for n, loss in ours.items() if not like or n in like.by_seed}, theirs)
+
+
+def _noise(losses: Paired) -> float:
+    """What a seed adds to both arms is no noise for the trials, which all have the same seed."""
+    return losses.spread / math.sqrt(2)

@@ -1,0 +1,91 @@
+"""The command that tunes a study's untuned arms, and then adds seeds until it has decided."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from satlab.runs.folder import CONFIG_FILE
+from satlab.runs.sweeps import Sweep
+from satlab.spec.config import RATE_KEYS
+from satlab.spec.definition import NOT_DEFINING
+from satlab.study.baselines import planned_pairs
+from satlab.study.confounds import flatten
+from satlab.study.results import LOSS, Arm, Results
+from satlab.study.verdicts import Verdict
+
+MOST_SEEDS = 12
+SWEEP_FILE = "settle.yaml"
+
+
+class Settlement(NamedTuple):
+    command: str
+    sweep_file: str | None = None  # its text, if the arms came from no one sweep that can tune
+
+
+def settle(results: Results, verdicts: Sequence[Verdict], folder: Path) -> Settlement | None:
+    """It starts a new study on new seeds, since these have been seen. `folder` gets any file."""
+    # Tuning is for the end of a run, so no command settles a comparison at an earlier point.
+    if not (
+        untuned := [v for v in verdicts if v.untuned and v.is_comparable and not v.metric.axis]
+    ):
+        return None
+    name = results.path.name
+    keys: dict[str, object] = {"study": f"{name}-tuned", "tune": "true"}
+    if (runs_dir := str(results.path.parent)) != "runs":
+        keys["runs_dir"] = runs_dir
+    keys["seeds.first"] = 1 + max(seed for arm in results.arms for seed in arm.statuses)
+    keys["seeds.max"] = max(verdict.plan.max if verdict.plan else MOST_SEEDS for verdict in untuned)
+    if margin := next((v.margin for v in untuned if v.metric.name == LOSS), None):
+        keys["seeds.margin"] = f"{margin:g}"
+    for sweep in reversed(results.sweeps):
+        if (baseline := _baseline_in(sweep, untuned)) is not None:
+            keys |= {"seeds.baseline": baseline} if baseline else {}
+            words = [word for word in shlex.split(sweep.command) if _is_kept(word, keys)]
+            return Settlement(shlex.join([*words, *(f"{k}={v}" for k, v in keys.items())]))
+    start = untuned[0].baseline
+    words = ["satlab", "train", f"--config={start.runs[0].folder.path / CONFIG_FILE}"]
+    words += [f"{key}={value}" for key, value in ({"sweep": folder / SWEEP_FILE} | keys).items()]
+    return Settlement(shlex.join(words), _sweep_file(start, untuned))
+
+
+def _baseline_in(sweep: Sweep, verdicts: Sequence[Verdict]) -> str | None:
+    """Returns the baseline with which this sweep would make all the comparisons, which is empty
+    if that is its own. A sweep over rates cannot make them, since it would not tune those."""
+    if any(re.fullmatch(RATE_KEYS, key) for role in sweep.roles for key in role.cell):
+        return None
+    names = (name for role in verdicts[0].baseline.roles for name in (role.name, role.label))
+    for name in ("", *names):
+        pairs = planned_pairs(sweep.model_copy(update={"baseline": name or sweep.baseline}))
+        if all(verdict.hashes in pairs for verdict in verdicts):
+            return name
+    return None
+
+
+def _is_kept(word: str, replaced: dict[str, object]) -> bool:
+    key = word.lstrip("+").partition("=")[0]
+    return key not in (*replaced, "seed") and not re.fullmatch(RATE_KEYS, key)
+
+
+def _sweep_file(start: Arm, verdicts: Sequence[Verdict]) -> str:
+    """Write each arm as the overrides that lead to it from the stored config of `start`."""
+    arms = dict.fromkeys(arm for verdict in verdicts for arm in (verdict.baseline, verdict.arm))
+    content = {
+        "arms": {arm.label: list(_overrides(start, arm)) for arm in arms},
+        "baseline": start.label,
+        "pairs": [[v.arm.label, v.baseline.label] for v in verdicts if v.baseline is not start],
+    }
+    return yaml.safe_dump(content, sort_keys=False)
+
+
+def _overrides(start: Arm, arm: Arm) -> Iterator[str]:
+    ours, theirs = (flatten(side.config.model_dump(mode="json")) for side in (arm, start))
+    for key in dict.fromkeys([*ours, *theirs]):
+        is_defining = not any(f"{key}.".startswith(f"{idle}.") for idle in NOT_DEFINING)
+        if is_defining and key != "seed" and ours.get(key) != theirs.get(key):
+            is_option = key not in ours and re.search(r"\.(options|plugins|sources)\.", key)
+            yield f"~{key}" if is_option else f"++{key}={json.dumps(ours.get(key))}"
