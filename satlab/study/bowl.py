@@ -28,14 +28,17 @@ NOISES = np.geomspace(1e-5, 3, 36)  # the standard deviations of a trial that ar
 OUTWARD = np.array([[-1], [1]])  # from the low ends and from the high ends
 DRAWS_IN_TAIL, MOST_DRAWS = 15, 20_000
 REACH = 1.5  # steps beyond the furthest trials, up to which a better point is looked for
+NEAR = 2.5  # steps from the best point, beyond which the fit is not trusted
 BRACKET = 0.4  # steps by which a trial must lie beyond the best point, on each side
 AT_WALL = 0.25  # steps from a value that diverged, within which no further trial is needed
 # These two standard deviations are shares of the keys' curvatures. Measured bowls are tilted by
 # about 0.45, since doubling the best rate costs nearly three times as much as halving it.
 TILT, INTERACTION = 0.35, 0.8
 MISFIT = 0.03  # of the bowl's height one step from its lowest point; further out it is more
+FLATTEST = 0.4  # the least curvature of a drawn bowl, as a share of the fitted one
+NARROWEST = 0.85  # the greatest correlation of two keys in a drawn bowl
 VAGUE = 10.0  # the prior of the slopes and curvatures, in heights of the median trial
-APART = 0.5  # the standard deviation of the logarithm of one arm's noise against the others'
+APART = 0.35  # the standard deviation of the logarithm of one arm's noise against the others'
 # A key is idle if it moves the fit by less than this many noises, or this share of a trial's rise.
 IDLE_NOISES, IDLE_SHARE = 2, 0.05
 # A trial has blown up if it lies this share of the loss above the best one, and this many times
@@ -82,7 +85,8 @@ class Bowl:
             self.is_idle = may_be_idle & (self._ranges() < least) & (np.ptp(self.tried, 0) > 1)
             ends = np.where(self.is_idle, np.clip(0, *self.tried), self.tried)
             self.best = self._lowest_points(fitted, ends)[0]
-        self.limits = np.clip(self.tried + OUTWARD * REACH * ~self.is_idle, *self.walls)
+        reach = np.clip(self.tried + OUTWARD * REACH * ~self.is_idle, *self.walls)
+        self.limits = np.clip(reach, self.best - NEAR, self.best + NEAR)
         self.aim = self._lowest_points(fitted, self.limits)[0]  # which may lie beyond the trials
 
     def loss(self, points: Array) -> Array:
@@ -184,8 +188,13 @@ class Bowl:
         noises = np.searchsorted(weights.cumsum(), (np.arange(count) + 0.5) / count)
         normals = _normals(count, self._means.shape[1])
         bowls: Array = self._means[noises] + (self._roots[noises] @ normals)[:, :, 0]
-        curvatures = bowls[:, len(self.best) : 2 * len(self.best)]
-        curvatures[curvatures < 0] = 0  # A bowl does not bend down.
+        # Each must be a bowl: it curves up in every key, and its interactions make no saddle.
+        keys = len(self.best)
+        curvatures = bowls[:, keys : 2 * keys]
+        np.maximum(curvatures, FLATTEST * self.curvatures * ~self.is_idle, out=curvatures)
+        for column, (j, k) in enumerate(combinations(range(keys), 2), start=2 * keys):
+            most = 2 * NARROWEST * np.sqrt(curvatures[:, j] * curvatures[:, k])
+            bowls[:, column] = np.clip(bowls[:, column], -most, most)
         return bowls
 
     def _squares(self, bowls: Array) -> Array:

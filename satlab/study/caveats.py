@@ -91,6 +91,11 @@ def _group_notes(group: Group) -> Iterator[str]:
         if verdict.judgement and verdict.arm.statuses.keys() - verdict.paired_seeds:
             seeds = ", ".join(map(str, verdict.paired_seeds))
             yield f"{verdict.arm.label}: the difference uses only the seeds in common: {seeds}."
+        if verdict.needs_trials:
+            yield (
+                f"{verdict.arm.label}: what keeps it unresolved against {baseline.label} is the "
+                "doubt about the best learning rates, which more seeds would not remove."
+            )
         if _may_rest_on_its_text(verdict):
             yield (
                 f"{verdict.arm.label}: the verdict against {baseline.label} may not hold on other "

@@ -64,7 +64,7 @@ class Paired:
         """Whether the differences vary. Equal ones, as of a coarse accuracy, show no noise."""
         return self.spread > 1e-9 * abs(self.mean)
 
-    @property
+    @cached_property
     def as_trained(self) -> "Paired":
         """The same differences, with no allowance for the tuning."""
         return replace(self, gains=(Gain(), Gain()))
@@ -152,17 +152,31 @@ class Judgement:
     def seeds_needed(self) -> int | None:
         return self.paired.seeds_needed(self.alpha) if self.outcome == "unresolved" else None
 
+    def allowance(self, side: int) -> float:
+        """Returns what the tuning adds to the interval's low end, for 0, or its high end, for 1."""
+        paired = self.paired
+        beyond = abs(paired.interval(self.alpha)[side] - paired.mean)
+        return beyond - paired.half_width(self.alpha) - paired.slack
+
     def blocking_sides(self) -> list[int]:
-        """Lists the ends of the interval, 0 or 1, whose allowance alone keeps it from a verdict."""
+        """Lists the ends of the interval at which the tuning stands in the way of a verdict.
+
+        It does where the seeds alone would decide, or where it adds more than they do.
+        """
         if self.outcome != "unresolved":
             return []
-        low, high = self.paired.as_trained.interval(self.alpha)
+        paired, margin = self.paired, self.paired.margin or 0
+        towards_zero = int(paired.mean < 0)
+        low, high = paired.as_trained.interval(self.alpha)
         if low > 0 or high < 0:
-            return [int(high < 0)]
-        alpha, margin = self.alpha * (1 if self.is_sequential else 2), self.paired.margin or 0
-        if max(map(abs, self.paired.as_trained.interval(alpha))) >= margin:
-            return []
-        return [side for side, end in enumerate(self.paired.interval(alpha)) if abs(end) >= margin]
+            return [towards_zero]
+        sides = [towards_zero]
+        if abs(paired.mean) < margin:
+            alpha = self.alpha * (1 if self.is_sequential else 2)
+            sides = [side for side in (0, 1) if abs(paired.interval(alpha)[side]) >= margin]
+            if max(map(abs, paired.as_trained.interval(alpha))) < margin:
+                return sides
+        return [side for side in sides if self.allowance(side) > paired.half_width(self.alpha)]
 
 
 def pair(

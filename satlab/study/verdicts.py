@@ -111,7 +111,14 @@ class Verdict:
     def seeds_needed(self) -> str:
         if not self.judgement or self.judgement.outcome != "unresolved":
             return ""
-        return f"about {n}" if (n := self.judgement.seeds_needed) else f"over {MAX_SEEDS:,}"
+        if seeds := self.judgement.seeds_needed:
+            return f"about {seeds}"
+        return "" if self.needs_trials else f"over {MAX_SEEDS:,}"
+
+    @property
+    def needs_trials(self) -> bool:
+        """Whether the allowance for tuning is what keeps it open."""
+        return bool(self.judgement and self.judgement.blocking_sides())
 
     @cached_property
     def caveats(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from satlab.runs.tuning import Trial, Tuning, Values
-from satlab.study.bowl import Array, Bowl, bowl_of
+from satlab.study.bowl import NEAR, Array, Bowl, bowl_of
 
 if TYPE_CHECKING:  # SciPy takes a second to load.
     from satlab.study.statistics import Judgement
@@ -44,7 +44,9 @@ def first_trials(tuning: Tuning, is_guided: bool = False, is_short: bool = False
     keys = len(tuning.axes)
     done = [trial for trial in tuning.trials if trial.is_short == is_short]
     if bowl := bowl_of(tuning, is_short):
-        count = min(keys, least_trials(keys, is_guided) - len(done))
+        # Trials on the way from a distant start say little of the bowl's floor.
+        distant = (np.abs(bowl.points - bowl.best).max(1) > NEAR).sum()
+        count = min(keys, least_trials(keys, is_guided) - len(done) + distant)
         points = _next_points(tuning, done, bowl, count)
     elif done:  # All have diverged, as they do at rates that are too high.
         points = [np.min([tuning.point(trial.values) for trial in done], axis=0) - LONGEST_MOVE]
@@ -60,10 +62,8 @@ def improve(
 ) -> bool:
     """Narrow an allowance that blocks a verdict, unless a seed would do more. Returns whether the
     tuning has new trials or new values."""
-    paired, alpha = judgement.paired, judgement.alpha
-    gain, half = paired.gains[side], paired.half_width(alpha)
-    allowance = abs(paired.interval(alpha)[side] - paired.mean) - half
-    if tuning.is_frozen or (has_seeds_left and allowance < WORTH_TRIALS * half):
+    gain, half = judgement.paired.gains[side], judgement.paired.half_width(judgement.alpha)
+    if tuning.is_frozen or (has_seeds_left and judgement.allowance(side) < WORTH_TRIALS * half):
         return False
     # More trials remove the doubt about a gain. A gain that is likely stays until the arm moves.
     is_mistuned = gain.likely > max(half, gain.most / 3) and best_values(tuning) != tuning.values

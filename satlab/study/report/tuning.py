@@ -63,7 +63,7 @@ def across_rates(comparison: Comparison) -> Iterator[str]:
 def _across_rates(verdict: Verdict) -> str:
     assert verdict.paired
     mean, margin = verdict.paired.mean, verdict.margin
-    subject = f"{verdict.arm.label} is {verdict.outcome} against {verdict.baseline.label}"
+    subject = f"{verdict.arm.label} against {verdict.baseline.label}"
     ours, theirs = (_costs(arm) for arm in verdict.both)
     if verdict.outcome == "equivalent" and margin:
         costs = [*(mean + cost for cost in ours), *(cost - mean for cost in theirs)]
@@ -72,9 +72,9 @@ def _across_rates(verdict: Verdict) -> str:
         costs, whose = (ours, "its") if mean < 0 else (theirs, f"{verdict.baseline.label}'s")
         changing = sum(cost >= abs(mean) for cost in costs)
     if not changing:
-        return f"The verdict that {subject} holds across all the rates tried."
+        return f"The verdict on {subject} holds across all the rates tried."
     return (
-        f"The verdict that {subject} does not hold across all the rates tried: it would be lost at "
+        f"The verdict on {subject} does not hold across all the rates tried: it would be lost at "
         f"{changing} of {whose} {len(costs)} trials."
     )
 
