@@ -134,7 +134,8 @@ def test_its_causal_flops_are_near_those_of_the_references_average_token(mixer):
     with torch.no_grad():
         reference_logits(weights, plan.config, random_tokens(128), [mixer], work := [])
     cost = BUILT_IN["mixer"][mixer].cost(plan.model, 0, 128)
-    assert cost.work - cost.masked_work == pytest.approx(6 * work[0].total() / 128, rel=0.05)
+    causal_work = cost.work - (cost.masked_work or 0)
+    assert causal_work == pytest.approx(6 * work[0].total() / 128, rel=0.05)
 
 
 def test_no_two_mixers_compute_the_same():
