@@ -196,7 +196,8 @@ def test_compare_reads_a_callbacks_metric_and_a_measure(satlab):
     folder = next(Path("runs/default").glob("vanilla-seed0*"))
     metrics = json.loads((folder / "eval/measure-next_token.json").read_text())["metrics"]
     assert 0 < metrics["next_token/acc"] < metrics["next_token/acc_top5"] < 1
-    Path("accuracy.py").write_text(Path("accuracy.py").read_text() + "# edited\n")
+    # A measure counts by its syntax tree, so a new comment would make no new version.
+    Path("accuracy.py").write_text(Path("accuracy.py").read_text().replace("topk(5)", "topk(4)"))
     satlab("eval", f"run={folder}", "measure=accuracy.py:next_token")
     assert "eval (measured with" in satlab("compare", "metric=next_token/acc").out
 
