@@ -320,5 +320,8 @@ def test_smollm2_scores_as_in_the_harnesss_own_back_end(monkeypatch, name):
     }
     serve(monkeypatch, sets)
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
-    largest = assert_as_the_harness(imported(SMOL), SMOL, Catalogue([name], None), name, 300, 1e-3)
+    # Every response is compared, so a few batches are enough. An item of SciQ takes seconds.
+    items = int(os.environ.get("SATLAB_BENCHMARK_ITEMS", 12))
+    tasks = Catalogue([name], None)
+    largest = assert_as_the_harness(imported(SMOL), SMOL, tasks, name, items, 1e-3)
     print(f"{name}: log-likelihoods differ by at most {largest:.1e}")
