@@ -1,4 +1,4 @@
-# Four architectures at matched parameters, small enough for two cores. All share one rate.
+# Four architectures at matched parameters, small enough for two cores.
 common:
   - size=tiny
   - size.d_model=64
@@ -11,12 +11,13 @@ common:
   - data.val_tokens=16384
   - match=params
   - optim=muon
-  - val_every=50
+  - val_every=100
 arms:
   vanilla: [arch=vanilla]
   satformer: [arch=satformer]
   san: [arch=san]
   latin: [arch=latin]
+tune: {optim.lr: 0.02, optim.adam_lr: 0.04} # where the search starts
 seeds: {min: 3, max: 8}
 baseline: vanilla
-margin: 0.03
+margin: 0.1

@@ -29,6 +29,7 @@ OUTWARD = np.array([[-1], [1]])  # from the low ends and from the high ends
 DRAWS_IN_TAIL, MOST_DRAWS = 15, 20_000
 REACH = 1.5  # steps beyond the furthest trials, up to which a better point is looked for
 NEAR = 2.5  # steps from the best point, beyond which the fit is not trusted
+RESOLUTION = 0.1  # steps within which no fit is trusted to place the best point
 BRACKET = 0.4  # steps by which a trial must lie beyond the best point, on each side
 AT_WALL = 0.25  # steps from a value that diverged, within which no further trial is needed
 # These two standard deviations are shares of the keys' curvatures. Measured bowls are tilted by
@@ -122,7 +123,8 @@ class Bowl:
         slopes = noise / np.maximum(1, np.ptp(self.tried, 0) / 2) * ~self.is_idle
         bowls[:, : len(point)] += slopes * _normals(count, len(point), stream=1)[:, :, 0]
         gains = (bowls * self._terms_gained(np.array([point]), bowls)).sum(1)
-        return Gain(*np.maximum(0, np.quantile(gains, [0.5, 1 - risk])).tolist())
+        least = RESOLUTION**2 * self.curvatures.sum()
+        return Gain(*(least + np.maximum(0, np.quantile(gains, [0.5, 1 - risk]))).tolist())
 
     def most_telling(self, candidates: Array, planned: Sequence[Array]) -> int:
         """Returns the candidate whose trial, beside the planned ones, would tell most about the
@@ -171,7 +173,9 @@ class Bowl:
         return np.hstack([u, u**2, *pairs, u**2 * np.tanh(u) / np.tanh(1), np.ones((len(u), 1))])
 
     def _misfit(self, points: Array) -> Array:
-        misfit: Array = MISFIT * np.abs(points - self._centre) ** 3.5 @ self.curvatures
+        steepest = self.curvatures.max()
+        heights = (points - self._centre) ** 2 @ self.curvatures
+        misfit: Array = MISFIT * steepest * (heights / steepest) ** 1.75
         return misfit
 
     def _ranges(self) -> Array:

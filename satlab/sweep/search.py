@@ -16,12 +16,12 @@ if TYPE_CHECKING:  # SciPy takes a second to load.
     from satlab.study.statistics import Judgement
 
 LONGEST_MOVE = 2  # steps beyond the furthest trial
-OVERSHOOT = 0.75  # steps beyond the expected best value, so that one trial may bracket it
+OVERSHOOT = 0.6  # steps beyond the expected best value, so that one trial may bracket it
 OFFSETS = (-2, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 2)  # of the candidates, from the best point
 MOST_CANDIDATES = 2000
 # Trials come before seeds once an allowance is this share of the seeds' half of the interval.
 # Below that, the next seed narrows the interval by more.
-WORTH_TRIALS = 0.5
+WORTH_TRIALS = 0.6
 MOST_MOVES = 1  # after which an arm trains its seeds again
 
 
@@ -97,12 +97,14 @@ def _next_points(tuning: Tuning, done: list[Trial], bowl: Bowl, count: int) -> l
     for key, axis in enumerate(tuning.axes.values()):
         if axis.is_linear and bowl.walls[0, key] == axis.position(0):
             low[key] = axis.position(0)
-    points = []
+    points: list[Array] = []
     for key, side in bowl.open_sides():
-        sign, edge, point = 2 * side - 1, bowl.tried[side, key], bowl.best.copy()
+        # One trial moves in all open keys. After a divergence each gets its own, to tell which.
+        if not points or bowl.broken or points[-1][key] != bowl.best[key]:
+            points.append(bowl.best.copy())
+        sign, edge = 2 * side - 1, bowl.tried[side, key]
         move = np.clip(sign * (bowl.aim[key] - edge) + OVERSHOOT, 0.5, LONGEST_MOVE)
-        point[key] = np.clip(edge + sign * move, low[key], high[key])
-        points.append(point)
+        points[-1][key] = np.clip(edge + sign * move, low[key], high[key])
     if len(points) >= count:
         return points
     candidates = np.clip(bowl.best + _offsets(len(low)), *np.clip(bowl.limits, low, high))
