@@ -19,6 +19,8 @@ from satlab.study.statistics import DECIDED, MIN_SEEDS, Judgement, Paired, judge
 from satlab.sweep import search
 
 MAX_SEEDS, LEVEL = 12, 4.0
+EFFECT = 3  # standard deviations of a paired difference
+KEYS = ("optim.lr", "optim.adam_lr")
 
 
 class Regime(NamedTuple):
@@ -173,3 +175,73 @@ def decide(pairs: list[tuple[Arm, Arm]], arms: list[Arm]) -> list[str]:
                 seeds[both] += 1
         if not changed and seeds == before:
             return [judgement.outcome for judgement in judgements.values()]
+
+
+def trials_on_a_ladder(regime: Regime, keys: int, draws: np.random.Generator) -> float:
+    """Returns the mean trials of an arm at a later size, in a ladder of five sizes and two arms.
+
+    Each size's best rates lie up to half a doubling below those of the size before.
+    """
+    case, start = Case("", keys), dict.fromkeys(KEYS[:keys], 1.0)
+    sizes: list[list[Arm]] = []
+    for _ in range(5):
+        arms: list[Arm] = []
+        for side in (0, 1):
+            best = draws.uniform(-1.5, 1.5, keys)
+            if sizes:
+                below = sizes[-1][side]
+                best, start = below.best - draws.uniform(0, 0.5, keys), below.tuning.values or {}
+            level = LEVEL - side * EFFECT * regime.noise * math.sqrt(2)
+            arms.append(Arm(case, regime, draws, best, level, 1, _tuning_from(start)))
+            arms[-1].tune(is_guided=bool(sizes))
+            start = arms[0].tuning.values or {}
+        sizes.append(arms)
+    decide([(arm, base) for base, arm in sizes], [arm for arms in sizes for arm in arms])
+    return fmean(len(arm.tuning.trials) for arms in sizes[1:] for arm in arms)
+
+
+def _tuning_from(start: Values) -> Tuning:
+    return Tuning(axes={key: Axis(start=value, step=2) for key, value in start.items()}, seed=100)
+
+
+def measure(case: Case, regime: Regime, studies: int) -> tuple[float, float, float]:
+    """Returns the share of studies of equal arms with a false verdict, the share of those with an
+    effect that find it, and the mean runs that these take."""
+    draws = np.random.default_rng(0)
+    equal, unequal = (
+        [simulate(case, regime, effect, draws) for _ in range(studies)] for effect in (0, EFFECT)
+    )
+    return (
+        fmean(bool({"lower", "higher"}.intersection(outcome.verdicts)) for outcome in equal),
+        fmean(verdict == "lower" for outcome in unequal for verdict in outcome.verdicts),
+        fmean(outcome.runs for outcome in unequal),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--studies", type=int, default=400, help="for each figure")
+    parser.add_argument("--rows", type=int, nargs="*", default=range(len(CASES)), help="from 0")
+    arguments = parser.parse_args()
+    print(f"| Truth | False verdicts | Effect found | Runs |  at {' and '.join(REGIMES)}")
+    for case in (CASES[row] for row in arguments.rows):
+        found = zip(
+            *(measure(case, own, arguments.studies) for own in REGIMES.values()), strict=True
+        )
+        cells = (
+            ", ".join(format(figure, form) for figure in figures)
+            for figures, form in zip(found, (".1%", ".1%", ".1f"), strict=True)
+        )
+        print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+    for keys in (1, 2) if 0 in arguments.rows else ():
+        draws, ladders = np.random.default_rng(0), range(arguments.studies // 10)
+        trials = (
+            fmean(trials_on_a_ladder(own, keys, draws) for _ in ladders) for own in REGIMES.values()
+        )
+        print(
+            f"Trials at a later size, with {keys} of the keys: {', '.join(f'{n:.1f}' for n in trials)}"
+        )
+
+
+if __name__ == "__main__":
+    main()
