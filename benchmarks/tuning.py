@@ -5,9 +5,11 @@ values lie at random within 1.5 doublings of the default. satlab is told neither
 noise. docs/measurements.md has the result.
 """
 
+import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -133,14 +135,13 @@ class Outcome(NamedTuple):
 def simulate(case: Case, regime: Regime, effect: float, draws: np.random.Generator) -> Outcome:
     """Run one study until it is decided. `effect` is in standard deviations of a difference."""
     arms: list[Arm] = []
-    keys = ("optim.lr", "optim.weight_decay" if case.shape == "idle key" else "optim.adam_lr")
+    keys = (KEYS[0], "optim.weight_decay") if case.shape == "idle key" else KEYS
     start: Values | None = dict.fromkeys(keys[: case.keys], 1.0)
     for noise in case.trial_noise:
         assert start
         level = LEVEL - bool(arms) * effect * regime.noise * math.sqrt(2)
-        axes = {key: Axis(start=value, step=2) for key, value in start.items()}
         best = draws.uniform(-1.5, 1.5, case.keys)
-        arms.append(Arm(case, regime, draws, best, level, noise, Tuning(axes=axes, seed=100)))
+        arms.append(Arm(case, regime, draws, best, level, noise, _tuning_from(start)))
         arms[-1].tune()
         start = arms[0].tuning.values
     verdicts = decide([(arm, arms[0]) for arm in arms[1:]], arms)

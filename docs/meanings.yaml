@@ -190,7 +190,7 @@ sections:
       logger.entity: The W&B team
       logger.mode: '`auto` is online if there is a key, and follows `WANDB_MODE`'
   Seeds until decided:
-    text: With `seeds.max`, a sweep [adds seeds until it has a verdict](verdicts.md#run-until-decided).
+    text: With `seeds.max`, a sweep [tunes its arms](studies.md#tuning) and [adds seeds until it has a verdict](verdicts.md#run-until-decided). `tune=false` leaves the tuning out, and `tune=true` adds it to any other sweep.
     keys:
       seeds.min: The seeds of the first round
       seeds.max: The most seeds that a comparison gets, up to 100

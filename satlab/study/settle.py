@@ -73,19 +73,33 @@ def _is_kept(word: str, replaced: dict[str, object]) -> bool:
 
 def _sweep_file(start: Arm, verdicts: Sequence[Verdict]) -> str:
     """Write each arm as the overrides that lead to it from the stored config of `start`."""
-    arms = dict.fromkeys(arm for verdict in verdicts for arm in (verdict.baseline, verdict.arm))
+    names: dict[tuple[str, ...], str] = {}  # Arms that differ only in their rates become one.
+
+    def name_of(arm: Arm) -> str:
+        label = ",".join(part for part in arm.label.split(",") if _is_kept(part, {}))
+        unused = label if label not in names.values() else arm.label
+        return names.setdefault(tuple(dict.fromkeys(_overrides(start, arm))), unused)
+
+    baseline = name_of(start)
+    pairs = dict.fromkeys((name_of(verdict.arm), name_of(verdict.baseline)) for verdict in verdicts)
     content = {
-        "arms": {arm.label: list(_overrides(start, arm)) for arm in arms},
-        "baseline": start.label,
-        "pairs": [[v.arm.label, v.baseline.label] for v in verdicts if v.baseline is not start],
+        "arms": {name: list(overrides) for overrides, name in names.items()},
+        "baseline": baseline,
+        "pairs": [[own, base] for own, base in pairs if base not in (baseline, own)],
     }
     return yaml.safe_dump(content, sort_keys=False)
 
 
 def _overrides(start: Arm, arm: Arm) -> Iterator[str]:
     ours, theirs = (flatten(side.config.model_dump(mode="json")) for side in (arm, start))
+    has_own_rates = any(ours.get(key) != theirs.get(key) for key in ("optim.name", "optim.target"))
     for key in dict.fromkeys([*ours, *theirs]):
-        is_defining = not any(f"{key}.".startswith(f"{idle}.") for idle in NOT_DEFINING)
-        if is_defining and key != "seed" and ours.get(key) != theirs.get(key):
-            is_option = key not in ours and re.search(r"\.(options|plugins|sources)\.", key)
-            yield f"~{key}" if is_option else f"++{key}={json.dumps(ours.get(key))}"
+        is_idle = any(f"{key}.".startswith(f"{idle}.") for idle in NOT_DEFINING - {"arch.name"})
+        is_searched = re.fullmatch(RATE_KEYS, key) and not has_own_rates
+        if is_idle or is_searched or ours.get(key) == theirs.get(key):
+            continue
+        entry = re.match(r".*\.(options|plugins|sources)\.[^.]+", key)
+        if entry and not any(f"{own}.".startswith(f"{entry[0]}.") for own in ours):
+            yield f"~{entry[0]}"
+        else:
+            yield f"++{key}={json.dumps(ours.get(key))}"

@@ -69,6 +69,7 @@ def from_sweep(
             key: choice or (defaults | stack)[_group(key)]
             for key, choice in chosen_beside.items()
             if "." in key
+            and not composer.is_stored  # which has no groups to choose from
             and _group(key) in composer.command.groups
             and _group(key) not in GROUPS_OF_LIKE_FIELDS
             and key not in {override.key for override in command}

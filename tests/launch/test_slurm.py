@@ -101,6 +101,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled_and_a_failed_one_fails_the_sw
 
 def test_a_plan_submits_round_after_round(satlab):
     plan = ["arch=vanilla,satformer", "seeds.min=2", "seeds.max=4", "seeds.per_round=2"]
+    plan.append("tune=false")
     # Arms that are almost alike leave the first two seeds undecided.
     result = satlab("train", *OWN_DATA, "budget.steps=2", *plan, *SLURM)
     assert result.code == 0, result

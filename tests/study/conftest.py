@@ -20,12 +20,12 @@ def store(train, templates, tmp_path_factory):
         templates["run"] = shutil.move(train(), tmp_path_factory.mktemp("template"))
     template = Path(templates["run"])
 
-    def write(label, outcomes, arm_hash=None, **fields):
+    def write(label, outcomes, arm_hash=None, study="runs/s", **fields):
         arm_hash, folders = arm_hash or label.encode().hex()[:10], []
         for seed, outcome in (
             outcomes.items() if isinstance(outcomes, dict) else enumerate(outcomes)
         ):
-            folder = Path(f"runs/s/x-seed{seed}-{arm_hash}")
+            folder = Path(study, f"x-seed{seed}-{arm_hash}")
             shutil.copytree(template, folder, ignore=shutil.ignore_patterns("checkpoints"))
             end = {"val_loss": outcome}
             if isinstance(outcome, str):
@@ -33,7 +33,7 @@ def store(train, templates, tmp_path_factory):
             record = record_of(folder) | {"arm": label, "arm_hash": arm_hash, "seed": seed} | end
             (folder / "run.json").write_text(json.dumps(record | fields))
             *earlier, last = metrics_of(folder)
-            last |= {key: (record | fields)[key] for key in ("val_loss", "val_bits_per_byte")}
+            last |= {key: (record | fields)[key] for key in ("step", "val_loss", "val_bits_per_byte")}
             lines = (json.dumps(line) + "\n" for line in (*earlier, last))
             (folder / "metrics.jsonl").write_text("".join(lines))
             folders.append(folder)

@@ -14,7 +14,7 @@ from satlab.study.statistics import level_of_each_look
 from tests.helpers import SMALL, press_ctrl_c
 from tests.study.test_compare import row
 
-QUICK = [*SMALL, "audit=false", "study=s"]
+QUICK = [*SMALL, "audit=false", "study=s", "tune=false"]
 ARMS = ["-m", "arch=vanilla,satformer,resformer,san"]
 # Each arm's loss above vanilla's, by seed.
 GAPS = {
@@ -99,7 +99,7 @@ def test_seeds_go_only_where_they_are_needed(satlab, compare, rounds):
     ]
     out = compare("study=s").out
     verdicts = [row(out, arm).split()[-1] for arm in ("satformer", "resformer", "san")]
-    assert verdicts == ["better", "worse", "unresolved"]
+    assert verdicts == ["ahead", "behind", "unresolved"]
     assert "no longer holds" not in out
     low, high = stats.ttest_1samp(GAPS["resformer"][:4], 0).confidence_interval(
         1 - level_of_each_look(3, 6, 0.05 / 3)
@@ -121,7 +121,7 @@ def test_one_plan_for_each_arm_is_corrected_as_one_plan_for_all(satlab, compare,
 
 def test_a_round_can_have_several_seeds_and_a_limit_in_flops(satlab, rounds):
     said = satlab("train", *ARMS, *QUICK, "seeds.max=8", "--dry-run").out
-    most = float(re.search(r"its runs take (\S+) FLOPs", said)[1])
+    most = float(re.search(r"most, it takes (\S+) FLOPs", said)[1])
     assert "Raise that" in satlab("train", *ARMS, *QUICK, "seeds.max=8", "seeds.flops=1").err
     limits = ["seeds.max=8", "seeds.per_round=2", f"seeds.flops={most * 0.65}"]
     assert "so this is the end" in satlab("train", *ARMS, *QUICK, *limits).out
