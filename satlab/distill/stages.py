@@ -21,10 +21,11 @@ from satlab.runs.job import ArmKey, Job, RunKey
 from satlab.runs.study import list_runs, study_path
 from satlab.runs.sweeps import save_sweep
 from satlab.runs.tuning import Tuning
+from satlab.spec.config import RATE
 from satlab.sweep.jobs import PlannedSweep
 from satlab.sweep.roles import sweeps_of, tuned_fields
 from satlab.sweep.rounds import Rounds, run_rounds
-from satlab.sweep.tune_block import RATE, with_values
+from satlab.sweep.tune_block import with_values
 
 
 def _is_finished(job: DistillJob) -> bool:

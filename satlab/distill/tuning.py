@@ -12,9 +12,10 @@ from satlab.errors import SatlabError, counted
 from satlab.log import log
 from satlab.runs.job import ArmKey, Job, RunKey
 from satlab.runs.tuning import Axis, Trial, Tuning
+from satlab.spec.config import RATE
 from satlab.sweep.jobs import PlannedSweep
 from satlab.sweep.rounds import Rounds
-from satlab.sweep.tune_block import RATE, Tune, with_values
+from satlab.sweep.tune_block import Tune, with_values
 from satlab.sweep.tuning import describe, read_trial, trial_job
 
 MAX_EXTENSIONS = 4

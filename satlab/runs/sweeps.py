@@ -87,10 +87,22 @@ def save_sweep(study: Path, sweep: Sweep) -> None:
     """A sweep replaces earlier ones whose runs it has too, such as itself with fewer seeds."""
     (study / ".locks").mkdir(parents=True, exist_ok=True)
     with FileLock(study / ".locks" / "study.lock"):
-        kept = [earlier for earlier in read_sweeps(study) if not _runs(earlier) <= _runs(sweep)]
+        runs = {
+            (name, seed) for role in sweep.roles for name in _names(role) for seed in role.seeds
+        }
+        kept = [earlier for earlier in read_sweeps(study) if not _is_among(earlier, runs)]
         write_json(study / STUDY_FILE, StudyFile(sweeps=[*kept, sweep]).model_dump(mode="json"))
 
 
-def _runs(sweep: Sweep) -> set[tuple[str, int]]:
-    ready = (role for role in sweep.roles if not role.held_back or role.identity != role.arm_hash)
-    return {(role.identity, seed) for role in ready for seed in role.seeds}
+def _names(role: Role) -> list[str]:
+    return [role.identity, role.arm_hash, *(role.tuning.superseded if role.tuning else ())]
+
+
+def _is_among(sweep: Sweep, runs: set[tuple[str, int]]) -> bool:
+    """A role that is held back has no runs, but it may have a search that must not be lost."""
+    return all(
+        (role.identity, seed) in runs or (role.arm_hash, seed) in runs
+        for role in sweep.roles
+        if not role.held_back or role.identity != role.arm_hash
+        for seed in role.seeds
+    )

@@ -43,11 +43,13 @@ class Axis(BaseModel):
 class Trial(BaseModel):
     values: Values
     is_short: bool = False  # Then it only finds the region in which the whole runs start.
-    # A trial is refused if the config does not allow its values.
-    status: Literal["waiting", "finished", "diverged", "refused"] = "waiting"
+    # It is refused if the config does not allow its values, and has failed if it did so twice.
+    status: Literal["waiting", "finished", "diverged", "refused", "failed"] = "waiting"
+    failures: int = 0
     loss: float | None = None
     steps: int = 0
-    flops: float = 0
+    inherited: int = 0  # the steps that it took over from a shorter trial
+    flops: float = 0  # of the others
 
 
 class Tuning(BaseModel):
@@ -59,7 +61,8 @@ class Tuning(BaseModel):
     values: Values | None = None  # at which the arm's seeds train, once they are chosen
     started_from: str | None = None  # the label of the arm at whose values the search began
     is_carried: bool = False  # whether it has that arm's values, and no trials of its own
-    superseded: list[str] = []  # the arm's hashes at values that further trials have replaced
+    superseded: list[str] = []  # the arm's hashes at the values that it trained at before
+    moves: int = 0  # how often further trials have changed its values
     is_frozen: bool = False  # whether the values were chosen in another way, which cannot go on
 
     @property

@@ -5,6 +5,7 @@ in for a key that an older config.yaml lacks, so it must never change.
 """
 
 import math
+import re
 from dataclasses import fields
 from fractions import Fraction as Ratio
 from functools import cache
@@ -343,6 +344,7 @@ class Facts(Section):
     per_tokens: Count | None = None
 
 
+RATE, DECAY = "optim.lr", "optim.weight_decay"
 RATE_KEYS = r"optim\.(options\.)?(\w+_)?(lr|learning_rate)"  # a custom optimiser's too
 
 
@@ -356,6 +358,13 @@ class Optim(Pluggable):
     betas: tuple[Momentum, Momentum] | None = None
     momentum: Momentum | None = None  # Muon only
     adam_lr: Positive | None = None  # Muon only
+
+    @property
+    def kind(self) -> str:
+        """Tells one optimiser from another, whatever its rates."""
+        options = sorted(self.options.items())
+        kept = [item for item in options if not re.fullmatch(RATE_KEYS, f"optim.{item[0]}")]
+        return repr((self.name, self.target, kept))
 
 
 class Schedule(Pluggable):

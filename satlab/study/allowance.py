@@ -12,7 +12,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from satlab.runs.tuning import Tuning
-from satlab.spec.config import RATE_KEYS
+from satlab.spec.config import DECAY, RATE_KEYS
 from satlab.study.bowl import Bowl, Gain
 from satlab.study.confounds import model_differences, other_differences
 from satlab.study.results import BITS, LOSS, PER_TOKEN, Arm, Metric
@@ -35,8 +35,8 @@ def with_allowances(
     return replace(paired, gains=(gains[0], gains[1]))
 
 
-def allowed_for(
-    paired: Paired, metric: Metric, both: tuple[Arm, Arm], arms: Sequence[Arm], comparisons: int
+def with_allowances_in(
+    metric: Metric, paired: Paired, both: tuple[Arm, Arm], arms: Sequence[Arm], comparisons: int
 ) -> Paired:
     """Add the allowances of a tuned arm and baseline to their differences in any metric."""
     if not (losses := _paired_losses(both, paired)) or not losses.is_testable:
@@ -84,6 +84,14 @@ def is_at_edge(arm: Arm, both: tuple[Arm, Arm]) -> bool:
     return bool(arm.bowl and arm.bowl.gain_beyond() > (_noise(losses) if losses else 0))
 
 
+def differ_in_optimiser(both: tuple[Arm, Arm]) -> bool:
+    return both[0].config.optim.kind != both[1].config.optim.kind
+
+
+def _has_decay(arm: Arm) -> bool:
+    return arm.config.optim.name != "custom" or bool(arm.config.optim.weight_decay)
+
+
 def _faults(arm: Arm, both: tuple[Arm, Arm]) -> Iterator[str]:
     if not (tuning := arm.tuning):
         yield f"{arm.label} was not tuned"
@@ -93,6 +101,8 @@ def _faults(arm: Arm, both: tuple[Arm, Arm]) -> Iterator[str]:
         yield f"{arm.label} was tuned by short trials"
     elif tuning.fixed:
         yield f"{arm.label} was not tuned in {' and '.join(tuning.fixed)}"
+    elif differ_in_optimiser(both) and DECAY not in tuning.axes and _has_decay(arm):
+        yield f"{arm.label} was not tuned in {DECAY}, whose best value differs between optimisers"
     elif is_at_edge(arm, both):
         yield f"the loss of {arm.label} still fell at the edge of its search"
 

@@ -33,6 +33,7 @@ def notes_on(comparison: Comparison, changed: Sequence[Verdict], margin: float |
     notes = [
         *_changed_designs(changed),
         *_removed_arms(results),
+        *_superseded_arms(results),
         *(note for group in comparison.groups for note in _group_notes(group)),
     ]
     if margin and comparison.metric.name == LOSS:
@@ -74,6 +75,14 @@ def _removed_arms(results: Results) -> Iterator[str]:
         yield (
             f"Every run of the arms with these hashes has been removed: {', '.join(removed)}. "
             "Leaving arms out after seeing their results makes a false verdict more likely."
+        )
+
+
+def _superseded_arms(results: Results) -> Iterator[str]:
+    if labels := dict.fromkeys(arm.label for arm in results.superseded):
+        yield (
+            f"{', '.join(labels)} first trained seeds at other values, which tuning has replaced. "
+            "Those runs are left out, and count in the cost of tuning."
         )
 
 
@@ -130,11 +139,6 @@ def _arm_notes(arm: Arm, metric: Metric) -> Iterator[str]:
         yield arm.audit_gap
     if faults := [audit.cache_fault for audit in arm.audits if audit.cache_fault]:
         yield f"{arm.label} has a faulty cache, and is decoded without it. {faults[0]}"
-    if arm.tuning and arm.tuning.superseded:
-        yield (
-            f"{arm.label} first trained its seeds at other values, which further trials showed to "
-            "be worse. Those runs are left out, and count in the cost of tuning."
-        )
     uniform = math.log(arm.record.definition["model"]["vocab_size"])
     if poor := [str(seed) for seed, loss in arm.final(LOSS).items() if loss > uniform]:
         yield f"{arm.label} ended worse than a uniform guess on seed {', '.join(poor)}."

@@ -34,10 +34,11 @@ def from_runs(study: Path, metrics: Sequence[Metric] = ()) -> Results:
 def read_results(study: Path, sweeps: Sequence[Sweep], metrics: Sequence[Metric] = ()) -> Results:
     """The arms come in the order of their roles in these sweeps."""
     roles = [role for sweep in reversed(sweeps) for role in sweep.roles]
-    replaced = {old for role in roles if role.tuning for old in role.tuning.superseded}
-    replaced -= {role.arm_hash for role in roles}
     groups = _read_runs(study)
     records = [runs[0].record for runs in groups]
+    trained = {record.arm_hash for record in records}
+    tunings = (role.tuning for role in roles if role.tuning and role.arm_hash in trained)
+    replaced = {old for own in tunings for old in own.superseded} - {r.arm_hash for r in roles}
     labels = unique_labels([record for record in records if record.arm_hash not in replaced])
     begun = begun_seeds(study)
     names = [LOSS, BITS, *(metric.name for metric in metrics if not metric.axis)]

@@ -11,8 +11,9 @@ import yaml
 
 from satlab.runs.folder import CONFIG_FILE
 from satlab.runs.sweeps import Sweep
-from satlab.spec.config import RATE_KEYS
+from satlab.spec.config import DECAY, RATE_KEYS
 from satlab.spec.definition import NOT_DEFINING
+from satlab.study.allowance import differ_in_optimiser
 from satlab.study.baselines import planned_pairs
 from satlab.study.confounds import flatten
 from satlab.study.results import LOSS, Arm, Results
@@ -29,10 +30,7 @@ class Settlement(NamedTuple):
 
 def settle(results: Results, verdicts: Sequence[Verdict], folder: Path) -> Settlement | None:
     """It starts a new study on new seeds, since these have been seen. `folder` gets any file."""
-    # Tuning is for the end of a run, so no command settles a comparison at an earlier point.
-    if not (
-        untuned := [v for v in verdicts if v.untuned and v.is_comparable and not v.metric.axis]
-    ):
+    if not (untuned := list(filter(_can_be_settled, verdicts))):
         return None
     name = results.path.name
     keys: dict[str, object] = {"study": f"{name}-tuned", "tune": "true"}
@@ -45,7 +43,8 @@ def settle(results: Results, verdicts: Sequence[Verdict], folder: Path) -> Settl
     for sweep in reversed(results.sweeps):
         if (baseline := _baseline_in(sweep, untuned)) is not None:
             keys |= {"seeds.baseline": baseline} if baseline else {}
-            words = [word for word in shlex.split(sweep.command) if _is_kept(word, keys)]
+            dropped = [*keys, *(DECAY for v in untuned if differ_in_optimiser(v.both))]
+            words = [word for word in shlex.split(sweep.command) if _is_kept(word, dropped)]
             return Settlement(shlex.join([*words, *(f"{k}={v}" for k, v in keys.items())]))
     start = untuned[0].baseline
     words = ["satlab", "train", f"--config={start.runs[0].folder.path / CONFIG_FILE}"]
@@ -53,10 +52,17 @@ def settle(results: Results, verdicts: Sequence[Verdict], folder: Path) -> Settl
     return Settlement(shlex.join(words), _sweep_file(start, untuned))
 
 
+def _can_be_settled(verdict: Verdict) -> bool:
+    """Tuning is for the end of a run, so no command settles a comparison at an earlier point."""
+    is_stuck = verdict.needs_trials and any(a.tuning and a.tuning.is_frozen for a in verdict.both)
+    return bool(verdict.untuned or is_stuck) and verdict.is_comparable and not verdict.metric.axis
+
+
 def _baseline_in(sweep: Sweep, verdicts: Sequence[Verdict]) -> str | None:
     """Returns the baseline with which this sweep would make all the comparisons, which is empty
     if that is its own. A sweep over rates cannot make them, since it would not tune those."""
-    if any(re.fullmatch(RATE_KEYS, key) for role in sweep.roles for key in role.cell):
+    swept = {*sweep.tests, *(key for role in sweep.roles for key in role.cell)}
+    if any(re.fullmatch(RATE_KEYS, key) for key in swept):
         return None
     names = (name for role in verdicts[0].baseline.roles for name in (role.name, role.label))
     for name in ("", *names):
@@ -66,7 +72,7 @@ def _baseline_in(sweep: Sweep, verdicts: Sequence[Verdict]) -> str | None:
     return None
 
 
-def _is_kept(word: str, replaced: dict[str, object]) -> bool:
+def _is_kept(word: str, replaced: Sequence[str] = ()) -> bool:
     key = word.lstrip("+").partition("=")[0]
     return key not in (*replaced, "seed") and not re.fullmatch(RATE_KEYS, key)
 
@@ -76,7 +82,7 @@ def _sweep_file(start: Arm, verdicts: Sequence[Verdict]) -> str:
     names: dict[tuple[str, ...], str] = {}  # Arms that differ only in their rates become one.
 
     def name_of(arm: Arm) -> str:
-        label = ",".join(part for part in arm.label.split(",") if _is_kept(part, {}))
+        label = ",".join(part for part in arm.label.split(",") if _is_kept(part))
         unused = label if label not in names.values() else arm.label
         return names.setdefault(tuple(dict.fromkeys(_overrides(start, arm))), unused)
 

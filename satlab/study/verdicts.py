@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from satlab.errors import SatlabError
 from satlab.runs.sweeps import Sweep
-from satlab.study.allowance import allowed_for, is_about_tuning, why_untuned
+from satlab.study.allowance import is_about_tuning, why_untuned, with_allowances_in
 from satlab.study.baselines import Pairing
 from satlab.study.confounds import Confound, find_confounds, is_matched, same_validation
 from satlab.study.interpolation import at_common_point, read_both, read_values
@@ -246,7 +246,9 @@ def _compare(
     for arm, base in pairing.pairs:
         verdict = _with_differences(_set_up(results, arm, base, metrics[base], margin, tests))
         if verdict.paired and verdict.is_tuned:
-            paired = allowed_for(verdict.paired, verdict.metric, verdict.both, results.arms, count)
+            paired = with_allowances_in(
+                verdict.metric, verdict.paired, verdict.both, results.arms, count
+            )
             verdict = replace(verdict, paired=paired)
         verdicts.append(verdict)
     if metric.amount and not any(read_values(metric, arm) for arm in results.arms):

@@ -49,6 +49,7 @@ class TrainingSweep:
         self.seeds: dict[ArmKey, list[int]] = {key: [] for key in self.arms}
         for job in planned.jobs:
             self.seeds[job.arm_key].append(job.seed)
+        self.statuses: dict[RunKey, str] = {}  # which the launcher fills
         self._asked: set[RunKey] = set()
 
     def runs(self) -> list[Job[RunPlan]]:
@@ -93,8 +94,18 @@ class TrainingSweep:
                 break
             log.info(f"\nTuning: {counted(len(new), 'trial')}.")
             yield from self._launch([*ended, *waiting], {job.key for job in ended})
+            self._note_failures({job.key for job in new})
         if news := [self._describe(key) for key in before if self._describe(key) != before[key]]:
             log.info("\n" + "\n".join(news))
+
+    def _note_failures(self, launched: Collection[RunKey]) -> None:
+        for own in self.searches.values():
+            own.advance()
+            for trial in own.tuning.waiting:
+                if (key := own.job_of(trial).key) in launched and self.statuses.get(
+                    key
+                ) == "failed":
+                    own.note_failure(trial)
 
     def _launch(self, jobs: list[Job[RunPlan]], ended: Collection[RunKey] = ()) -> Rounds:
         """Yields the jobs that no round has had yet."""

@@ -1,7 +1,7 @@
 """`satlab train --dry-run`: list the jobs and their cost. Prepares and writes nothing."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -57,73 +57,73 @@ def dry_run(planned: PlannedSweep[RunPlan], composer: Composer) -> str:
     _corpora.clear()
     prepared = [_with_data(job) for job in planned.jobs]
     searches = searches_of(replace(planned, jobs=prepared), composer.reference)
-    shared = inherited_steps([job.plan for job in prepared]) if planned.has_branches else None
-    trials, runs, more_trials, most_flops = [], [], 0, 0.0
-    first_seeds = {job.arm_key: job.seed for job in reversed(prepared)}
-    for number, job in enumerate(prepared):
-        plan, own, inherited = job.plan, searches.get(job.arm_key), shared[number] if shared else 0
-        if own and job.seed == first_seeds[job.arm_key]:
-            own.advance()
-            trials += _trial_items(own, inherited)
-            for is_short, share in ((False, 1.0), (True, own.share)):
-                more_trials += (more := own.most_trials(is_short) - own.least_trials(is_short))
-                most_flops += more * share * plan.flops
-        state = "after tuning", plan.steps
-        if not own or own.tuning.values is not None:
-            state = _state(
-                own.job(own.tuning.values or {}).with_config(seed=job.seed).plan if own else plan
-            )
-        runs.append(Item(plan, plan.config.label, job.seed, *state, inherited))
+    for search in searches.values():
+        search.advance()
+    runs = _run_items(prepared, searches, planned.has_branches)
+    shared = {job.arm_key: run.shared for job, run in zip(prepared, runs, strict=True)}
+    trials = [item for key, own in searches.items() for item in _trial_items(own, shared[key])]
     items = [*trials, *runs]
-    total = sum(item.flops(item.plan.steps - item.shared) for item in items)
     lines = [_table(items), "", *_estimates(items)]
     if planned.sweep and (size := planned.sweep.forecast):
+        total = sum(item.flops(item.plan.steps - item.shared) for item in items)
         share = total / _flops_at_size(planned, composer, size)
         lines.append(f"This costs {share:.2%} of training the same arms and seeds at {size}.")
     lines.append(_totals(items))
     if searches or planned.seeds:
-        most_flops += total + _flops_of_more_runs(planned, searches, runs)
+        most = _most_flops(planned, list(searches.values()))
+        lines.append(f"That is the least. At the most, it takes {most:.3g} FLOPs.")
+    if searches:
         least = sum(item.jobs for item in trials)
-        if searches:
-            lines.append(f"Tuning takes from {least:,} to {least + more_trials:,} trials.")
-        lines.append(f"That is the least. At the most, it takes {most_flops:.3g} FLOPs.")
+        most = sum(own.most_trials() + own.most_trials(is_short=True) for own in searches.values())
+        lines.append(f"Tuning takes from {least:,} to {most:,} trials.")
     return "\n".join(lines)
 
 
-def _trial_items(search: Search, inherited: int) -> list[Item]:
-    """Returns the trials that have ended, and the fewest that are still to come."""
+def _run_items(
+    jobs: Sequence[Job[RunPlan]], searches: Mapping[ArmKey, Search], has_branches: bool
+) -> list[Item]:
+    plans, states = [], []
+    for job in jobs:
+        plan, search = job.plan, searches.get(job.arm_key)
+        if search and search.tuning.values is not None:
+            plan = search.job(search.tuning.values).with_config(seed=job.seed).plan
+        plans.append(plan)
+        is_ready = not search or search.tuning.values is not None
+        states.append(_state(plan) if is_ready else ("after tuning", plan.steps))
+    inherited = inherited_steps(plans) if has_branches else [0] * len(plans)
+    return [
+        Item(plan, plan.config.label, plan.config.seed, *state, shared)
+        for plan, state, shared in zip(plans, states, inherited, strict=True)
+    ]
+
+
+def _trial_items(search: Search, shared: int) -> Iterator[Item]:
+    """Yields the trials that have ended, and the fewest that are still to come."""
     plan, tuning = search.arm.plan, search.tuning
-    ended = [trial for trial in tuning.trials if trial.status != "waiting"]
-    whole = sum(not trial.is_short for trial in ended)
-    short = replace(plan, steps=max(1, round(search.share * plan.steps)))
-    short_left = search.least_trials(is_short=True) - (len(ended) - whole)
-    items = []
-    for own, state, count, shared in (
-        (short, "ended", len(ended) - whole, 0),
-        (short, "to come", short_left, 0),
-        (plan, "ended", whole, inherited),
-        (plan, "to come", search.least_trials() - whole, inherited),
-    ):
-        if count > 0:
-            label, left = f"{plan.config.label}: {counted(count, 'trial')}", own.steps
-            items.append(
-                Item(own, label, tuning.seed, state, 0 if state == "ended" else left, shared, count)
-            )
-    return items
+    for is_short in (True, False):
+        own = replace(plan, steps=max(1, round(search.share * plan.steps))) if is_short else plan
+        ended = [t for t in tuning.trials if t.is_short == is_short and t.status != "waiting"]
+        if is_short and ended:
+            own = replace(plan, steps=ended[0].steps)
+        counts = Counter(("ended", 0, t.inherited) for t in ended if t.status != "refused")
+        to_come = search.least_trials(is_short) - len(ended)
+        counts["to come", own.steps, 0 if is_short else shared] = to_come
+        for (state, left, inherited), count in (+counts).items():
+            label = f"{plan.config.label}: {counted(count, 'trial')}"
+            yield Item(own, label, tuning.seed, state, left, inherited, count)
 
 
-def _flops_of_more_runs(
-    planned: PlannedSweep[RunPlan], searches: Mapping[ArmKey, Search], runs: Sequence[Item]
-) -> float:
-    """Returns what further seeds may take, and training an arm's seeds again at better values."""
-    first = sum(run.flops(run.plan.steps - run.shared) for run in runs)
-    all_seeds = float(first)
+def _most_flops(planned: PlannedSweep[RunPlan], searches: Sequence[Search]) -> float:
+    """Tuning or a plan may part a run from its trunk, so each counts from its first step."""
+    flops: float = sum(job.plan.flops for job in planned.jobs)
     if seeds := planned.seeds:
-        all_seeds = min(first * seeds.max / seeds.min, seeds.flops or math.inf)
-    can_move = any(own.most_trials() > own.least_trials() for own in searches.values())
-    # An arm that moves leaves its trunk, so it is counted from its first step.
-    again = all_seeds / first * sum(run.plan.flops for run in runs) * MOST_MOVES if can_move else 0
-    return all_seeds - first + again
+        flops = min(flops * seeds.max / seeds.min, seeds.flops or math.inf)
+    if any(not own.tuning.is_frozen and not own.tuning.is_carried for own in searches):
+        flops *= 1 + MOST_MOVES
+    for own in searches:
+        trials = own.most_trials() + own.share * own.most_trials(is_short=True)
+        flops += trials * own.arm.plan.flops
+    return flops
 
 
 def _table(items: Sequence[Item]) -> str:

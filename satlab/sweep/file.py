@@ -29,7 +29,7 @@ class Seeds(BaseModel):
     min: Annotated[int, Field(ge=2)] = 3
     max: Annotated[int, Field(le=MOST_SEEDS)]
     first: Annotated[int, Field(ge=0, lt=2**62)] = 0
-    flops: Amount | None = None  # of all runs together
+    flops: Amount | None = None  # of all its seeds together, without the tuning
     per_round: Annotated[int, Field(ge=1)] | None = None
     # A sweep file has these two among its own keys.
     margin: Amount | None = None

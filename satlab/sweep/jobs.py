@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Generic
@@ -66,7 +66,7 @@ def _with_axes(
     ]:
         raise SatlabError(f"The tune block names {lacking[0]}, which no arm's optimiser has.")
     # The best weight decay differs between optimisers, so no one value is fair to them all.
-    with_decay = len({_optimiser(plans[arm], rates[arm]) for arm in plans}) > 1
+    with_decay = len({plan.config.optim.kind for plan in plans.values()}) > 1
     axes = {arm: axes_of(plan, tune, planned.fixed[arm], with_decay) for arm, plan in plans.items()}
     for arm, plan in plans.items():
         check_axes(plan, axes[arm], references)
@@ -76,12 +76,6 @@ def _with_axes(
     if tuned:
         notes.append(f"Each arm tunes {tuned}, in trials on seed {tune.seed}.")
     return replace(planned, axes=axes, notes=[*planned.notes, *notes])
-
-
-def _optimiser(plan: RunPlan, rates: Collection[str]) -> str:
-    optim = plan.config.optim
-    options = {name: own for name, own in optim.options.items() if f"optim.{name}" not in rates}
-    return digest([optim.name, optim.target, options])
 
 
 def family_of(job: Job) -> str:

@@ -16,9 +16,11 @@ UNDER_WAY = {"queued", "running", "waiting"}
 Rounds = Iterator[Sequence[Job]]
 
 
-def run_rounds(rounds: Rounds, launcher: Launcher) -> dict[RunKey, str]:
-    """Returns how each job has ended, or where it stands."""
-    statuses: dict[RunKey, str] = {}
+def run_rounds(
+    rounds: Rounds, launcher: Launcher, statuses: dict[RunKey, str] | None = None
+) -> dict[RunKey, str]:
+    """Returns how each job has ended, or where it stands. `statuses` learns it round by round."""
+    statuses = {} if statuses is None else statuses
     with launcher:
         for jobs in rounds:
             statuses |= _run_round(jobs, launcher)

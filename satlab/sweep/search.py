@@ -57,6 +57,15 @@ def first_trials(tuning: Tuning, is_guided: bool = False, is_short: bool = False
     return _untried(tuning, done, points, is_short)[: most_first_trials(keys) - len(done)]
 
 
+def trials_to_repeat(tuning: Tuning, shorter: Tuning) -> list[Trial]:
+    """Returns a shorter run's trials that lie nearest to the start, so that these can branch."""
+    if shorter.axes.keys() != tuning.axes.keys():
+        return []
+    values = [trial.values for trial in shorter.whole_trials if trial.loss is not None]
+    values.sort(key=lambda own: float(np.linalg.norm(tuning.point(own))))
+    return [Trial(values=own) for own in values[: least_trials(len(tuning.axes), is_guided=True)]]
+
+
 def improve(
     tuning: Tuning, arm_hash: str, judgement: "Judgement", side: int, has_seeds_left: bool
 ) -> bool:
@@ -67,7 +76,8 @@ def improve(
         return False
     # More trials remove the doubt about a gain. A gain that is likely stays until the arm moves.
     is_mistuned = gain.likely > max(half, gain.most / 3) and best_values(tuning) != tuning.values
-    if is_mistuned and len(tuning.superseded) < MOST_MOVES:
+    if is_mistuned and tuning.moves < MOST_MOVES:
+        tuning.moves += 1
         tuning.superseded.append(arm_hash)
         tuning.values = best_values(tuning)
         return True

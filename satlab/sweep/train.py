@@ -16,7 +16,7 @@ from satlab.launch.launcher import BackgroundLauncher
 from satlab.launch.ranks import CODES, run_job
 from satlab.log import log
 from satlab.runs.copies import save_copies
-from satlab.runs.job import Job, RunKey
+from satlab.runs.job import Job
 from satlab.runs.restore import with_known_hashes
 from satlab.runs.study import where_to_look
 from satlab.spec.plan import RunPlan
@@ -84,13 +84,14 @@ def train(arguments: argparse.Namespace) -> Outcome:
             return Outcome(FAILED if code == CODES["diverged"] else code, jobs)
         command = repeating("train", arguments)
         sweep = TrainingSweep(replace(planned, jobs=jobs), command, launcher, composer.reference)
-        statuses = run_rounds(sweep.rounds(), launcher)
-        return Outcome(_sum_up(sweep, statuses), sweep.runs())
+        run_rounds(sweep.rounds(), launcher, sweep.statuses)
+        return Outcome(_sum_up(sweep), sweep.runs())
 
 
-def _sum_up(sweep: TrainingSweep, statuses: dict[RunKey, str]) -> int:
+def _sum_up(sweep: TrainingSweep) -> int:
     """Say how the runs have ended, and return the exit status."""
     runs, where = sweep.runs(), where_to_look(sweep.planned.jobs[0].plan.config)
+    statuses = sweep.statuses
     # Two jobs are one run if their data come to the same tokens, so a key may repeat.
     ended = Counter(statuses.get(job.key, "waiting") for job in runs)
     # A trial that diverges only rules a value out.

@@ -19,11 +19,10 @@ from pydantic import (
 from satlab.errors import SatlabError
 from satlab.runs.tuning import Axis
 from satlab.spec.checks import validate
-from satlab.spec.config import RATE_KEYS, Arch, Fraction, NonNegative, RunConfig, Seed
+from satlab.spec.config import DECAY, RATE, RATE_KEYS, Arch, Fraction, NonNegative, RunConfig, Seed
 from satlab.spec.plan import AnyPlan, RunPlan, make_plan
 from satlab.spec.plugins import load_target
 
-RATE, DECAY = "optim.lr", "optim.weight_decay"
 # Trials with other values of these would not be comparable.
 UNTUNABLE = ("data", "tokenizer", "budget", "seed", "seq_len", "size", "match", "facts")
 DECAY_START, DECAY_STEP = 0.01, 4  # for an optimiser that has none; the loss changes slowly with it

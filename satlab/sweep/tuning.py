@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,6 +19,8 @@ from satlab.sweep.branches import trunk_of
 from satlab.sweep.jobs import PlannedSweep, family_of, smallest_arms
 from satlab.sweep.roles import baselines_of
 from satlab.sweep.tune_block import References, rates_of, with_values
+
+CONFIRMED_WITHIN = 0.5  # steps from a trunk's values
 
 
 def trial_job(arm: Job[AnyPlan], values: Values, seed: int, share: float) -> Job[AnyPlan]:
@@ -50,12 +51,15 @@ def describe(label: str, tuning: Tuning) -> str:
 
 
 def read_trial(trial: Trial, job: Job) -> None:
-    """Take the trial's cost from its plan and, if it has ended, its result from its run."""
+    """Take the trial's result and cost from its run, if that has ended."""
     trial.steps = job.plan.steps
-    trial.flops = job.plan.flops if isinstance(job.plan, RunPlan) else 0
-    if job.status() in ("finished", "diverged") and (record := job.record()):
-        trial.status = "diverged" if record.val_loss is None else "finished"
-        trial.loss = record.val_loss
+    if job.status() not in ("finished", "diverged") or not (record := job.record()):
+        return
+    trial.status = "diverged" if record.val_loss is None else "finished"
+    trial.loss = record.val_loss
+    trial.inherited = record.extended_from.step if record.extended_from else 0
+    if isinstance(job.plan, RunPlan):
+        trial.flops = job.plan.flops * (trial.steps - trial.inherited) // trial.steps
 
 
 @dataclass(eq=False)
@@ -118,21 +122,32 @@ class Search:
                 return
             if not tuning.trials:
                 self._begin()
+                if tuning.waiting:
+                    continue
             if not (trials := self._first_trials()):
                 self._choose()
                 return
             tuning.trials += trials
 
+    def note_failure(self, trial: Trial) -> None:
+        """A trial that fails again, where others finish, rules its values out."""
+        trial.failures += 1
+        if trial.failures > 1 and any(other.loss is not None for other in self.tuning.trials):
+            trial.status = "failed"
+
     def _begin(self) -> None:
         if not self.origin or not (values := self.origin.tuning.values):
             return
         self.tuning.started_from = self.origin.arm.plan.config.label
-        if self.is_on_trunk and "schedule.warmup" in values:  # A trunk has one number of steps.
+        has_own_warmup = self.is_on_trunk and "schedule.warmup" in values
+        if has_own_warmup:  # A trunk has one number of steps, whatever its share of the budget.
             plan = self.origin.job(values).plan
             steps = warmup_steps(plan.config.schedule, plan.steps)
             values = values | {"schedule.warmup": steps / self.arm.plan.steps}
         for key, axis in self.tuning.axes.items():
             axis.start = values.get(key, axis.start)
+        if self.is_on_trunk and not has_own_warmup and not self.tuning.is_carried:
+            self.tuning.trials = search.trials_to_repeat(self.tuning, self.origin.tuning)
 
     def _first_trials(self) -> list[Trial]:
         tuning = self.tuning
@@ -145,11 +160,10 @@ class Search:
 
     def _choose(self) -> None:
         tuning = self.tuning
-        is_confirmed = len(tuning.trials) == search.least_trials(len(tuning.axes), is_guided=True)
+        tuning.values = best = search.best_values(tuning)
+        is_confirmed = best and max(map(abs, tuning.point(best))) <= CONFIRMED_WITHIN
         if tuning.is_carried or (self.is_on_trunk and is_confirmed):
             tuning.values = tuning.start  # Other values would cost a trunk of their own.
-        else:
-            tuning.values = search.best_values(tuning)
 
 
 def searches_of(planned: PlannedSweep[RunPlan], references: References) -> dict[ArmKey, Search]:
@@ -179,7 +193,7 @@ def searches_of(planned: PlannedSweep[RunPlan], references: References) -> dict[
         found = Search(job, tuning, references, tune.budget_share or 1, origin, key in smaller)
         if origin and planned.has_branches:
             found.is_on_trunk = trunk_of(origin.arm.plan) == trunk_of(job.plan)
-        found.tuning = _stored(found, stored[job.study], planned.is_tuning_asked) or tuning
+        _recall(found, stored[job.study], planned.is_tuning_asked)
         searches[key] = found
         return found
 
@@ -192,18 +206,26 @@ def _optimiser(job: Job) -> tuple[str, str | None]:
     return job.plan.config.optim.name, job.plan.config.optim.target
 
 
-def _stored(new: Search, sweeps: list[Sweep], is_asked: bool) -> Tuning | None:
-    """Find the arm's tuning so far. One that cannot go on stays, unless another is asked for."""
+def _recall(new: Search, sweeps: list[Sweep], is_asked: bool) -> None:
+    """Take over the arm's tuning so far, or else supersede its runs at any other values.
+
+    A tuning that cannot go on stays as it is, unless another is asked for.
+    """
     roles = [role for sweep in reversed(sweeps) for role in sweep.roles]
     for role in roles:
         if role.tuning and role.tuning.recipe == new.tuning.recipe:
-            return role.tuning
-    for role in [] if is_asked else roles:
-        if role.tuning and role.tuning.is_frozen and role.tuning.values is not None:
-            with suppress(SatlabError):  # Its keys may be another arm's.
-                if new.job(role.tuning.values).arm_hash == role.arm_hash:
-                    return role.tuning
-    return None
+            new.tuning = role.tuning
+            return
+    for role in roles:
+        try:
+            if new.job((role.tuning and role.tuning.values) or {}).arm_hash != role.arm_hash:
+                continue
+        except SatlabError:  # Its keys are another arm's.
+            continue
+        if role.tuning and role.tuning.is_frozen and not is_asked:
+            new.tuning = role.tuning
+            return
+        new.tuning.superseded += [role.arm_hash, *(role.tuning.superseded if role.tuning else ())]
 
 
 def _smaller_arms(

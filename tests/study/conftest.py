@@ -33,7 +33,9 @@ def store(train, templates, tmp_path_factory):
             record = record_of(folder) | {"arm": label, "arm_hash": arm_hash, "seed": seed} | end
             (folder / "run.json").write_text(json.dumps(record | fields))
             *earlier, last = metrics_of(folder)
-            last |= {key: (record | fields)[key] for key in ("step", "val_loss", "val_bits_per_byte")}
+            last |= {
+                key: (record | fields)[key] for key in ("step", "val_loss", "val_bits_per_byte")
+            }
             lines = (json.dumps(line) + "\n" for line in (*earlier, last))
             (folder / "metrics.jsonl").write_text("".join(lines))
             folders.append(folder)

@@ -151,6 +151,27 @@ def test_a_failed_trial_holds_the_search_and_the_same_command_ends_as_one_unbrok
     assert len(read_sweeps(Path("runs/s"))) == 1
 
 
+def test_a_trial_that_fails_twice_rules_its_values_out(satlab, lab):
+    lab.fails = lambda job: job.plan.config.optim.lr > 0.0039
+    command = ["train", *QUICK, "tune=true"]
+    assert (satlab(*command).code, lab.runs) == (1, [])
+    for _ in range(3):
+        satlab(*command)
+    assert 0.003 < lab.runs[0].plan.config.optim.lr < 0.0039
+
+
+def test_tuning_replaces_an_untuned_sweep_of_the_same_study_and_is_not_lost_again(
+    satlab, compare, lab
+):
+    lab.floor["satformer"] = -0.1
+    for more in ([], ["tune=true"]):
+        assert satlab(*BOTH, "seed=0,1,2", *more).code == 0
+    out = compare("study=s").out
+    assert (verdict(out), "tuning has replaced" in out) == ("better", True)
+    assert satlab(*BOTH, "seed=0,1,2").code == 0
+    assert [bool(sweep.roles[0].tuning) for sweep in read_sweeps(Path("runs/s"))] == [True, False]
+
+
 def test_an_arm_moves_once_further_trials_show_better_values(satlab, compare, lab):
     lab.best["satformer"] = {"lr": 0.008}
     assert satlab(*BOTH, "seed=0", "tune=true").code == 0
@@ -165,7 +186,7 @@ def test_an_arm_moves_once_further_trials_show_better_values(satlab, compare, la
     assert tunings()["satformer"].values["optim.lr"] == pytest.approx(0.008, rel=0.1)
     out = compare("study=s").out
     assert verdict(out) == "equivalent"
-    assert "first trained its seeds at other values" in out
+    assert "first trained seeds at other values" in out
     assert "has been removed" not in out
 
 
@@ -192,6 +213,7 @@ def test_the_words_stay_where_only_the_rate_is_under_test(satlab, compare, lab):
     assert (verdict(out, "vanilla,optim.lr=0.004"), "To settle" in out) == ("better", False)
 
 
+@pytest.mark.slow
 def test_separate_commands_are_settled_by_a_sweep_file(satlab, lab):
     lab.floor["satformer"] = -0.1
     for arch, rate in (("vanilla", 0.002), ("satformer", 0.003)):
@@ -205,6 +227,16 @@ def test_separate_commands_are_settled_by_a_sweep_file(satlab, lab):
     }
 
 
+@pytest.mark.slow
+def test_a_sweep_over_rates_is_settled_by_one_arm_for_each_architecture(satlab, lab):
+    assert satlab(*BOTH, "optim.lr=0.001,0.004", "seed=0,1").code == 0
+    command = settling(satlab("compare", "study=s").out)
+    assert re.findall(r"^(\S+): 5 trials", satlab(*command, "--dry-run").out, re.MULTILINE) == [
+        "vanilla",
+        "satformer",
+    ]
+
+
 def test_other_optimisers_tune_their_own_rates_and_their_weight_decay(satlab, compare, lab):
     command = ["train", "-m", *QUICK, "optim=adamw,muon", "seed=0,1,2", "tune=true"]
     assert satlab(*command).code == 0
@@ -213,6 +245,10 @@ def test_other_optimisers_tune_their_own_rates_and_their_weight_decay(satlab, co
         "vanilla,optim=muon": ["optim.lr", "optim.adam_lr", "optim.weight_decay"],
     }
     assert "None found." in compare("study=s", "baseline=vanilla,optim=adamw").out
+    assert satlab(*command, "optim.weight_decay=0.1", "study=t").code == 0
+    out = compare("study=t", "baseline=vanilla,optim=adamw").out
+    assert "was not tuned in optim.weight_decay" in out
+    assert "weight_decay" not in " ".join(settling(out))
 
 
 LADDER = """
@@ -223,6 +259,7 @@ grid: {seed: [0, 1, 2]}
 UNSIZED = [key for key in QUICK if not key.startswith("size.d_model")]
 
 
+@pytest.mark.slow
 def test_each_later_size_takes_three_trials_and_a_carried_rate_takes_none(satlab, compare, lab):
     lab.floor["satformer"] = -0.1
     Path("l.yaml").write_text(LADDER + "tune: {carry: true}")

@@ -79,7 +79,7 @@ def test_values_are_tuned_at_the_smallest_rung_and_carried_up(satlab):
     assert {trial["definition"]["model"]["d_model"] for trial in trials} == {16}
     assert len({run["definition"]["optim"]["lr"] for run in runs}) == 1 < len(runs)
     out = satlab("compare", "study=c", "baseline=vanilla,rung=narrow").out
-    assert "tuned for vanilla,rung=narrow, under param=mup" in out
+    assert "vanilla,rung=wide has the values of vanilla,rung=narrow" in out
     report = json.loads(Path("runs/c/report.json").read_text())
     assert len(report["tables"]["tuning"]) == len(trials)
 
@@ -98,10 +98,12 @@ def test_rates_are_not_carried_between_different_bases(satlab):
 
 
 @pytest.mark.slow
-def test_the_ladder_takes_any_architecture_and_costs_under_two_percent(satlab):
-    out = satlab("train", "sweep=ladder", "arch=satformer", "arch.gate.bias=true", "--dry-run").out
-    assert float(re.search(r"This costs ([\d.]+)% of training", out)[1]) <= 2
-    assert out.count("\nsatformer,rung=") == out.count("\nvanilla,rung=") == 15 * 3 + 3
+def test_the_ladder_takes_any_architecture_and_costs_a_few_percent(satlab):
+    for tune, share, lines in (("false", 2, 15 * 3), ("true", 2.5, 15 * 4)):
+        keys = ["arch=satformer", "arch.gate.bias=true", f"tune={tune}"]
+        out = satlab("train", "sweep=ladder", *keys, "--dry-run").out
+        assert float(re.search(r"This costs ([\d.]+)% of training", out)[1]) <= share
+        assert out.count("\nsatformer,rung=") == out.count("\nvanilla,rung=") == lines
 
 
 def test_a_trunk_has_one_warm_up_whether_it_is_set_or_tuned(satlab):

@@ -83,7 +83,11 @@ def _costs(arm: Arm) -> list[float]:
     """Returns how far each whole trial lies above the fit at the arm's values."""
     assert arm.tuning and arm.tuning.values and arm.bowl
     (chosen,) = arm.bowl.loss(np.array([arm.tuning.point(arm.tuning.values)]))
-    ended = (trial for trial in arm.tuning.whole_trials if trial.status in ("finished", "diverged"))
+    ended = (
+        trial
+        for trial in arm.tuning.whole_trials
+        if trial.status in ("finished", "diverged", "failed")
+    )
     return [np.inf if trial.loss is None else trial.loss - chosen for trial in ended]
 
 
