@@ -9,11 +9,13 @@ import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
+from satlab.errors import counted
 from satlab.runs.tuning import Axis, Tuning, Values
 from satlab.study.allowance import with_allowances
 from satlab.study.bowl import Array, Bowl, bowl_of
@@ -224,24 +226,18 @@ def main() -> None:
     parser.add_argument("--studies", type=int, default=400, help="for each figure")
     parser.add_argument("--rows", type=int, nargs="*", default=range(len(CASES)), help="from 0")
     arguments = parser.parse_args()
-    print(f"| Truth | False verdicts | Effect found | Runs |  at {' and '.join(REGIMES)}")
+    print(f"Each cell has {' and '.join(REGIMES)}.\n| Truth | False verdicts | Found | Runs |")
     for case in (CASES[row] for row in arguments.rows):
-        found = zip(
-            *(measure(case, own, arguments.studies) for own in REGIMES.values()), strict=True
-        )
-        cells = (
-            ", ".join(format(figure, form) for figure in figures)
-            for figures, form in zip(found, (".1%", ".1%", ".1f"), strict=True)
-        )
+        measured = [measure(case, regime, arguments.studies) for regime in REGIMES.values()]
+        cells = [
+            ", ".join(format(figures[column], form) for figures in measured)
+            for column, form in enumerate((".1%", ".1%", ".1f"))
+        ]
         print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
-    for keys in (1, 2) if 0 in arguments.rows else ():
-        draws, ladders = np.random.default_rng(0), range(arguments.studies // 10)
-        trials = (
-            fmean(trials_on_a_ladder(own, keys, draws) for _ in ladders) for own in REGIMES.values()
-        )
-        print(
-            f"Trials at a later size, with {keys} of the keys: {', '.join(f'{n:.1f}' for n in trials)}"
-        )
+    for keys, (name, regime) in product((1, 2) if 0 in arguments.rows else (), REGIMES.items()):
+        draws, ladders = np.random.default_rng(0), range(arguments.studies // 20 + 1)
+        trials = fmean(trials_on_a_ladder(regime, keys, draws) for _ in ladders)
+        print(f"{name}, {counted(keys, 'key')}: {trials:.1f} trials at each later size.")
 
 
 if __name__ == "__main__":

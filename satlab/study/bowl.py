@@ -6,7 +6,7 @@ Near its lowest point, the loss is taken to be a lopsided bowl. With u as the st
 
 The trials' noise is not known, so the fit is Bayesian. It weighs each size of noise by how well
 that explains the trials, and draws bowls at all of them. A few trials allow much noise, and so a
-wide range of bowls.
+wide range of bowls. The constants below were set with benchmarks/tuning.py.
 """
 
 import math
@@ -69,7 +69,7 @@ class Bowl:
         self.lowest_loss, self.heights = float(losses.min()), losses - losses.min()
         above = self.heights[self.heights > 0]
         self.scale = max(float(np.median(above)) if len(above) else 0, NOISES[0])
-        # Each of these three has a row of low ends, and a row of high ends.
+        # Like `limits`, these have a row of low ends and a row of high ends.
         self.tried = np.array([self.points.min(0), self.points.max(0)])
         self.walls = _walls(tuning, self.tried, np.array(self.broken))
 

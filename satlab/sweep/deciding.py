@@ -4,7 +4,7 @@ its comparisons are decided.
 All its state is in the study's folder, so the same command goes on from wherever it stopped.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -93,23 +93,22 @@ class TrainingSweep:
             if not (new := [job for job in waiting if job.key not in self._asked]):
                 break
             log.info(f"\nTuning: {counted(len(new), 'trial')}.")
-            yield from self._launch([*ended, *waiting], {job.key for job in ended})
-            self._note_failures({job.key for job in new})
+            self._asked.update(job.key for job in ended)
+            yield from self._launch([*ended, *waiting])
+            self._note_failures(new)
         if news := [self._describe(key) for key in before if self._describe(key) != before[key]]:
             log.info("\n" + "\n".join(news))
 
-    def _note_failures(self, launched: Collection[RunKey]) -> None:
-        for own in self.searches.values():
+    def _note_failures(self, launched: Sequence[Job[RunPlan]]) -> None:
+        failed = {job.key for job in launched if self.statuses.get(job.key) == "failed"}
+        for own in self.searches.values() if failed else ():
             own.advance()
             for trial in own.tuning.waiting:
-                if (key := own.job_of(trial).key) in launched and self.statuses.get(
-                    key
-                ) == "failed":
+                if own.job_of(trial).key in failed:
                     own.note_failure(trial)
 
-    def _launch(self, jobs: list[Job[RunPlan]], ended: Collection[RunKey] = ()) -> Rounds:
+    def _launch(self, jobs: list[Job[RunPlan]]) -> Rounds:
         """Yields the jobs that no round has had yet."""
-        self._asked.update(ended)
         earlier = [job for job in jobs if job.key in self._asked]
         if new := [job for job in jobs if job.key not in self._asked]:
             self._asked.update(job.key for job in new)
