@@ -54,3 +54,13 @@ def test_a_stored_run_resumes_or_repeats_to_the_same_losses(satlab, finished, st
     assert kernels == {"full": ["torch"]}
     expected = [pytest.approx(record, rel=1e-4) for record in trace_of(finished)]
     assert trace_of(Path("runs", study, finished.name)) == expected
+
+
+@pytest.mark.parametrize("finished", FORMATS[1:], indirect=True)
+def test_a_stored_tuned_study_keeps_its_values_and_trains_nothing_new(satlab, finished):
+    before = set(Path("runs/tuned").rglob("run.json"))
+    plan = "arch=vanilla,satformer optim=adamw seeds.min=2 seeds.max=2 study=tuned"
+    out = satlab("train", *COMMAND.split(), *plan.split()).out
+    assert "vanilla: optim.lr=0.099, after 7 trials." in out
+    assert "satformer against vanilla, after 2 seeds: unresolved." in out
+    assert set(Path("runs/tuned").rglob("run.json")) == before
