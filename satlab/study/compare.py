@@ -118,9 +118,12 @@ def compare_study(options: CompareOptions, command_line: str, at_size: AtSize) -
         results = from_runs(home, metrics)
 
     findings = _analyse(results, metrics, options, target, home, out)
-    log.info(text := render(findings))
-    write_report(findings, out, command_line)
-    store_forecasts(home, findings.extrapolation.unsaved)
+    text = render(findings)
+    try:
+        log.info(text)
+    finally:  # `head` may have stopped reading.
+        write_report(findings, out, command_line)
+        store_forecasts(home, findings.extrapolation.unsaved)
     curves = f"\nLoss curves: {out / OVERVIEW}" if results.is_recorded else ""
     log.info(f"\nReport: {out / 'report.html'}{curves}")
     if options.dashboard:
@@ -137,7 +140,8 @@ def _analyse(
     out: Path,
 ) -> Findings:
     """Find all that a report shows. `home` is the folder that keeps the earlier forecasts."""
-    check_tests([*options.tests, *(key for sweep in results.sweeps for key in sweep.tests)])
+    tests = [*options.tests, *(key for sweep in results.sweeps for key in sweep.tests)]
+    check_tests(tests, (arm.config for arm in results.arms))
     pairing = choose_baselines(results, options.baseline)
     comparisons = reach_verdicts(
         results, pairing, metrics, options.primary, options.margin, options.tests

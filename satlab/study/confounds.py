@@ -5,7 +5,7 @@ A difference that the study did not set out to test is a confound.
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
@@ -74,11 +74,15 @@ def find_confounds(
     return [*unintended, *_unaudited(arm, baseline)]
 
 
-def check_tests(keys: Collection[str]) -> None:
+def check_tests(keys: Collection[str], configs: Iterable[RunConfig]) -> None:
+    """Refuse a key under test that none of these arms could have."""
     known = {*RunConfig.model_fields, *CIRCUMSTANCES}
     for name, field in RunConfig.model_fields.items():
         known |= {f"{name}.{part}" for part in getattr(field.annotation, "model_fields", ())}
     known |= {key for key in keys if key.startswith("libraries.")}
+    for config in configs if keys else ():
+        for name in ("optim", "schedule", "objective"):
+            known |= {f"{name}.{option}" for option in getattr(config, name).options}
     if unknown := [key for key in keys if ".".join(key.split(".")[:2]) not in known]:
         raise SatlabError(
             *(f"tests names {key}, which is not a key. {suggest(key, known)}" for key in unknown)
@@ -91,7 +95,8 @@ def _covers(intended: str, key: str) -> bool:
     if intended == "rung":
         return key.startswith(("size.", "budget."))
     is_budget = intended.startswith("budget") and key.startswith("budget")
-    return is_budget or f"{key}.".startswith(f"{intended}.")
+    names = (key, key.replace(".options.", "."))
+    return is_budget or any(f"{name}.".startswith(f"{intended}.") for name in names)
 
 
 def _swept_apart(arm: Arm, baseline: Arm) -> set[str]:

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 KEYS = ("arm", "seed")
 SCALES = ("params", "tokens", "flops")
-NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "diverged", "failed")
+NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "failed")
+# Loggers and databases store infinity as the largest number of a type, from float32's up.
+STAND_IN = 3.4e38
+SUMMARY = r"(grand |sub)?(total|sum|mean|average|avg|median|std|stdev|sd|min|max)"
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?"
 
 Line = tuple[int, list[str]]  # a line's number in the file, and its fields
@@ -71,8 +74,10 @@ def _results(
             if scale:
                 series.setdefault(name, []).append(arms[label])
         values = {metric: columns.numbers[metric][number] for metric in metrics}
-        finite = {metric: value for metric, value in values.items() if math.isfinite(value)}
-        arms[label].rows.append(Row(seed, UNKNOWN, finite))
+        finite = {metric: value for metric, value in values.items() if abs(value) < STAND_IN}
+        has_diverged = any(abs(value) >= STAND_IN for value in values.values())
+        arms[label].rows.append(Row(seed, "diverged" if has_diverged else UNKNOWN, finite))
+    _check_summaries(columns.runs, str(path))
     _check_repeats(arms.values(), str(path))
     _check_spelling(arms.values(), str(path))
     plan = Plan(MIN_SEEDS, max_seeds) if max_seeds else None
@@ -111,6 +116,18 @@ def _check_columns(columns: Sequence[Any], metrics: Sequence[str], source: str) 
             raise SatlabError(f"{source} has no column {name}. {suggest(name, names)}")
         if names.count(name) > 1:
             raise SatlabError(f"{source} has two columns called {name}. Rename one.")
+
+
+def _check_summaries(runs: Sequence[tuple[str, Seed]], source: str) -> None:
+    """A row of means would count as a further seed that agrees with the others."""
+    rows = Counter(arm for arm, _ in runs)
+    for arm, seed in runs:
+        for name in (seed, arm) if rows[arm] == 1 else (seed,):
+            if re.fullmatch(SUMMARY, str(name).strip(" .:"), re.IGNORECASE):
+                raise SatlabError(
+                    f"{source} has a row for {name!r}, which looks like a summary of other rows. "
+                    "Keep only one row for each run."
+                )
 
 
 def _check_repeats(arms: Iterable[Arm], source: str) -> None:
@@ -218,6 +235,8 @@ def _numbers(cells: list[tuple[int, str]], metric: str, path: Path) -> list[floa
         plain = text.casefold().replace(",", ".").replace("\N{MINUS SIGN}", "-")
         if plain in NO_VALUE:
             numbers.append(math.nan)
+        elif plain == "diverged":
+            numbers.append(math.inf)
         elif re.fullmatch(NUMBER, plain):
             numbers.append(float(plain))
         else:

@@ -89,11 +89,31 @@ class Verdict:
 
     @property
     def outcome(self) -> str:
+        if self.is_unstable:
+            return "unstable"
         if self.judgement:
             return outcome_in_words(self.judgement, self.metric, bool(self.untuned))
         if not self.is_comparable:
             return "not comparable"
         return "no finished seed in common" if self.arm.is_recorded else "no seed in common"
+
+    @property
+    def divergences(self) -> tuple[int, int]:
+        """On how many of the comparison's seeds the arm has diverged, and the baseline."""
+        ours, theirs = (
+            sum(arm.statuses.get(seed) == "diverged" for seed in self.expected_seeds)
+            for arm in self.both
+        )
+        return ours, theirs
+
+    @property
+    def is_unstable(self) -> bool:
+        """Whether its survivors would favour, or excuse, the side that has diverged more."""
+        ours, theirs = self.divergences
+        if not self.judgement or ours == theirs:
+            return False
+        word = outcome_in_words(self.judgement, self.metric, is_untuned=False)
+        return word in ("equivalent", "better" if ours > theirs else "worse")
 
     @property
     def is_decided(self) -> bool:
@@ -129,7 +149,10 @@ class Verdict:
             caveats.append("unmatched")
         broken = [row for row in (*self.arm.rows, *self.baseline.rows) if row.status in BROKEN]
         for status in BROKEN:
-            if number := sum(row.status == status for row in broken):
+            if status == "diverged" and self.is_unstable:
+                ours, theirs = self.divergences
+                caveats.append(f"{ours} of {len(self.expected_seeds)} diverged against {theirs}")
+            elif number := sum(row.status == status for row in broken):
                 caveats.append(f"{number} {status}")
         missing = self.expected_seeds - {row.seed for row in broken} - set(self.paired_seeds)
         # The notes list a recorded arm's missing seeds, so only an interval needs the caveat.

@@ -19,6 +19,7 @@ from satlab.runs.tuning import Axis
 from satlab.spec.checks import field_faults
 from satlab.spec.config import RATE_KEYS
 from satlab.spec.plan import AnyPlan, BasePlan, RunPlan
+from satlab.study.confounds import check_tests
 from satlab.sweep.branches import on_trunks
 from satlab.sweep.file import Seeds, SweepFile, find_sweep, read_sweep
 from satlab.sweep.layering import Combination, from_command, from_sweep, with_given_archs
@@ -48,6 +49,8 @@ def plan_jobs(
     composer: Composer, arguments: Sequence[str], multirun: bool
 ) -> PlannedSweep[RunPlan]:
     planned = expand(composer, composer.plan, arguments, multirun)
+    if planned.sweep:  # so that `compare` does not refuse it after all the training
+        check_tests(planned.sweep.tests, (job.plan.config for job in planned.jobs))
     return _with_axes(planned, planned.tune, composer.reference) if planned.tune else planned
 
 

@@ -147,7 +147,12 @@ def test_a_failed_trial_holds_the_search_and_the_same_command_ends_as_one_unbrok
     assert "only tuning trials" in satlab("compare", "study=s").err
     lab.fails = lambda _job: False
     assert satlab(*command).code == satlab(*command, "study=unbroken").code == 0
-    assert tunings() == tunings("unbroken")
+    but_failures = {"trials": {"__all__": {"failures"}}}
+    resumed, unbroken = (
+        [own.model_dump(exclude=but_failures) for own in tunings(study).values()]
+        for study in ("s", "unbroken")
+    )
+    assert resumed == unbroken
     assert len(read_sweeps(Path("runs/s"))) == 1
 
 

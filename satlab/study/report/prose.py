@@ -16,6 +16,7 @@ RELATIONS = {
     "lower": "is lower than",
     "higher": "is higher than",
     "equivalent": "is equivalent to",
+    "unstable": "gets the verdict unstable against",
     "ahead": "is ahead of",
     "behind": "is behind",
     "close": "is close to",

@@ -56,7 +56,8 @@ def trial_table(arms: Sequence[Arm]) -> Table:
 def across_rates(comparison: Comparison) -> Iterator[str]:
     """Say for each verdict whether the worst trials of the arm in front would change it."""
     for verdict in comparison.verdicts:
-        if verdict.is_tuned and verdict.is_decided and verdict.metric.name == LOSS:
+        is_decided = verdict.is_decided and not verdict.is_unstable
+        if verdict.is_tuned and is_decided and verdict.metric.name == LOSS:
             yield _across_rates(verdict)
 
 
