@@ -126,9 +126,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _replace_tensors(module: nn.Module, change: Callable[[Tensor], Tensor], **_: Any) -> nn.Module:
+def _replace_tensors(
+    module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True
+) -> nn.Module:
     """Stands in for what `Module.to` does, which cannot swap fake tensors."""
-    for owner in module.modules():
+    for owner in module.modules() if recurse else [module]:
         for name, old in owner.named_parameters(recurse=False):
             setattr(owner, name, nn.Parameter(change(old.detach()), old.requires_grad))
         for name, buffer in owner.named_buffers(recurse=False):
