@@ -50,6 +50,13 @@ def printed_log():
         yield
 
 
+@pytest.fixture
+def private_modules(tmp_path_factory, monkeypatch):
+    """Transformers copies an export's code here. A process can import from only one such folder."""
+    folder = tmp_path_factory.getbasetemp() / "modules"
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder))
+
+
 @pytest.fixture(scope="session")
 def small_library(tmp_path_factory):
     """The starts of a few real files, so that preparing and validating take no time."""

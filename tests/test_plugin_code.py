@@ -13,7 +13,7 @@ import numpy
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, dynamic_module_utils
+from transformers import AutoModelForCausalLM
 
 from satlab.evaluation import load_model
 from satlab.runs import provenance
@@ -217,7 +217,7 @@ def test_a_job_in_another_process_runs_the_code_that_was_hashed():
 
 
 def test_a_run_resumes_evaluates_and_exports_from_its_copies(
-    satlab, train, after_step, monkeypatch, tmp_path_factory
+    satlab, train, after_step, private_modules
 ):
     options = [line.format("kinds.py") for kind in USES.values() for line in kind]
     unbroken = train(*options, "audit=false", "study=unbroken")
@@ -240,8 +240,6 @@ def test_a_run_resumes_evaluates_and_exports_from_its_copies(
     tokens = torch.arange(8)[None]
     expected = load_model(broken, trust_plugins=True)(tokens)
     assert satlab("export", f"run={broken}", "out=out", "trust_plugins=true").code == 0
-    modules = tmp_path_factory.getbasetemp() / "modules"  # A process can have only one.
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(modules))
     for name in [name for name in sys.modules if name.partition(".")[0] == "lab"]:
         del sys.modules[name]
     exported = AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiktoken_ext import openai_public
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from satlab.data.tokenizers import obtain
 from satlab.data.tokenizers.ranked import RankedTokenizer
@@ -41,12 +41,7 @@ MODELS = {
     "experts": ["arch=moe arch.values=pool arch.tied_head=false"],
     "a shared plug-in": part("Previous"),
 }
-
-
-@pytest.fixture(autouse=True)
-def private_modules(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.getbasetemp() / "modules"
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(folder))
+pytestmark = pytest.mark.usefixtures("private_modules")
 
 
 @pytest.mark.parametrize("name", slow_but([n for n in MODELS if n not in SCHEMES[:3]], MODELS))

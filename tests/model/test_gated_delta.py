@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, dynamic_module_utils
+from transformers import AutoModelForCausalLM
 
 from satlab.evaluation import load_model
 from satlab.model import Cache
@@ -82,8 +82,7 @@ def test_the_cache_follows_the_rows_that_are_selected():
 
 
 @pytest.mark.slow
-def test_a_trained_hybrid_generates_and_exports(satlab, train, tmp_path, monkeypatch):
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_a_trained_hybrid_generates_and_exports(satlab, train, private_modules):
     hybrid = ["arch=satformer", "arch.mixers=[gated_delta,full]", "mask_documents=true"]
     folder = train(*hybrid, "optim=muon", "trainer.activation_checkpointing=true")
     assert satlab("generate", f"run={folder}", "max_tokens=8").code == 0

@@ -298,13 +298,8 @@ def test_an_optimiser_that_validating_would_change_is_refused(satlab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Learning", "WithExtraState", "Drawing"])
-def test_an_export_has_its_parts_state(
-    train, satlab, tmp_path, tmp_path_factory, monkeypatch, name
-):
-    from transformers import AutoModelForCausalLM, dynamic_module_utils
-
-    modules = tmp_path_factory.getbasetemp() / "modules"  # Python remembers the first one.
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(modules))
+def test_an_export_has_its_parts_state(train, satlab, tmp_path, private_modules, name):
+    from transformers import AutoModelForCausalLM
 
     own = residual(name, how="all") if name == "Learning" else residual(name)
     folder = train(*own, UNCHECKED, "seed=1")

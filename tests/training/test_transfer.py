@@ -84,7 +84,7 @@ def test_a_named_base_gives_its_rates_and_the_shape_that_matching_found_there():
 
 
 @pytest.mark.parametrize("arch", slow_but(["vanilla"], ["vanilla", "satformer"]))
-def test_an_export_gives_the_same_logits(satlab, train, arch):
+def test_an_export_gives_the_same_logits(satlab, train, private_modules, arch):
     from transformers import AutoModelForCausalLM
 
     from satlab.evaluation import load_model
