@@ -2,12 +2,14 @@ PYTHON ?= python3
 PYTHON_LOWEST ?= python3.12
 PYTHON_NEWEST ?= python3.13
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
+# tests/conftest.py puts the longest files first.
+BY_FILE := $(PARALLEL) --dist=loadfile --no-loadscope-reorder
 BIN := .venv/bin
 INSTALLED := .venv/installed
 WITH_KERNELS := .venv/installed-kernels
 PEERS := .venv-peers
 
-.PHONY: install demo docs lint test test-slow test-processes test-lowest test-newest bench gpu-check gpu-rehearsal
+.PHONY: install demo docs lint test test-slow test-nightly test-processes test-lowest test-newest bench gpu-check gpu-rehearsal
 
 install: $(INSTALLED)
 	@true
@@ -40,7 +42,10 @@ test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 test-slow: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow $(PARALLEL) --dist=loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'slow and not nightly' $(BY_FILE)
+
+test-nightly: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m nightly $(BY_FILE)
 
 # One short case of several ranks, and one of a kill.
 test-processes: $(INSTALLED)

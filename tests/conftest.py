@@ -21,6 +21,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# A worker takes a whole file of slow tests, so both end together only if these start first.
+LONGEST = [
+    "launch/test_slurm.py", "test_tutorials.py", "launch/test_faults.py",
+    "launch/test_strategies.py", "launch/test_launchers.py", "model/test_mixer_contract.py",
+    "launch/test_workers.py", "commands/test_sweeps.py", "training/test_tuning.py",
+    "evaluation/test_benchmarks.py", "launch/test_training_plugins.py",
+    "launch/test_plugin_state.py", "launch/test_parts.py", "checks/test_doctor.py",
+    "checks/test_coordinates.py", "distill/test_command.py", "test_examples.py",
+]  # fmt: skip
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("markexpr").startswith(("slow", "nightly")):
+        places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST)}
+        items.sort(key=lambda item: places.get(item.path, len(places)))
+
+
 def pytest_collection_finish():
     """The libraries' objects live to the end, and every full collection would visit them all."""
     gc.freeze()
@@ -48,6 +65,12 @@ def printed_log():
     """Code that a test calls directly prints as it does under a command."""
     with to_terminal():
         yield
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """A report's figures are built but not rendered, which would take seconds."""
+    monkeypatch.setattr("satlab.study.report.figures.render", lambda _, form: form.encode())
 
 
 @pytest.fixture

@@ -66,6 +66,13 @@ def slow_but(quick, cases):
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
+def nightly_but(typical, cases):
+    """For `parametrize` on a slow test: `make test-nightly` runs all but the `typical` cases."""
+    assert set(typical) <= set(cases)
+    nightly = pytest.mark.nightly
+    return [case if case in typical else pytest.param(case, marks=nightly) for case in cases]
+
+
 def newer(module, name):
     """A reference from Transformers that its lowest supported version lacks."""
     if (found := getattr(pytest.importorskip(module), name, None)) is None:

@@ -15,7 +15,9 @@ from satlab.data.cache import corpus_folder, identify_sources, named_folder
 from satlab.data.stretches import HeldOutIndex
 from satlab.data.tokenizers.obtain import identify
 from satlab.runs.migrate import COPYING_SECONDS
-from tests.helpers import ROOT, checkpoint_of, contents_of, plan_of, record_of, trace_of
+from satlab.runs.sweeps import read_sweeps
+from tests.helpers import ROOT, checkpoint_of, contents_of, metrics_of, plan_of, record_of, trace_of
+from tests.study.test_compare import AHEAD, BEHIND, cells
 
 COMMON = (
     "size.d_model=8 size.heads=2 size.layers=2 size.d_ff=16 seq_len=32 batch.tokens=64 "
@@ -111,6 +113,110 @@ def test_the_same_command_finds_a_tuned_study_and_its_verdict_stands(satlab, unp
     assert json.loads(Path("runs/tuned/looks.json").read_text()) == looks
     assert "unresolved" in satlab("compare", "study=tuned").out
     assert satlab("status", "study=tuned").code == 0
+
+
+def rewrite_sweep(study, change):
+    """Leave the study's sweep in format 1, with each role's tuning changed."""
+    path = Path("runs", study, "study.json")
+    stored = json.loads(path.read_text()) | {"format": 1}
+    for role in stored["sweeps"][0]["roles"]:
+        role["tuning"] = change(role["tuning"])
+    path.write_text(json.dumps(stored))
+
+
+def lifted(study):
+    return [role.tuning for role in read_sweeps(Path("runs", study))[0].roles]
+
+
+@pytest.fixture
+def clear_verdicts(satlab, monkeypatch):
+    """The verdicts on an arm whose loss is far below vanilla's, and then far above it."""
+    monkeypatch.setattr("satlab.study.compare.write_report", lambda *_: None)
+
+    def verdict(study, arm, gap):
+        for run in Path("runs", study).glob("*-seed*"):
+            record, (*earlier, last) = record_of(run), metrics_of(run)
+            own_gap = gap * (record["arm"] == arm) * (1 + record["seed"] / 1000)
+            loss = {"val_loss": 9 + own_gap}
+            (run / "run.json").write_text(json.dumps(record | loss))
+            lines = (json.dumps(line) + "\n" for line in (*earlier, last | loss))
+            (run / "metrics.jsonl").write_text("".join(lines))
+        return cells(satlab("compare", f"study={study}").out, arm)[-1]
+
+    return lambda study, arm: [verdict(study, arm, gap) for gap in (-8, 8)]
+
+
+def assert_nothing_is_trained(command):
+    before = {path: path.read_bytes() for path in Path("runs").rglob("run.json")}
+    assert "keeps the rates that its study began with" in command()
+    assert {path: path.read_bytes() for path in Path("runs").rglob("run.json")} == before
+
+
+def test_the_released_whole_trials_count_as_tuning(unpack, repeat, clear_verdicts):
+    unpack()
+    vanilla, shift = lifted("tuned")
+    assert (vanilla.values, shift.values) == ({"optim.lr": 0.1}, {"optim.lr": 1})
+    assert [(trial.values["optim.lr"], trial.status) for trial in shift.whole_trials] == [
+        (0.01, "finished"),
+        (0.1, "finished"),
+        (1, "finished"),
+        (10, "diverged"),
+    ]
+    assert_nothing_is_trained(lambda: repeat("tuned"))
+    # Vanilla's three trials lie a factor of ten apart, which leaves it much that it might gain.
+    assert clear_verdicts("tuned", "shift") == ["unresolved (unmatched)", "worse (unmatched)"]
+
+
+def with_short_trials(tuning):
+    return tuning | {"steps": 2}
+
+
+def with_a_further_key(tuning):
+    best = dict(tuning["trials"])[tuning["rate"]]
+    trials = [[0.05, best + 0.1], [0.1, best], [0.2, best + 0.2]]
+    short = with_short_trials(tuning)
+    further = short | {"key": "optim.weight_decay", "rate": 0.1, "trials": trials}
+    return short | {"further": [further]}
+
+
+def with_carried_rates(tuning):
+    return tuning | {"carried_from": "a smaller one"}
+
+
+@pytest.mark.parametrize(
+    ("change", "tried"),
+    [
+        (with_short_trials, [(0.01,), (0.1,), (1,)]),
+        (with_a_further_key, [(0.01, 0.1), (0.1, 0.1), (1, 0.1), (0.1, 0.05), (0.1, 0.2)]),
+        (with_carried_rates, []),
+    ],
+)
+def test_a_weaker_tuning_keeps_its_values_and_gives_no_better(
+    unpack, repeat, clear_verdicts, change, tried
+):
+    unpack()
+    rewrite_sweep("tuned", change)
+    vanilla, _ = lifted("tuned")
+    keys = ["optim.lr", "optim.weight_decay"][: 1 + (change is with_a_further_key)]
+    assert (list(vanilla.axes), vanilla.values) == (keys, dict.fromkeys(keys, 0.1))
+    assert [tuple(map(trial.values.get, keys)) for trial in vanilla.trials] == tried
+    assert (vanilla.whole_trials, vanilla.is_frozen) == ([], True)
+    assert vanilla.is_carried == (vanilla.started_from == "a smaller one") == (not tried)
+    assert_nothing_is_trained(lambda: repeat("tuned"))
+    assert clear_verdicts("tuned", "shift") == [
+        f"{word} (at these learning rates, unmatched)" for word in ("ahead", "behind")
+    ]
+
+
+def test_a_plan_that_ran_untuned_stays_untuned(satlab, unpack, clear_verdicts):
+    unpack()
+    plan = "-m arch=vanilla,resformer seeds.min=2 seeds.max=2 audit=false study=planned"
+    command = ["train", *f"{plan} {TEXT} {COMMON} size.d_model=32".split()]
+    assert satlab(*command, "tune=false").code == 0
+    rewrite_sweep("planned", lambda _: None)
+    assert [(own.values, own.is_frozen) for own in lifted("planned")] == [({}, True)] * 2
+    assert_nothing_is_trained(lambda: satlab(*command).out)
+    assert clear_verdicts("planned", "resformer") == [AHEAD, BEHIND]
 
 
 def test_a_new_seed_joins_its_arm_until_an_import_is_edited(unpack, repeat):

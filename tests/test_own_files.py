@@ -26,10 +26,8 @@ FORECAST = ("table=ladder.csv", "out=paper", "baseline=a")
 
 
 @pytest.fixture(autouse=True)
-def quick_reports(tmp_path, monkeypatch):
-    """Drawing takes seconds, and any bytes serve here."""
+def quick_reports(tmp_path, monkeypatch, undrawn):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("satlab.study.report.figures.render", lambda _, form: form.encode())
     Path("r.csv").write_text(TABLE)
     Path("ladder.csv").write_text(LADDER)
 
@@ -96,6 +94,8 @@ def test_a_studys_report_from_before_the_ledger_is_set_aside_whole(satlab, train
     assert satlab(*arguments).code == 0
     names = {line.split()[1] for line in (study / LEDGER).read_text().splitlines() if line}
     (study / LEDGER).unlink()
+    names.remove("report/settle.yaml")  # No report had this file before there were ledgers.
+    (study / "report/settle.yaml").unlink()
     put(study, "report.md", "report/curves-2.svg")
     earlier = {Path(name): (study / name).read_bytes() for name in {*names, "report/curves-2.svg"}}
     mine = put(study, "report/summary.docx", "report/curves-final.svg")

@@ -134,7 +134,7 @@ def test_the_report_flags_a_part_that_was_not_audited(satlab, train, monkeypatch
     out = satlab("compare").out
     assert "leaky was not audited" in out
     assert re.search(r"leaky .*\(confounded\)", out)
-    assert "vanilla was not" not in out
+    assert "vanilla was not audited" not in out
 
 
 def test_a_run_that_has_begun_goes_on_with_its_fault_on_record(satlab, train, after_step):

@@ -24,10 +24,24 @@ STEP = re.compile(
 )
 
 
+@pytest.fixture(params=["shrunk", pytest.param("as written", marks=pytest.mark.nightly)])
+def read(request):
+    """Returns a tutorial's text. Shrunk, its runs are shorter and validate on less."""
+
+    def call(name):
+        text = (ROOT / "docs/tutorials" / name).read_text(encoding="utf-8")
+        if request.param == "shrunk":
+            text = re.sub(r"(?<=budget\.steps=)\d+", lambda steps: str(int(steps[0]) // 5), text)
+            text = re.sub(r"(?<=data\.val_tokens=)\d+", "2048", text)
+        return text
+
+    return call
+
+
 def follow(page, folder):
     """Figures differ between machines, so of the output only each table's header is compared."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for step in STEP.finditer((ROOT / "docs/tutorials" / page).read_text(encoding="utf-8")):
+    for step in STEP.finditer(page):
         if step["path"]:
             (folder / step["path"]).parent.mkdir(parents=True, exist_ok=True)
             (folder / step["path"]).write_text(step["content"], encoding="utf-8")
@@ -50,35 +64,36 @@ def report_of(folder, study):
     return json.loads((folder / "runs" / study / "report.json").read_text())
 
 
-def test_a_first_comparison(tmp_path):
-    follow("first-comparison.md", tmp_path)
+def test_a_first_comparison(tmp_path, read):
+    follow(read("first-comparison.md"), tmp_path)
     verdicts = report_of(tmp_path, "first")["tables"]["verdicts"]
     assert sorted(row["arm"] for row in verdicts) == ["san", "satformer"]
 
 
-def test_an_own_architecture(tmp_path):
-    follow("own-architecture.md", tmp_path)
+def test_an_own_architecture(tmp_path, read):
+    follow(read("own-architecture.md"), tmp_path)
     assert report_of(tmp_path, "verdict")["verdicts"]
     assert report_of(tmp_path, "my_ladder")["held_out_error"] > 0
 
 
 @needs_slurm
-def test_a_study_on_a_cluster(tmp_path, monkeypatch):
+def test_a_study_on_a_cluster(tmp_path, monkeypatch, read):
     with local_cluster(), WandbServer() as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         monkeypatch.setenv("no_proxy", "*")
-        follow("cluster.md", tmp_path)
+        follow(read("cluster.md"), tmp_path)
         server.shutdown()
-    assert [len(run["history"]) for run in server.runs.values()] == [60] * 6
+    steps = int(re.search(r"budget\.steps=(\d+)", read("cluster.md"))[1])
+    assert [len(run["history"]) for run in server.runs.values()] == [steps] * 6
     assert len(server.views) == 1
 
 
-def test_the_notebook(tmp_path, monkeypatch):
+def test_the_notebook(tmp_path, monkeypatch, read):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for cell in json.loads((ROOT / "docs/tutorials/notebook.ipynb").read_bytes())["cells"]:
+    for cell in json.loads(read("notebook.ipynb"))["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
     assert list(names["report"].verdicts["arm"]) == ["satformer"]

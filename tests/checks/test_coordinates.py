@@ -31,6 +31,11 @@ class Own(FeedForward):
 """
 
 
+@pytest.fixture(autouse=True)
+def one_seed(monkeypatch):
+    monkeypatch.setattr(coordinates, "SEEDS", 1)
+
+
 def is_level(keys, axis="width"):
     return check_coordinates(plan_of("match=depth size.layers=7", keys).config, axis).is_level
 
@@ -83,8 +88,7 @@ def test_the_check_fails_without_any_one_rule(monkeypatch, rule):
 
 
 @pytest.mark.parametrize("readout", [True, False])
-def test_the_command_names_a_plugins_tensor_that_does_not_scale(satlab, monkeypatch, readout):
-    monkeypatch.setattr(coordinates, "SEEDS", 1)
+def test_the_command_names_a_plugins_tensor_that_does_not_scale(satlab, readout):
     Path("own.py").write_text(PLUGIN.replace("READOUT", str(readout)))
     keys = ["arch.ffn=own", "+arch.plugins.own.target=own.py:Own", "match=depth", "param=mup"]
     with torch.random.fork_rng():

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from satlab.errors import SatlabError
-from tests.helpers import ROOT, SMALL, jobs_of, record_of
+from satlab.sweep.tune_block import rates_of
+from tests.helpers import ROOT, SMALL, jobs_of, nightly_but, record_of
 
 SWEEP = """\
 # Señal
@@ -102,12 +103,22 @@ def test_a_faulty_sweep_file_is_explained(old, new, message):
 SHIPPED = sorted(path.stem for path in ROOT.glob("sweeps/*.yaml") if "distill" not in path.stem)
 # At the base shape muP is the standard run, so its five rates on two seeds train only once.
 SHARED_JOBS = {"small_transfer": 5 * 2}
+# Between them, these have rungs, branches, muP, matchings, budgets, mixers, gates and streams.
+TYPICAL = [
+    "ladder", "small_transfer", "san_matchings", "san_budgets", "latin_mamba2_controls",
+    "satformer_gates", "cross_layer",
+]  # fmt: skip
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sweep", SHIPPED)
-def test_shipped_sweeps_are_matched_and_their_claims_name_arms(sweep):
+def test_shipped_sweeps_are_matched_and_tuned_and_their_claims_name_arms(sweep):
     planned = jobs_of(f"sweep={sweep}")
+    # Only the sweep that is about the rates themselves has no tuning.
+    assert bool(planned.tune) == (sweep != "small_transfer")
+    for job in planned.jobs if planned.tune else ():
+        assert planned.axes[job.arm].keys() >= rates_of(job.plan).keys(), job.plan.config.label
+        assert planned.tune.seed != job.seed
     for plan in (job.plan for job in planned.jobs):
         assert abs(plan.matched.mismatch) <= 0.01, plan.config.label
     assert len(planned.asked) - len(planned.jobs) == SHARED_JOBS.get(sweep, 0)
@@ -116,12 +127,13 @@ def test_shipped_sweeps_are_matched_and_their_claims_name_arms(sweep):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sweep", SHIPPED)
+@pytest.mark.parametrize("sweep", nightly_but(TYPICAL, SHIPPED))
 def test_shipped_sweeps_run_and_compare_when_shrunk(satlab, sweep):
     shrink = (
         "size=tiny data=stdlib tokenizer.vocab_size=512 seq_len=128 batch.tokens=128 budget.steps=2"
     )
     options = [*shrink.split(), "data.val_tokens=256", "seed=0", "optim.lr=0.001", "logger=none"]
+    options.append("tune=false")
     options.append("audit=false")  # The audit's own tests cover every part.
     if sweep == "ladder":  # which has only its baseline otherwise
         options.append("arch=satformer")
@@ -134,7 +146,7 @@ def test_shipped_sweeps_run_and_compare_when_shrunk(satlab, sweep):
 
 @pytest.mark.slow
 def test_the_demo_runs_shrunk_and_a_repeat_does_only_what_is_missing(satlab):
-    shrunk = [*SMALL, "data.val_tokens=256"]
+    shrunk = [*SMALL, "data.val_tokens=256", "tune=false"]
     assert satlab("train", "sweep=demo", "-m", *shrunk, "seed=0").code == 0
     again = satlab("train", "-m", "sweep=demo", *shrunk, "seed=0,1")
     assert (again.code, again.out.count("Skipping")) == (0, 4)

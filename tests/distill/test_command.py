@@ -244,7 +244,7 @@ def test_the_parallel_launcher_gives_the_same_runs_and_wandb_gets_them(distill):
     assert_close(weights("cross-causal-m"), weights("cross-causal-m", "serial"))
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_the_default_task_is_learnt_and_its_student_beats_the_mean(satlab):
     result = satlab("distill", "-m", "control=none,mean", "logger=none")
     assert "not a language" in result.out

@@ -199,7 +199,7 @@ def test_smollm2_gives_the_logits_of_transformers():
         assert_close(loaded.model(tokens), theirs(tokens).logits, rtol=0, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_smollm2s_retrofitted_gates_start_at_its_loss_and_move(satlab):
     command = ["train", f"pretrained={SMOL}", "seq_len=128", "batch.tokens=256", "logger=none"]
     assert satlab(*command, "data.val_tokens=512", "budget.steps=1", "study=plain").code == 0

@@ -1,8 +1,13 @@
 """Ranks take seconds to start, so one group of them trains many runs."""
 
+import itertools
+import math
+import os
+import pickle
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from satlab.data.prepare import prepare
+from satlab.files import write_bytes
 from satlab.launch.run import train_run
 from satlab.log import to_terminal
 from satlab.runs.job import Job
@@ -40,18 +46,62 @@ def train_each(jobs, world):
         train_run(job, world)
 
 
-def as_rank(work, rank_info):
+def serve(mailbox, rank_info):
+    """Do each piece of work that arrives, in its test's folder, until there is no more."""
     world = World.join(rank_info)
-    work(world)
+    for number in itertools.count():
+        wait_until((request := mailbox / str(number)).exists, math.inf)
+        folder, work = pickle.loads(request.read_bytes())
+        os.chdir(folder)
+        if work is None:
+            break
+        work(world)
+        world.wait_for_all()
+        request.with_suffix(".done").touch()
     world.leave()
     return 0
 
 
+class Ranks:
+    def __init__(self, size):
+        self._mailbox, self._numbers = tempfile.TemporaryDirectory(), itertools.count()
+        first = RankInfo(size=size, local_size=size)
+        with to_terminal():
+            self.workers = Workers(partial(serve, Path(self._mailbox.name)), first)
+
+    def _send(self, work):
+        request = Path(self._mailbox.name, str(next(self._numbers)))
+        write_bytes(request, pickle.dumps((Path.cwd(), work)))
+        return request
+
+    def run(self, work):
+        done = self._send(work).with_suffix(".done")
+        wait_until(lambda: done.exists() or self.workers.poll() is not None, 900)
+        assert done.exists(), "A rank has failed."
+
+    def end(self):
+        with self._mailbox:
+            self._send(None)
+            assert self.workers.wait() == 0
+
+
+_groups = {}  # by their number of ranks
+
+
 def on_ranks(ranks, work):
-    """`work` takes a World. It is pickled by name."""
-    with to_terminal():
-        workers = Workers(partial(as_rank, work), RankInfo(size=ranks, local_size=ranks))
-    assert workers.wait() == 0
+    """`work` takes a World, and is pickled by name. The ranks stay for the file's other tests."""
+    group = _groups.pop(ranks, None) or Ranks(ranks)
+    try:
+        group.run(work)
+    except BaseException:
+        group.workers.close()
+        raise
+    _groups[ranks] = group
+
+
+def end_ranks():
+    while _groups:
+        _groups.popitem()[1].end()
 
 
 @contextmanager

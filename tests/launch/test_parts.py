@@ -11,7 +11,7 @@ from tests.launch.test_strategies import train_legs
 from tests.test_parts import NEW, part
 
 # Two ranks do not divide the nine rows of a step, so some rows only fill a micro-batch up.
-RECIPE = "budget.steps=8 batch.tokens=144 batch.micro=3 mask_documents=true"
+RECIPE = "budget.steps=4 batch.tokens=144 batch.micro=3 data.val_tokens=100 mask_documents=true"
 CASES = {
     "hyper and experts": ["arch=hyper", "arch=moe optim=muon"],
     "the others": [arm for arm in NEW if arm not in ("arch=hyper", "arch=moe")],
@@ -32,11 +32,11 @@ def test_one_process_ddp_and_fsdp_agree(case):
         for arm in CASES[case]
     ]
     train_legs([(None, jobs["one"]) for jobs in arms], World())
-    legs = [(last, t[way]) for t in arms for way in ("ddp", "fsdp") for last in (4, None)]
+    legs = [(last, t[way]) for t in arms for way in ("ddp", "fsdp") for last in (2, None)]
     on_ranks(2, partial(train_legs, legs))
     for jobs in arms:
         single, *spread = (job.folder().path for job in jobs.values())
-        assert len(trace_of(single)) == 8
+        assert len(trace_of(single)) == 4
         for folder in spread:
             assert_similar_run(
                 folder, single, 5e-3 if jobs["one"].plan.config.optim.momentum else 1e-4

@@ -29,7 +29,7 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_ddp_and_fsdp_resume_and_evaluate_with_the_plug_ins_state(case):
-    job = partial(job_of, *CASES[case], "batch.micro=2")
+    job = partial(job_of, *CASES[case], "batch.micro=2 data.val_tokens=100")
     pairs = [
         [job(f"trainer={way} study={way}-{every} val_every={every}") for every in (6, 1)]
         for way in ("ddp", "fsdp")

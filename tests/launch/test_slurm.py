@@ -9,7 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, assert_same_run, assert_similar_run, metrics_of, record_of
+from tests.helpers import (
+    ROOT,
+    assert_same_run,
+    assert_similar_run,
+    metrics_of,
+    nightly_but,
+    record_of,
+)
 from tests.launch.helpers import (
     OWN_DATA,
     SATLAB,
@@ -64,19 +71,20 @@ def test_a_sweep_survives_requeuing_and_runs_the_code_of_its_submission(satlab):
         assert_same_run(Path("runs/default", local.name), local)
 
 
-def test_two_nodes_through_the_launcher_and_through_srun(satlab):
+@pytest.mark.parametrize("devices", nightly_but([1], [1, 2]))
+def test_two_nodes_through_the_launcher_and_through_srun(satlab, devices):
     options = [*OWN_DATA, "budget.steps=40", "trainer=fsdp"]
     assert satlab("train", *options, "study=local").code == 0
-    spread = ["trainer.devices=2", "trainer.num_nodes=2", "hydra.launcher.partition=two"]
+    spread = [f"trainer.devices={devices}", "trainer.num_nodes=2", "hydra.launcher.partition=two"]
     with started(*SATLAB, "train", *options, *SLURM, *spread) as process:
         wait_for_training()
         subprocess.run(["scancel", "--signal=USR2", "--me"], check=True)
         assert "Runs: 1 finished." in process.communicate(timeout=400)[0]
     (log,) = Path("runs/default/.launch/slurm").glob("*_0_log.out")
     assert "Requeuing" in log.read_text()
-    assert record_of(only_run())["hardware"].items() >= {"devices": 2, "nodes": 2}.items()
+    assert record_of(only_run())["hardware"].items() >= {"devices": devices, "nodes": 2}.items()
 
-    srun = ["srun", "--partition=two", "--nodes=2", "--ntasks-per-node=2"]
+    srun = ["srun", "--partition=two", "--nodes=2", f"--ntasks-per-node={devices}"]
     subprocess.run([*srun, *SATLAB, "train", *options, "study=srun"], check=True)
     assert record_of(only_run("srun"))["hardware"] == record_of(only_run())["hardware"]
     for study in ("default", "srun"):

@@ -31,11 +31,13 @@ from tests.helpers import (
     assert_similar_run,
     checkpoint_of,
     metrics_of,
+    nightly_but,
     plan_of,
     record_of,
 )
 from tests.kernels.helpers import kernels_on_cpu
 from tests.launch.helpers import OWN_DATA, job_of, on_ranks, train_each
+from tests.test_examples import MTP
 
 RECIPE = "budget.steps=20 batch.micro=2 optim.clip=0.25 mask_documents=true val_every=10"
 SPANS = "size.d_model=32 size.heads=2 arch.window=6 arch.block=4 arch.top_blocks=2"
@@ -103,6 +105,15 @@ def test_three_ranks_share_eight_sequences_with_recomputation():
         assert_similar_run(folder, plain.folder().path)
 
 
+@pytest.mark.slow
+def test_an_objective_ignores_the_rows_that_fill_up_three_ranks():
+    ((single, *spread),) = train_three_ways([" ".join([*MTP, "budget.steps=9"])], ranks=3)
+    for folder in spread:
+        assert_similar_run(folder, single)
+        ours, theirs = (metrics_of(own)[-1]["objective_loss"] for own in (folder, single))
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
 def train_compiled(backend, jobs, world):
     with patch.object(torch, "compile", partial(torch.compile, backend=backend)):
         for job in jobs:
@@ -113,7 +124,7 @@ def train_compiled(backend, jobs, world):
             assert not torch._dynamo.utils.counters["graph_break"]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", nightly_but(["aot_eager"], ["aot_eager", "inductor"]))
 @pytest.mark.slow
 def test_compiling_and_recomputing_change_no_result(backend):
     options = f"{RECIPE} arch=satformer optim=muon budget.steps=4"
@@ -137,16 +148,16 @@ def train_with_kernels(jobs, world):
 
 
 @pytest.mark.slow
-def test_the_fast_kernels_change_no_result_compiled_under_ddp_and_fsdp():
+@pytest.mark.parametrize("way", nightly_but(["fsdp"], ["ddp", "fsdp"]))
+def test_the_fast_kernels_change_no_result_compiled_under_ddp_and_fsdp(way):
     options = f"{RECIPE} {LATIN} arch.values=selective optim=muon budget.steps=4"
     plain = job_of(options)
     train_each([plain], World())
     options += " trainer.compile=true trainer.activation_checkpointing=true"
-    jobs = [job_of(options, f"trainer={way}", f"study={way}") for way in ("ddp", "fsdp")]
-    on_ranks(2, partial(train_with_kernels, jobs))
-    for job in jobs:
-        assert sorted(job.record().kernels.values()) == [["fla"], ["flex"], ["flex"], ["flex"]]
-        assert_similar_run(job.folder().path, plain.folder().path)
+    job = job_of(options, f"trainer={way}", f"study={way}")
+    on_ranks(2, partial(train_with_kernels, [job]))
+    assert sorted(job.record().kernels.values()) == [["fla"], ["flex"], ["flex"], ["flex"]]
+    assert_similar_run(job.folder().path, plain.folder().path)
 
 
 def hold_back_a_shard(job, world):
@@ -214,6 +225,7 @@ def check_init(specs, world):
         for named in (Transformer.named_parameters, Transformer.named_buffers):
             ours = {name: whole(tensor) for name, tensor in named(model)}
             assert_close(ours, dict(named(expected)), rtol=0, atol=0)
+    torch.use_deterministic_algorithms(False)
 
 
 def check_both(jobs, specs, world):

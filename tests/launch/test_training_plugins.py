@@ -7,13 +7,13 @@ from satlab.errors import SatlabError
 from satlab.evaluation import load_model
 from satlab.launch.run import train_run
 from satlab.runtime.world import World
-from tests.helpers import assert_similar_run, metrics_of, slow_but, trace_of
+from tests.helpers import assert_similar_run, metrics_of, trace_of
 from tests.launch.helpers import job_of, on_ranks
 from tests.launch.test_strategies import train_legs
 from tests.test_examples import MTP
 from tests.training.test_plugins import callback, custom
 
-RECIPE = "budget.steps=9 batch.micro=2 mask_documents=true"
+RECIPE = "budget.steps=9 batch.micro=2 mask_documents=true data.val_tokens=100"
 CASES = {
     "RAdam, an objective and a callback": [
         *custom("optim", "RAdam", "torch.optim", lr=1e-2),
@@ -27,14 +27,13 @@ CASES = {
 REFUSED = {"LocalNorm": "sharding would change", "Decomposing": "does not work on FSDP"}
 
 
-def refuse_and_train(refused, legs, world):
+def refuse(refused, world):
     for job, message in refused:
         with pytest.raises(SatlabError, match=message):
             train_run(job, world)
-    train_legs(legs, world)
 
 
-@pytest.mark.parametrize("case", slow_but(["RAdam, an objective and a callback"], CASES))
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
 def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
     job = partial(job_of, RECIPE, *CASES[case])
@@ -47,8 +46,7 @@ def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
     ]
     for whole, broken in pairs:
         legs += [(None, whole), (4, broken), (None, broken)]
-    refused = [(job_of(*custom("optim", k), "trainer=fsdp"), text) for k, text in REFUSED.items()]
-    on_ranks(2, partial(refuse_and_train, refused, legs))
+    on_ranks(2, partial(train_legs, legs))
 
     tolerance = 5e-3 if "Muon" in case else 1e-4
     assert_similar_run(moved.folder().path, single.folder().path, tolerance)
@@ -62,16 +60,10 @@ def test_plug_ins_agree_resume_and_move_under_ddp_and_fsdp(case):
             last = metrics_of(broken)[-1]
             assert (last["seen/steps"], last["seen/rank"]) == (9, 0.5)
             assert last["seen/grad_norm"] == pytest.approx(last["grad_norm"])
-    assert not any(job.record() for job, _ in refused)
 
 
 @pytest.mark.slow
-def test_an_objective_ignores_the_rows_that_fill_up_three_ranks():
-    job = partial(job_of, RECIPE, *MTP)
-    single, spread = job("study=one"), [job(f"study={w} trainer={w}") for w in ("ddp", "fsdp")]
-    train_run(single, World())
-    on_ranks(3, partial(train_legs, [(None, own) for own in spread]))
-    for own in spread:
-        assert_similar_run(own.folder().path, single.folder().path)
-        ours, theirs = (metrics_of(t.folder().path)[-1]["objective_loss"] for t in (own, single))
-        assert ours == pytest.approx(theirs, abs=1e-4)
+def test_fsdp_refuses_an_optimiser_that_needs_whole_tensors():
+    refused = [(job_of(*custom("optim", k), "trainer=fsdp"), text) for k, text in REFUSED.items()]
+    on_ranks(2, partial(refuse, refused))
+    assert not any(job.record() for job, _ in refused)

@@ -13,7 +13,15 @@ from satlab.model import Cache, Transformer
 from satlab.model.context import make_context
 from satlab.model.mixers import MIXERS as REGISTRY
 from satlab.spec.built_in import BUILT_IN
-from tests.helpers import MIXERS, SHAPE, plan_of, random_tokens, scrambled_model, slow_but
+from tests.helpers import (
+    MIXERS,
+    SHAPE,
+    nightly_but,
+    plan_of,
+    random_tokens,
+    scrambled_model,
+    slow_but,
+)
 from tests.model.reference import reference_logits
 
 EXACT = {"rtol": 1e-8, "atol": 1e-9}
@@ -94,7 +102,9 @@ def test_it_keeps_the_contract(mixer, check, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mixer", ["hybrid", "compress", "mamba2", "linear", "gated_delta"])
+@pytest.mark.parametrize(
+    "mixer", nightly_but(["linear"], ["hybrid", "compress", "mamba2", "linear", "gated_delta"])
+)
 def test_it_compiles_with_inductor(mixer):
     """`hybrid` holds `nsa` and `differential`, and with them the attention of the other three."""
     assert contract.check_compile(plan_of(*SHAPE, *alone(mixer, "size.layers=1")).model, "inductor")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import metrics_of, record_of
-from tests.study.test_compare import confounds, row
+from tests.study.test_compare import BEHIND, CLOSE, cells, confounds, row
 
 BASE, GOOD = [3.0, 3.2, 3.4], [2.9, 3.099, 3.301]
 
@@ -39,7 +39,7 @@ def test_interpolation_is_not_taken_for_a_difference(compare, store):
         column = 1 if header == "seed 0" else 5
         assert float(sparse[column]) - float(base[column]) == pytest.approx(0.001, abs=2e-4)
     assert row(out, "offset").endswith("unresolved")
-    assert row(out, "far").endswith("worse")
+    assert row(out, "far").endswith(BEHIND)
 
 
 @pytest.mark.slow
@@ -63,7 +63,7 @@ def test_how_runs_were_executed_confounds_speed_but_not_loss(compare, train):
 def test_a_seed_without_a_result_stands_beside_the_verdict(compare, store, third):
     store("vanilla", BASE)
     store("good", [*GOOD[:2], third] if third else GOOD[:2])
-    assert row(compare("study=s").out, "good").endswith("better (1 missing)")
+    assert cells(compare("study=s").out, "good")[-1] == "ahead (at these learning rates, 1 missing)"
 
 
 @pytest.mark.slow
@@ -74,7 +74,7 @@ def test_removed_runs_and_arms_are_remembered(compare, train):
     for folder in (runs["vanilla", 1], runs["resformer", 1], train("arch=satformer")):
         shutil.rmtree(folder)
     out = compare().out
-    assert row(out, "resformer").endswith("(1 missing)")
+    assert row(out, "resformer").endswith("1 missing)")
     assert "seed 1 (removed)" in out
     assert "Every run of the arms with these hashes has been removed" in out
 
@@ -92,8 +92,8 @@ def test_equivalent_has_the_interval_of_its_test_beside_it(compare, store):
     store("vanilla", BASE)
     store("close", np.add(BASE, [0.0, 0.003, 0.0065]).tolist())
     # 0.00317 +- 2.920 * 0.00325 / sqrt(3), where the 95% interval would reach 0.0112
-    found = row(compare("study=s", "margin=0.01").out, "close").split()
-    assert found[-3:] == ["[-0.0023,", "+0.0087]", "equivalent"]
+    found = cells(compare("study=s", "margin=0.01").out, "close")
+    assert found[-2:] == ["[-0.0023, +0.0087]", CLOSE]
 
 
 def test_a_study_that_grew_after_a_look_says_so(compare, store):
@@ -124,6 +124,6 @@ def test_several_metrics_share_one_correction_unless_one_is_primary(satlab, comp
     # Each accuracy alone has p = 0.029.
     metrics = "metric=[val_loss,piqa/acc,sciq/acc]"
     assert summary(metrics).count("unresolved") == 2
-    assert summary(metrics, "primary=piqa/acc").split()[6] == "better"
-    assert summary(metrics, "primary=piqa/acc").count("(secondary)") == 2
+    assert summary(metrics, "primary=piqa/acc").split()[6] == "ahead"
+    assert summary(metrics, "primary=piqa/acc").count("secondary)") == 2
     assert "is not among" in compare("study=s", "primary=piqa/acc").err

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,9 +10,17 @@ from satlab.runs.sweeps import Role, Sweep, save_sweep
 from tests.data.helpers import prose, write_jsonl
 from tests.helpers import SHAPE, SMALL, metrics_of, record_of
 
+AHEAD, BEHIND, CLOSE = (
+    f"{word} (at these learning rates)" for word in ("ahead", "behind", "close")
+)
+
 
 def row(out, label):
     return next(line for line in out.splitlines() if line.startswith(f"{label} "))
+
+
+def cells(out, label):
+    return re.split(r" {2,}", row(out, label))
 
 
 def confounds(out, label):
@@ -28,16 +37,16 @@ def test_verdicts_and_runs_left_out(compare, store):
     store("good", [2.9, 3.09, 3.31])
     out = compare("study=s").out
     # -0.1 +- 4.303 * 0.01 / sqrt(3)
-    assert row(out, "good").split()[-4:] == ["-0.1000", "[-0.1248,", "-0.0752]", "better"]
+    assert cells(out, "good")[-3:] == ["-0.1000", "[-0.1248, -0.0752]", AHEAD]
     store("noisy", [2.9, 3.4, 3.4])
     store("close", [3.001, 3.199, 3.4])
     store("shaky", [2.0, "diverged", "running"])
     store("broken", ["failed"])
     out = compare("study=s", "margin=0.01").out
     # Five comparisons widen it to 99%: 9.925 * 0.01 / sqrt(3)
-    assert row(out, "good").split()[-3:] == ["[-0.1573,", "-0.0427]", "better"]
+    assert cells(out, "good")[-2:] == ["[-0.1573, -0.0427]", AHEAD]
     assert row(out, "noisy").split()[-3::2] == ["about", "unresolved"]
-    assert row(out, "close").endswith("equivalent")
+    assert row(out, "close").endswith(CLOSE)
     assert row(out, "shaky").endswith("no verdict from one seed (1 diverged)")
     assert " 1/3 " in row(out, "shaky")
     assert row(out, "broken").endswith("no finished seed in common")
@@ -118,7 +127,7 @@ def test_each_sweep_of_a_study_keeps_its_baseline_and_margin(compare, store):
         save_sweep(Path("runs/s"), Sweep(command="", baseline=baseline, margin=margin, roles=own))
     out = compare("study=s").out
     assert row(out.partition("from a,")[2], "b").endswith("unresolved")
-    assert row(out.partition("from c,")[2], "b").endswith("equivalent")
+    assert row(out.partition("from c,")[2], "b").endswith(CLOSE)
     assert "Did you mean size.layers?" in compare("study=s", "tests=sise.layers").err
 
 
@@ -130,9 +139,11 @@ def test_any_saved_metric_compares_in_its_own_direction(compare, store):
             (folder / "eval").mkdir()
             (folder / "eval/task-piqa.json").write_text(json.dumps(saved))
     assert row(compare("study=s", "metric=piqa/acc").out, "good").endswith(
-        "+0.1248]                  better"
+        f"+0.1248]                  {AHEAD}"
     )
-    assert row(compare("study=s", "metric=gates/mean").out, "good").endswith("higher")
+    assert row(compare("study=s", "metric=gates/mean").out, "good").endswith(
+        "higher (at these learning rates)"
+    )
     assert "Did you mean piqa/acc?" in compare("study=s", "metric=piqa/ac").err
     assert "Leave at.tokens out" in compare("study=s", "metric=piqa/acc", "at.tokens=5").err
     (folder / "eval/task-piqa.json").write_text(json.dumps(saved | {"versions": {"piqa": 2}}))

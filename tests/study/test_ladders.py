@@ -72,7 +72,8 @@ def twice_the_compute(n, d):
 
 def test_the_law_in_parameters_and_tokens_finds_itself():
     truth = TRUTHS["A law in parameters and tokens"]
-    ladder = Ladder.of("", [Rung(s, {0: truth(s.params, s.tokens)}) for s, _ in olmo().rungs])
+    scales = [rung.scale for rung in olmo().rungs]
+    ladder = Ladder.of("", [Rung(s, {0: truth(s.params, s.tokens)}) for s in scales])
     predict = fit_ladder(ladder, "parameters and tokens")
     assert predict(Scale(0, 7e10, 1.4e12)) == pytest.approx(truth(7e10, 1.4e12), rel=1e-4)
 

@@ -80,7 +80,7 @@ def test_the_page_opens_in_a_browser_by_itself(odd_study, tmp_path):
 
     shown = browse("--dump-dom")
     assert "<title>true,true</title>" in shown
-    assert shown.index("is better than vanilla") < shown.index("Confounds") < shown.index("<img")
+    assert shown.index("is ahead of vanilla") < shown.index("Confounds") < shown.index("<img")
     browse(f"--screenshot={tmp_path}/page.png", "--window-size=1300,1600")
     assert imread(tmp_path / "page.png").std() > 0.05
 

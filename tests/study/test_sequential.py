@@ -12,7 +12,7 @@ from benchmarks.verdicts import CASES, Case, simulate, summary
 from satlab.runs.sweeps import read_sweeps
 from satlab.study.statistics import level_of_each_look
 from tests.helpers import SMALL, press_ctrl_c
-from tests.study.test_compare import row
+from tests.study.test_compare import AHEAD, BEHIND, cells, row
 
 QUICK = [*SMALL, "audit=false", "study=s", "tune=false"]
 ARMS = ["-m", "arch=vanilla,satformer,resformer,san"]
@@ -98,8 +98,8 @@ def test_seeds_go_only_where_they_are_needed(satlab, compare, rounds):
         {"van5", "san5"},
     ]
     out = compare("study=s").out
-    verdicts = [row(out, arm).split()[-1] for arm in ("satformer", "resformer", "san")]
-    assert verdicts == ["ahead", "behind", "unresolved"]
+    verdicts = [cells(out, arm)[-1] for arm in ("satformer", "resformer", "san")]
+    assert verdicts == [AHEAD, BEHIND, "unresolved"]
     assert "no longer holds" not in out
     low, high = stats.ttest_1samp(GAPS["resformer"][:4], 0).confidence_interval(
         1 - level_of_each_look(3, 6, 0.05 / 3)

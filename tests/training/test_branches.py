@@ -69,7 +69,7 @@ def test_values_are_tuned_at_the_smallest_rung_and_carried_up(satlab):
     Path("c.yaml").write_text(
         "rungs: {wide: [size.d_model=32, size.heads=4], narrow: [size.d_model=16, size.heads=2]}\n"
         "arms: {vanilla: []}\n"
-        "tune: {optim.lr: [0.01, 0.04, 4], budget_share: 1, carry: true}\n"
+        "tune: {optim.lr: [0.01, 0.04, 4], carry: true}\n"
     )
     keys = [key for key in COMMON if not re.match("size.(d_model|heads|kv_heads)", key)]
     command = ["train", "sweep=c.yaml", *keys, "budget.steps=3", "param=mup"]
@@ -111,8 +111,8 @@ def test_a_trunk_has_one_warm_up_whether_it_is_set_or_tuned(satlab):
     plans = [job.plan for job in jobs_of("sweep=b.yaml", *COMMON).jobs]
     assert [warmup_steps(plan.config.schedule, plan.steps) for plan in plans] == [1, 1, 1, 2, 2, 2]
     tuned = SWEEP.replace("schedule.warmup=0.25, ", "").replace("16, ", "")
-    Path("b.yaml").write_text(tuned + "tune: {schedule.warmup: [0.25, 0.5, 0.75], budget_share: 1}")
-    assert satlab("train", "sweep=b.yaml", *COMMON).code == 0
+    Path("b.yaml").write_text(tuned + "tune: {schedule.warmup: [0.25, 0.5, 0.75], carry: true}")
+    assert satlab("train", "sweep=b.yaml", *COMMON, "optim.lr=0.002").code == 0
     runs = [record_of(run) for run in runs_of("b")]
     short, long = (
         math.ceil(run["definition"]["schedule"]["warmup"] * run["steps"]) for run in runs

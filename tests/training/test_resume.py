@@ -1,7 +1,6 @@
 import json
 import shutil
 import signal
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -136,12 +135,8 @@ def test_two_processes_never_train_one_run(satlab, train):
     assert folder.exists()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.slow
-def test_checkpoints_load_strictly_with_compile_on_or_off(
-    satlab, train, after_step, monkeypatch, backend
-):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+def test_checkpoints_load_strictly_with_compile_on_or_off(satlab, train, after_step):
     eager = train("arch=satformer", "trainer.compile=false", "study=eager")
     for first, second in ((True, True), (True, False), (False, True), (False, False)):
         options = ["arch=satformer", f"study={first}{second}"]

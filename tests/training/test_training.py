@@ -155,7 +155,7 @@ def test_a_budget_that_repeats_the_data_says_so(satlab):
     assert "256 training tokens 3.00 times" in result.out
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_130m_takes_real_steps_and_its_loss_falls(tmp_path):
     from satlab.commands.cli import main
 
