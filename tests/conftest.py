@@ -19,6 +19,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(20_000)  # At the default of 700, collecting takes 7% of the tests' time.
 
 
 # A worker takes a whole file of slow tests, so both end together only if these start first.

@@ -22,6 +22,7 @@ def printed_log():
     """A user's program has no printing handler."""
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_study_from_python(satlab, capsys, caplog):
     with caplog.at_level(logging.INFO, "satlab"):
         runs = package.train(["-m", "arch=vanilla,satformer", "seed=0,1", *QUICK, "study=s"])
@@ -97,6 +98,7 @@ def test_workers_report_through_the_log(tmp_path, monkeypatch, capfd, caplog):
     assert capfd.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_importing_loads_no_torch():
     code = (
         "import sys, satlab; assert not {'torch', 'pandas', 'pydantic'} & set(sys.modules); "

@@ -64,6 +64,7 @@ def test_the_parts_train(train, arch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["conv", "small_parts"])
+@pytest.mark.usefixtures("undrawn")
 def test_the_parts_are_matched_audited_and_compared(satlab, monkeypatch, arch):
     monkeypatch.setattr(contract, "BF16_CONTEXT", 2048)
     assert re.search(
@@ -203,6 +204,7 @@ def test_compare_reads_a_callbacks_metric_and_a_measure(satlab):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_metric_that_misses_the_last_step_is_not_taken_for_final(satlab):
     logged = ["callbacks.norm.target=weight_norm.py:WeightNorm", "callbacks.norm.every=4"]
     satlab("train", *LAB, *SMALL, "-m", "arch=vanilla,satformer", "audit=false", *logged)

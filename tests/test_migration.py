@@ -101,6 +101,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(satlab, unpack, commit):
     assert satlab("eval", f"run={resumed}", "trust_plugins=true").code == 0
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_same_command_finds_a_tuned_study_and_its_verdict_stands(satlab, unpack, repeat):
     unpack()
     looks = json.loads(Path("runs/tuned/looks.json").read_text())
@@ -267,6 +268,7 @@ def test_a_run_that_was_trained_here_needs_no_trust_for_the_users_file(satlab, u
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_arms_that_were_matched_with_the_masked_half_are_not_called_matched(satlab, train):
     shape = ["match=flops", "seq_len=128", "match.causal_flops=false", "match.tolerance=0.02"]
     runs = [train(*shape), train(*shape, "arch=san")]

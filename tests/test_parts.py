@@ -31,7 +31,6 @@ from tests.helpers import (
     press_ctrl_c,
     random_tokens,
     record_of,
-    slow_but,
 )
 from tests.model.test_streams import SCHEMES
 
@@ -295,7 +294,8 @@ def test_value_access_reaches_the_layer_that_it_names():
     assert contract.check_counts(plan.model)
 
 
-@pytest.mark.parametrize("arm", slow_but(["arch=moe"], NEW))
+@pytest.mark.parametrize("arm", NEW)
+@pytest.mark.slow
 def test_a_new_part_keeps_the_contract(arm, monkeypatch):
     monkeypatch.setattr(contract, "BF16_CONTEXT", 256)
     # Compiling Sinkhorn's iterations takes long, and a third layer would only repeat the second.
@@ -305,6 +305,7 @@ def test_a_new_part_keeps_the_contract(arm, monkeypatch):
         check(small)
 
 
+@pytest.mark.slow
 def test_a_users_config_and_plug_in_win_over_built_in_ones(satlab):
     Path("mine/arch").mkdir(parents=True)
     own = {"defaults": ["vanilla", "_self_"], "name": "mine", "ffn": "moe"}

@@ -28,7 +28,6 @@ from tests.helpers import (
     plan_of,
     press_ctrl_c,
     record_of,
-    slow_but,
 )
 
 KINDS = """
@@ -170,6 +169,7 @@ def test_an_import_that_no_hash_could_cover_is_refused(satlab):
     assert "Add `import late`" in satlab("describe", *options).err
 
 
+@pytest.mark.slow
 def test_what_a_process_has_imported_before_does_not_change_the_hash():
     """There, the plug-in is the first to import torch, which brings modules of no library."""
     job = "from satlab.spec.plugin_code import read_code; print(read_code('', 'kinds.py').digest)"
@@ -203,6 +203,7 @@ def test_a_declared_count_that_is_already_causal_stands():
     assert (counts.body.work, counts.flops_per_token_causal) == (3 * 16, counts.flops_per_token)
 
 
+@pytest.mark.slow
 def test_a_job_in_another_process_runs_the_code_that_was_hashed():
     plugin = plan_of(*SHAPE, "schedule=custom", "schedule.target=kinds.py:schedule").plugins
     write("lab/deep.py", "FACTOR = 3\n")
@@ -260,7 +261,9 @@ def install(monkeypatch, folder, version, share, **origin):
     monkeypatch.delitem(sys.modules, "shelf", raising=False)
 
 
-@pytest.mark.parametrize("target", slow_but(["shelf:flat"], ["shelf:flat", "own.py:flat"]))
+@pytest.mark.parametrize("target", ["shelf:flat", "own.py:flat"])
+@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_library_counts_by_name_and_its_versions_are_compared(satlab, train, monkeypatch, target):
     write("own.py", "from shelf import flat\n")
     options = ["schedule=custom", f"schedule.target={target}"]

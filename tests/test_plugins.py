@@ -151,6 +151,7 @@ def test_a_run_with_dropout_resumes_exactly_and_evaluates_to_its_loss(satlab, tr
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_an_edit_makes_a_new_arm_and_the_old_run_still_opens(satlab, train):
     source = Path(shutil.copy(ROOT / "tests/plugins.py", "Año 1, mine.py"))
     old = train(*plugged("Gelu", source=source))

@@ -48,7 +48,7 @@ def leaky_window(monkeypatch):
     return lambda: monkeypatch.setattr(attention.Sliding, "attend", leaky)
 
 
-@pytest.mark.parametrize("arch", slow_but(["satformer", "latin"], SHIPPED))
+@pytest.mark.parametrize("arch", slow_but(["satformer"], SHIPPED))
 def test_every_shipped_architecture_is_clean(satlab, arch):
     result = satlab("audit", f"arch={arch}", "size.layers=7", "match=depth")
     assert result.code == 0, result

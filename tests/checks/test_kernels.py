@@ -125,6 +125,7 @@ def test_a_plug_in_that_calls_attend_is_checked_and_one_that_does_not_is_left_al
     assert plugged("PlainAttention", shifted(newer=1)).fault is None
 
 
+@pytest.mark.slow
 def test_a_run_with_kernels_equals_one_without_and_records_them(satlab, train):
     plain = train(*LATIN, "study=plain")
     assert record_of(plain)["kernels"] == {mixer: ["torch"] for mixer in FAST}

@@ -42,7 +42,7 @@ def test_describe_says_what_it_changed(satlab):
 LIGHT = [*(f"{name} --help" for name in COMMANDS), "describe size=1.3b", "compare"]
 
 
-@pytest.mark.parametrize("command", slow_but(["train --help", *LIGHT[-2:]], LIGHT))
+@pytest.mark.parametrize("command", slow_but(["train --help", "describe size=1.3b"], LIGHT))
 def test_quick_commands_import_neither_torch_nor_lightning(train, command):
     if command == "compare":
         train()
@@ -53,6 +53,7 @@ def test_quick_commands_import_neither_torch_nor_lightning(train, command):
     assert "--help" not in command or f"example:\n  satlab {command.split()[0]} " in result.stdout
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_not_blamed_on_the_disk():
     reader, writer = os.pipe()
     os.close(reader)

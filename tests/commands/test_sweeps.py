@@ -176,6 +176,7 @@ def test_the_command_line_cannot_put_another_arch_under_an_arms_label():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_the_baseline_survives_a_renamed_arm(satlab):
     for name in ("first", "second"):
         Path("s.yaml").write_text(f"arms: {{{name}: [arch=san], other: []}}\nbaseline: {name}\n")

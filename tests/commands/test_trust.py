@@ -54,6 +54,7 @@ def received(train):
     return folder
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_code_in_the_study_needs_trust_and_the_users_own_is_named(satlab, received):
     for command in (["eval", f"run={received}"], ["train", f"run={received}"]):
         result = satlab(*command)
@@ -104,6 +105,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 def test_every_kind_of_plug_in_has_the_same_rule(satlab, train, monkeypatch):
     folder = train()
     monkeypatch.syspath_prepend(Path.cwd())

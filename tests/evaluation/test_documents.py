@@ -42,6 +42,8 @@ def test_text_without_spaces_has_bits_per_byte_but_no_word_perplexity():
     assert list(metrics) == ["corpus/zh/loss", "corpus/zh/bits_per_byte"]
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_the_test_split_is_scored_by_eval_alone_and_compared(satlab, train):
     texts = prose(3, words=20)
     write_jsonl("test.jsonl", texts)

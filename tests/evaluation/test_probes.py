@@ -149,6 +149,7 @@ def test_facts_are_planted_as_often_as_is_claimed_on_any_ranks(satlab, steps):
     assert (counted == [fact.frequency for fact in planter.facts]) == (steps == 6)
 
 
+@pytest.mark.slow
 def test_a_run_learns_the_facts_that_it_saw_and_no_others(satlab, train):
     options = [
         *FACTS,

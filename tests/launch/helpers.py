@@ -47,19 +47,15 @@ def train_each(jobs, world):
 
 
 def serve(mailbox, rank_info):
-    """Do each piece of work that arrives, in its test's folder, until there is no more."""
+    """Do each piece of work that arrives, in its test's folder."""
     world = World.join(rank_info)
     for number in itertools.count():
         wait_until((request := mailbox / str(number)).exists, math.inf)
         folder, work = pickle.loads(request.read_bytes())
         os.chdir(folder)
-        if work is None:
-            break
         work(world)
         world.wait_for_all()
         request.with_suffix(".done").touch()
-    world.leave()
-    return 0
 
 
 class Ranks:
@@ -67,22 +63,18 @@ class Ranks:
         self._mailbox, self._numbers = tempfile.TemporaryDirectory(), itertools.count()
         first = RankInfo(size=size, local_size=size)
         with to_terminal():
-            self.workers = Workers(partial(serve, Path(self._mailbox.name)), first)
-
-    def _send(self, work):
-        request = Path(self._mailbox.name, str(next(self._numbers)))
-        write_bytes(request, pickle.dumps((Path.cwd(), work)))
-        return request
+            self._workers = Workers(partial(serve, Path(self._mailbox.name)), first)
 
     def run(self, work):
-        done = self._send(work).with_suffix(".done")
-        wait_until(lambda: done.exists() or self.workers.poll() is not None, 900)
+        request = Path(self._mailbox.name, str(next(self._numbers)))
+        write_bytes(request, pickle.dumps((Path.cwd(), work)))
+        done = request.with_suffix(".done")
+        wait_until(lambda: done.exists() or self._workers.poll() is not None, 900)
         assert done.exists(), "A rank has failed."
 
     def end(self):
-        with self._mailbox:
-            self._send(None)
-            assert self.workers.wait() == 0
+        self._workers.close()
+        self._mailbox.cleanup()
 
 
 _groups = {}  # by their number of ranks
@@ -94,7 +86,7 @@ def on_ranks(ranks, work):
     try:
         group.run(work)
     except BaseException:
-        group.workers.close()
+        group.end()
         raise
     _groups[ranks] = group
 

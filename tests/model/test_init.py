@@ -71,6 +71,7 @@ def test_init_from_the_meta_device_fills_everything(variant):
     assert_close(model.state_dict(), Transformer(spec, seed=3).state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_model_imports_nothing_but_torch():
     others = "{'pydantic', 'hydra', 'lightning', 'yaml', 'tiktoken'}"
     code = f"import sys, satlab.model; sys.exit(bool({others} & set(sys.modules)))"

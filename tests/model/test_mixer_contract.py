@@ -62,6 +62,7 @@ def test_it_equals_the_naive_reference_forward_and_backward(mixer, length):
 
 
 @pytest.mark.parametrize("mixer", ["sliding", "compress", "nsa"])
+@pytest.mark.slow
 def test_so_does_a_band_wider_than_the_smallest_chunk(mixer):
     assert_equals_reference(alone(mixer, "seq_len=128 arch.window=35 arch.block=33"), 73)
 

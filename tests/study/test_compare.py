@@ -193,6 +193,7 @@ def test_a_study_set_up_like_satformers_released_configs_is_flagged(satlab, comp
     ]
 
 
+@pytest.mark.slow
 def test_an_option_of_a_part_that_one_arm_lacks_is_not_set_against_its_default(compare, train):
     train()
     train("arm=small", "arch.mixers=mamba2", "arch.mamba2.state=4", "audit=false")
@@ -229,6 +230,7 @@ def test_budgets_schedules_missed_matches_and_code_are_confounds(compare, train)
     )
 
 
+@pytest.mark.slow
 def test_other_tokenizers_compare_in_bits_per_byte_and_other_text_not_at_all(compare, train):
     for name, seed in (("train", 0), ("val", 1), ("other", 2)):
         write_jsonl(

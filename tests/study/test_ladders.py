@@ -222,6 +222,7 @@ def test_a_target_beside_the_ladders_path_needs_the_law_in_parameters_and_tokens
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_table_keeps_its_own_flops_and_names_what_it_leaves_out(satlab):
     frame = pd.DataFrame(
         rows_of(with_gap(-0.01, 0)), columns=["arm", "seed", "params", "tokens", "val_loss"]
@@ -247,7 +248,7 @@ def test_a_table_keeps_its_own_flops_and_names_what_it_leaves_out(satlab):
 
 
 @pytest.fixture
-def forecast_table(satlab):
+def forecast_table(satlab, undrawn):
     def call(rows, *keys, columns=("params", "tokens")):
         pd.DataFrame(rows, columns=["arm", "seed", *columns, "val_loss"]).to_csv("t.csv")
         out = satlab("compare", "table=t.csv", *keys).out
@@ -256,6 +257,7 @@ def forecast_table(satlab):
     return call
 
 
+@pytest.mark.slow
 def test_a_run_that_one_arm_lacks_does_not_move_the_difference(forecast_table):
     truth = TRUTHS["A law in parameters and tokens"]
     rows = [

@@ -36,6 +36,7 @@ def test_the_sqrt_decay_is_that_of_transformers():
 
 
 @pytest.mark.parametrize("launcher", ["basic", pytest.param("parallel", marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("undrawn")
 def test_a_branch_equals_the_same_budget_from_the_start(satlab, train, launcher):
     Path("b.yaml").write_text(SWEEP)
     command = ["train", "sweep=b.yaml", *COMMON]

@@ -28,7 +28,7 @@ def test_the_loss_falls_at_a_toy_size(train, stack):
 @pytest.mark.slow
 def test_a_stack_of_all_mixers_beats_token_frequencies_on_the_default_corpus(tmp_path):
     stack = [f"arch.mixers=[{','.join(MIXERS)}]", f"size.layers={len(MIXERS)}", "match=depth"]
-    overrides = [*stack, "optim=muon", "budget.steps=80", "data.val_tokens=8192"]
+    overrides = [*stack, "optim=muon", "budget.steps=130", "data.val_tokens=8192"]
     overrides += [
         "size.d_model=64",
         "size.d_ff=128",

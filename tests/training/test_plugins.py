@@ -174,6 +174,7 @@ def test_random_targets_resume_exactly_and_a_callback_reads_the_losses(train, sa
     assert last["gap"] == pytest.approx(last["val_loss"] - last["train_loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_objective_whose_weight_follows_the_budget_is_not_extended(train, satlab):
     mtp = ["--config-dir", ROOT / "examples", "objective=mtp"]
     folder = train(*mtp, "schedule=wsd", "budget.steps=10")
@@ -188,6 +189,7 @@ def test_a_sweep_over_optimisers_labels_each(satlab):
     assert "2 jobs" in result.out
 
 
+@pytest.mark.slow
 def test_a_callback_sees_whole_steps_resumes_and_changes_nothing(train, satlab, after_step):
     options = ["batch.micro=2", "val_every=3", "optim.clip=0.1"]
     plain = train(*options, "study=plain")

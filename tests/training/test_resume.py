@@ -126,6 +126,7 @@ def test_a_resumed_run_keeps_the_precision_it_chose(satlab, train, after_step, m
     assert_same_run(folder, unbroken)
 
 
+@pytest.mark.slow
 def test_two_processes_never_train_one_run(satlab, train):
     folder = train()
     with claim(folder.parent, 0, record_of(folder)["arm_hash"]):
