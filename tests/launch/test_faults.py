@@ -165,7 +165,7 @@ def test_two_torchrun_nodes_train_one_run_with_hybrid_sharding(satlab):
     assert len(list(only_run().glob("checkpoints/*/*.pt"))) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_node_that_goes_silent_ends_the_job_within_a_minute():
     with ExitStack() as stack:
         first, second = start_nodes(stack, 1, *ENDLESS)

@@ -107,6 +107,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled_and_a_failed_one_fails_the_sw
     assert (refused.code, "Slurm refused" in refused.err) == (2, True)
 
 
+@pytest.mark.nightly
 def test_a_plan_submits_round_after_round(satlab):
     plan = ["arch=vanilla,satformer", "seeds.min=2", "seeds.max=4", "seeds.per_round=2"]
     plan.append("tune=false")

@@ -74,7 +74,7 @@ def test_removed_runs_and_arms_are_remembered(compare, train):
     for folder in (runs["vanilla", 1], runs["resformer", 1], train("arch=satformer")):
         shutil.rmtree(folder)
     out = compare().out
-    assert row(out, "resformer").endswith("1 missing)")
+    assert row(out, "resformer").endswith(("(1 missing)", ", 1 missing)"))
     assert "seed 1 (removed)" in out
     assert "Every run of the arms with these hashes has been removed" in out
 

@@ -35,7 +35,7 @@ def test_the_sqrt_decay_is_that_of_transformers():
         assert rate_factor(schedule, step, 100) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("launcher", ["basic", pytest.param("parallel", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("launcher", ["basic", pytest.param("parallel", marks=pytest.mark.nightly)])
 @pytest.mark.usefixtures("undrawn")
 def test_a_branch_equals_the_same_budget_from_the_start(satlab, train, launcher):
     Path("b.yaml").write_text(SWEEP)

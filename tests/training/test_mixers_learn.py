@@ -8,7 +8,10 @@ from satlab.data.prepare import prepare
 from tests.helpers import MIXERS, metrics_of, plan_of, record_of
 
 ALONE = [f"arch.mixers={mixer}" for mixer in MIXERS]
-SQUARES = ["arch=latin size.layers=16", "arch=aether size.layers=49"]
+SQUARES = [
+    "arch=latin size.layers=16",
+    pytest.param("arch=aether size.layers=49", marks=pytest.mark.nightly),
+]
 
 
 @pytest.mark.parametrize("stack", ALONE + SQUARES)
