@@ -102,8 +102,8 @@ def _group_notes(group: Group) -> Iterator[str]:
             yield f"{verdict.arm.label}: the difference uses only the seeds in common: {seeds}."
         if verdict.needs_trials:
             yield (
-                f"{verdict.arm.label}: what keeps it unresolved against {baseline.label} is the "
-                "doubt about the best learning rates, which more seeds would not remove."
+                f"{verdict.arm.label}: against {baseline.label}, more seeds alone would hardly "
+                "help, since the doubt about the best learning rates is too large."
             )
         if _may_rest_on_its_text(verdict):
             yield (

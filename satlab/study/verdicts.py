@@ -138,7 +138,12 @@ class Verdict:
     @property
     def needs_trials(self) -> bool:
         """Whether the allowance for tuning is what keeps it open."""
-        return bool(self.judgement and self.judgement.blocking_sides())
+        if not (found := self.judgement) or found.outcome != "unresolved" or not self.is_tuned:
+            return False
+        is_out_of_reach = not found.seeds_needed and found.paired.as_trained.seeds_needed(
+            found.alpha
+        )
+        return bool(is_out_of_reach or found.blocking_sides())
 
     @cached_property
     def caveats(self) -> list[str]:

@@ -20,9 +20,9 @@ OVERVIEW, DATA = "loss_curves.png", "report.json"
 PAGES = ("report.html", "report.md", DATA)
 # The tables and figures of a report that has no ledger to name them.
 UNLISTED_PARTS = (
-    r"(verdicts|summary|errors|seeds|matching|settings|tuning|cost|scaling|compute|trends|scores"
-    r"|forecasts|forecast_differences|(bleu|fits|samples|losses)-\d+)\.(csv|tex)"
-    r"|(forest|scaling|rates|outlook|(curves|bleu|losses)-\d+)\.(svg|pdf)"
+    r"(verdicts|summary|errors|seeds|matching|settings|tuning|tuned|cost|scaling|compute|trends"
+    r"|scores|forecasts|forecast_differences|(bleu|fits|samples|losses)-\d+)\.(csv|tex)"
+    r"|(forest|scaling|rates|outlook|(curves|bleu|losses)-\d+)\.(svg|pdf)|settle\.yaml"
 )
 
 
