@@ -123,7 +123,7 @@ class Bowl:
         slopes = noise / np.maximum(1, np.ptp(self.tried, 0) / 2) * ~self.is_idle
         bowls[:, : len(point)] += slopes * _normals(count, len(point), stream=1)[:, :, 0]
         gains = (bowls * self._terms_gained(np.array([point]), bowls)).sum(1)
-        least = RESOLUTION**2 * self.curvatures.sum()
+        least = RESOLUTION**2 * self.curvatures.sum() * self._narrowness()
         return Gain(*(least + np.maximum(0, np.quantile(gains, [0.5, 1 - risk]))).tolist())
 
     def most_telling(self, candidates: Array, planned: Sequence[Array]) -> int:
@@ -177,6 +177,13 @@ class Bowl:
         heights = (points - self._centre) ** 2 @ self.curvatures
         misfit: Array = MISFIT * steepest * (heights / steepest) ** 1.75
         return misfit
+
+    def _narrowness(self) -> float:
+        """Keys that interact make a valley, whose bends the fit has no terms for."""
+        squares = self._squares(self._means[[self._typical]])[0]
+        curvatures = np.where(self.is_idle, np.inf, self.curvatures)
+        correlations = np.triu(squares, 1) / np.sqrt(np.outer(curvatures, curvatures))
+        return float(1 - min(np.abs(correlations).max(), NARROWEST) ** 2) ** -2
 
     def _ranges(self) -> Array:
         """Returns how much the fit changes along each key, between its furthest trials."""
