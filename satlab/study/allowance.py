@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
+
 from satlab.runs.tuning import Tuning
 from satlab.spec.config import DECAY, RATE_KEYS
 from satlab.study.bowl import Bowl, Gain
@@ -18,7 +20,8 @@ from satlab.study.confounds import model_differences, other_differences
 from satlab.study.results import BITS, LOSS, PER_TOKEN, Arm, Metric
 from satlab.study.statistics import Paired, pair
 
-RISK = 0.02  # that a gain is more than its bound; a study's comparisons share it equally
+RISK = 0.025  # that a gain is more than its bound; a study's comparisons share it equally
+USUAL_MISS = 2.5  # noises by which the fits of two arms may miss the difference of their seeds
 
 
 def with_allowances(
@@ -27,12 +30,13 @@ def with_allowances(
     """`paired` has the differences in the final loss, and `sides` the arm and its baseline."""
     if not paired.is_testable:
         return paired
-    gains = []
-    for tuning, bowl in sides:
-        assert tuning.values
-        point = tuning.point(tuning.values)
-        gains.append(bowl.gain(point, _noise(paired), RISK / comparisons, pool))
-    return replace(paired, gains=(gains[0], gains[1]))
+    points = [tuning.point(tuning.values or {}) for tuning, _ in sides]
+    bowls = [(bowl, point) for (_, bowl), point in zip(sides, points, strict=True)]
+    ours, theirs = (float(bowl.loss(np.array([point]))[0]) for bowl, point in bowls)
+    # The trials foretell the seeds' difference. If they miss it, they are noisier than they look.
+    noise = max(_noise(paired), abs(ours - theirs - paired.mean) / USUAL_MISS)
+    down, up = (bowl.gain(point, noise, RISK / comparisons, pool) for bowl, point in bowls)
+    return replace(paired, gains=(down, up))
 
 
 def with_allowances_in(

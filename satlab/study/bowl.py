@@ -34,12 +34,12 @@ BRACKET = 0.4  # steps by which a trial must lie beyond the best point, on each 
 AT_WALL = 0.25  # steps from a value that diverged, within which no further trial is needed
 # These two standard deviations are shares of the keys' curvatures. Measured bowls are tilted by
 # about 0.45, since doubling the best rate costs nearly three times as much as halving it.
-TILT, INTERACTION = 0.35, 0.8
-MISFIT = 0.03  # of the bowl's height one step from its lowest point; further out it is more
-FLATTEST = 0.4  # the least curvature of a drawn bowl, as a share of the fitted one
+TILT, INTERACTION = 0.3, 0.8
+MISFIT = 0.02  # of the bowl's height one step from its lowest point; further out it is more
+FLATTEST = 0.4  # the least curvature of a drawn bowl of several keys, against the fitted one
 NARROWEST = 0.85  # the greatest correlation of two keys in a drawn bowl
 VAGUE = 10.0  # the prior of the slopes and curvatures, in heights of the median trial
-APART = 0.35  # the standard deviation of the logarithm of one arm's noise against the others'
+APART = 0.5  # the standard deviation of the logarithm of one arm's noise against the others'
 # A key is idle if it moves the fit by less than this many noises, or this share of a trial's rise.
 IDLE_NOISES, IDLE_SHARE = 2, 0.05
 # A trial has blown up if it lies this share of the loss above the best one, and this many times
@@ -202,7 +202,9 @@ class Bowl:
         # Each must be a bowl: it curves up in every key, and its interactions make no saddle.
         keys = len(self.best)
         curvatures = bowls[:, keys : 2 * keys]
-        np.maximum(curvatures, FLATTEST * self.curvatures * ~self.is_idle, out=curvatures)
+        # A single key has too few trials to trust its fitted curvature even so far.
+        least = FLATTEST * self.curvatures * ~self.is_idle if keys > 1 else 0
+        np.maximum(curvatures, least, out=curvatures)
         for column, (j, k) in enumerate(combinations(range(keys), 2), start=2 * keys):
             most = 2 * NARROWEST * np.sqrt(curvatures[:, j] * curvatures[:, k])
             bowls[:, column] = np.clip(bowls[:, column], -most, most)
