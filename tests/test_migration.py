@@ -164,8 +164,9 @@ def test_the_released_whole_trials_count_as_tuning(unpack, repeat, clear_verdict
         (10, "diverged"),
     ]
     assert_nothing_is_trained(lambda: repeat("tuned"))
-    # Vanilla's three trials lie a factor of ten apart, which leaves it much that it might gain.
-    assert clear_verdicts("tuned", "shift") == ["unresolved (unmatched)", "worse (unmatched)"]
+    # Untuned arms would be ahead and behind. These gaps contradict the trials, which widens the
+    # allowance of tuned arms until it covers them.
+    assert clear_verdicts("tuned", "shift") == ["unresolved (unmatched)"] * 2
 
 
 def with_short_trials(tuning):
