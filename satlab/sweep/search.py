@@ -75,11 +75,11 @@ def improve(
     if tuning.is_frozen or (has_seeds_left and judgement.allowance(side) < WORTH_TRIALS * half):
         return False
     # More trials remove the doubt about a gain. A gain that is likely stays until the arm moves.
-    is_mistuned = gain.likely > max(half, gain.most / 3) and best_values(tuning) != tuning.values
-    if is_mistuned and tuning.moves < MOST_MOVES:
+    may_move = gain.likely > max(half, gain.most / 3) and tuning.moves < MOST_MOVES
+    if may_move and (best := best_values(tuning)) != tuning.values:
         tuning.moves += 1
         tuning.superseded.append(arm_hash)
-        tuning.values = best_values(tuning)
+        tuning.values = best
         return True
     return add_further_trials(tuning)
 
@@ -90,13 +90,14 @@ def add_further_trials(tuning: Tuning) -> bool:
     if tuning.is_frozen or not (bowl := bowl_of(tuning)):
         return False
     trials = _untried(tuning, done, _next_points(tuning, done, bowl, keys), is_short=False)
-    tuning.trials += (trials := trials[: most_trials(keys) - len(done)])
+    trials = trials[: most_trials(keys) - len(done)]
+    tuning.trials += trials
     return bool(trials)
 
 
-def best_values(tuning: Tuning, is_short: bool = False) -> Values | None:
+def best_values(tuning: Tuning) -> Values | None:
     """Returns the lowest point of the fit among the trials, or None if all have diverged."""
-    bowl = bowl_of(tuning, is_short)
+    bowl = bowl_of(tuning)
     return tuning.values_at(bowl.best) if bowl else None
 
 
