@@ -13,7 +13,7 @@ introduction: |
 
   | Key | Effect |
   |---|---|
-  | `hydra/launcher=NAME` | Run a sweep's jobs through `parallel` or `slurm`. [Launchers](#launchers) has their keys |
+  | `hydra/launcher=NAME` | Run a sweep's jobs through `parallel`, `basic` or `slurm`. [Launchers](#launchers) has their keys |
   | `sweep=NAME` | Train the arms of a [sweep file](studies.md#sweep-files) |
   | `run=DIR` | [Resume](runs.md#stopping-and-resuming) that run, wherever it has moved |
   | `trust_plugins=true` | Let a stored config load [code that you have not named](runs.md#other-peoples-runs) |
@@ -21,7 +21,7 @@ sections:
   Training:
     text: '[Training](training.md) explains the budget, the batch and the optimisers.'
     keys:
-      budget.tokens: The tokens to train on. Give only one of the four budgets. With none, the size sets it
+      budget.tokens: The tokens to train on. Give only one of the five budgets. With none, the size sets it
       budget.steps: The optimiser steps to train for
       budget.flops: The training FLOPs to spend
       budget.seconds: The seconds to train for, or `baseline` for as long as the arm's baseline takes
@@ -48,7 +48,7 @@ sections:
       optim.weight_decay: It applies to matrices only, the embedding among them
       optim.clip: The largest gradient norm, or `null`
       optim.target: The class of a custom optimiser
-      schedule: '`wsd` is a warm-up, a stable stretch and a decay'
+      schedule: '`wsd` is a warm-up, a stable stretch and a decay. `schedule=gentle` is `cosine` with a longer warm-up'
       schedule.warmup: The share of the budget that the warm-up takes
       schedule.decay: The share of the budget that `wsd`'s decay takes
       schedule.shape: The shape of that decay. `sqrt` decays as 1 - sqrt(progress)

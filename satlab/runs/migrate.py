@@ -1,7 +1,7 @@
 """Lift what earlier releases stored to today's format. No other module tests a run for its age.
 
-Format 1 was written by two releases, and the first of them recorded less. Both kept only the
-file that defines a plug-in, and took the hash of its plain text.
+A record in format 1 may lack its executions, its audit and its kernels. Such a run holds only
+the file that defines a plug-in, and knows it by the hash of its plain text.
 """
 
 import glob
@@ -29,7 +29,7 @@ COPYING_SECONDS = 0.5  # Files that were copied together differ in age by less t
 
 
 def lift_config(stored: Any) -> Any:
-    """Drop the keys that chose a release's rules, and add those that an override may name."""
+    """Drop the keys for rules that format 1 stores, and add those that an override may name."""
     if not isinstance(stored, dict) or "arch" not in stored:
         return stored
     stored.pop("plugin_rules", None)
@@ -65,7 +65,7 @@ def lift_record(stored: dict[str, Any], read_config: Callable[[], RunConfig]) ->
         "trainer.activation_checkpointing": config.trainer.activation_checkpointing,
         "trainer.compile": config.trainer.compile,
     }
-    # The first release audited only some of a model's layers.
+    # The audit of a run without executions covered only some of its model's layers.
     audit = "skipped" if not config.audit else "partial" if config.arch.plugins else "passed"
     kernels = {mixer: ["torch"] for mixer in config.arch.kept_mixers}
     return {"executions": [asked], "audit": {"outcome": audit}, "kernels": kernels} | lifted
@@ -91,7 +91,7 @@ def _is_older(path: Path, than: Path) -> bool:
 
 
 def choose_hash(code: PluginCode, recorded: Collection[str]) -> str:
-    """An edit to a comment used to make a new arm, so a study may know the code by several."""
+    """A hash in format 1 covers comments, so a study may know the same code by several."""
     plain = {hashlib.sha256(file.text.encode()).hexdigest() for file in code.modules.values()}
     return min(plain.intersection(recorded) or recorded)
 
@@ -114,7 +114,7 @@ def code_of_copy(run: Path, name: str, source: str) -> PluginCode:
 
 
 def was_named(run: Path, name: str, target: str) -> bool:
-    """No release noted what a user had named, but a run's lock says who trained it, and where."""
+    """Format 1 has no list of named plug-ins, but a run's lock says who trained it, and where."""
     source, file = target.rpartition(":")[0], file_of(target)
     if name in list_copies(run) or not file or file.is_relative_to(run.resolve().parent):
         return False

@@ -94,7 +94,7 @@ def test_another_runs_tokenizer_is_refused(satlab, train):
     write_jsonl("corpus/a.jsonl", prose(200))
     own, other = train(), train(*FILES)
     shutil.copy(other / "tokenizer.json", own)
-    for _ in ("with the hash in its record", "and without, as in the first release"):
+    for _ in ("with the hash in its record", "and without, as in format 1"):
         assert "is not the tokenizer" in satlab("generate", f"run={own}").err
         record = own / "run.json"
         record.write_text(record.read_text().replace("tokenizer_sha256", "other"))
