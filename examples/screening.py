@@ -1,5 +1,6 @@
 """Screen a dozen ideas, and confirm the best one on fresh seeds and on a test split."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -36,15 +37,15 @@ def set_test_text_aside() -> None:
         (folder / f"{module.stem}.txt").write_bytes(module.read_bytes())
 
 
-def train(arm: str, settings: str) -> None:
-    overrides = f"{COMMON} {ARMS[arm]} arm={arm} {settings}"
-    satlab.train(["-m", "--config-dir", str(Path(__file__).parent), *overrides.split()])
+def train(overrides: str) -> None:
+    words = f"{COMMON} {overrides}".split()
+    satlab.train(["-m", "--config-dir", str(Path(__file__).parent), *words])
 
 
 def screen() -> str | None:
     """Returns the idea with the lowest loss, among those that are ahead of vanilla."""
-    for arm in ARMS:
-        train(arm, "study=screen seed=range(5)")
+    for arm, overrides in ARMS.items():
+        train(f"{overrides} arm={arm} study=screen seed=range(5)")
     verdicts = satlab.compare("screen").verdicts.sort_values("difference")
     print(verdicts[COLUMNS].round(4).to_string(index=False))
     ahead = verdicts[verdicts.verdict.str.startswith("ahead")]
@@ -52,8 +53,10 @@ def screen() -> str | None:
 
 
 def confirm(winner: str) -> None:
-    for arm in ("vanilla", winner):
-        train(arm, "study=confirm seed=range(10,16) tune=true")
+    """Both arms are in one sweep, so satlab can add trials where tuning blocks the verdict."""
+    arms = {arm: ARMS[arm].split() for arm in ("vanilla", winner)}
+    Path("runs/confirm.yaml").write_text(json.dumps({"arms": arms}))
+    train("sweep=runs/confirm.yaml seed=range(20,26) tune=true")
     evaluate = [sys.executable, "-m", "satlab", "eval", "study=confirm", "measure=test"]
     subprocess.run(evaluate, check=True, stdout=subprocess.DEVNULL)
     verdicts = satlab.compare("confirm", metric=["val_loss", "test_loss"]).verdicts
