@@ -149,6 +149,30 @@ def test_a_whole_student_reads_and_writes_real_rows_only(overrides):
         assert_close(found, torch.cat(heads, dim=1)[:5] * real[:, None], **EXACT)
 
 
+def error_on_the_identity(hidden):
+    """Its rows are normalised, since the student's first norm drops a sentence's mean and scale."""
+    (shape,) = plan_of(*SHAPE, "student.method=alrr", f"student.hidden={hidden}").students
+    student, generator = build_students(shape, 0)["0"], torch.Generator().manual_seed(0)
+
+    def error(count):
+        x = F.layer_norm(torch.randn(count, 6, 8, generator=generator), [8])
+        real = torch.arange(6) < torch.randint(2, 7, (count, 1), generator=generator)
+        return (student(x, Stream(real), None) - x)[real].square().mean()
+
+    optimizer = torch.optim.Adam(student.parameters(), fused=True)
+    for rate in torch.linspace(0.03, 0, 300).tolist():
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        error(128).backward()
+        optimizer.step()
+    return error(2000).item()
+
+
+def test_a_student_as_wide_as_its_input_fits_the_identity_and_a_narrow_one_cannot():
+    assert error_on_the_identity(hidden=48) < 0.01
+    assert error_on_the_identity(hidden=12) > 0.5
+
+
 class Replay(nn.Module):
     def __init__(self, target):
         super().__init__()
