@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentFormatter
 
 from satlab.distill.records import Losses
 from satlab.distill.report.bleu import Interval
@@ -18,6 +19,7 @@ MARKERS = "os^D"
 class Point(NamedTuple):
     result: Result
     bleu: Interval
+    share: Interval | None  # of the teacher's BLEU
     speed: float
 
 
@@ -42,13 +44,46 @@ def bleu_against_cost(points: Sequence[Point]) -> Figure:
         handles += drawn
     for axes, label in ((by_size, "parameters of the whole model"), (by_speed, "decoded tokens/s")):
         axes.axhline(points[0].bleu.value, color=style_of(0)["color"], linestyle=":", linewidth=1)
-        axes.set(xscale="log", xlabel=label)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.xaxis.set_minor_formatter("")
+        _log_axis(axes, label)
     by_size.set(ylabel="BLEU, with its 95% interval", ylim=(0, None))
     figure.legend(handles, list(named), loc="outside lower center", ncols=2, fontsize="small")
     return figure
+
+
+def share_against_length(points: Sequence[Point]) -> Figure | None:
+    """Plot the students that were fitted at several lengths, if there are any."""
+    fits: defaultdict[str, list[tuple[int, float, float, float]]] = defaultdict(list)
+    for result, _, share, _ in points:
+        if share and result.record.stage == "fit" and result.students[0].form != "mean":
+            (shape,), record = result.students, result.record
+            layers = "+".join(map(str, shape.layers))
+            name = f"{result.family}, hidden {shape.hidden:,}, layers {layers}, seed {record.seed}"
+            fits[name].append((record.steps * record.definition["batch_sequences"], *share))
+    curves = {name: own for name, own in fits.items() if len({fit[0] for fit in own}) > 1}
+    if not curves:
+        return None
+    figure = Figure(figsize=(7, 4 + 0.2 * len(curves)), layout="constrained")
+    axes = figure.subplots()
+    axes.axhline(1, color=style_of(0)["color"], linestyle=":", linewidth=1)
+    for number, (name, own) in enumerate(curves.items(), start=1):
+        lengths, shares, lows, highs = zip(*sorted(own), strict=True)
+        style = style_of(number)
+        if len(set(lengths)) < len(lengths):  # They differ in more, such as the rate.
+            style |= {"linestyle": ""}
+        axes.vlines(lengths, lows, highs, color=style["color"], linewidth=1)
+        axes.plot(lengths, shares, marker="o", markersize=4, label=name, clip_on=False, **style)
+    _log_axis(axes, "sentences in the fit, with repeats")
+    axes.set(ylabel="share of the teacher's BLEU, with its 95% interval", ylim=(0, None))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside lower center", fontsize="small")
+    return figure
+
+
+def _log_axis(axes: Axes, label: str) -> None:
+    axes.set(xscale="log", xlabel=label)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_minor_formatter("")
 
 
 def loss_by_layer(measured: Sequence[tuple[Result, Losses]]) -> Figure:

@@ -33,7 +33,7 @@ def translation_section(group: Sequence[Result], test: TestSet, number: int) -> 
         rows.append(
             [*_names(result), *figures_of_run, own.tokens_per_second, result.score.audit.outcome]
         )
-        points.append(figures.Point(result, bleu.interval(), own.tokens_per_second))
+        points.append(figures.Point(result, bleu.interval(), share, own.tokens_per_second))
     columns = columns_from(
         "arm", "seed:d", "BLEU:.1f", "low:.1f", "high:.1f", "share:.1%", "share, low:.1%",
         "share, high:.1%", "claimed", "students' parameters:,", "all parameters:,",
@@ -60,9 +60,10 @@ def translation_section(group: Sequence[Result], test: TestSet, number: int) -> 
         _fit_table(group, number),
         _sample_table(group, [own.hypotheses for own in decoded], test, number),
     ]
-    return Section(
-        tables, lines + _audits(group), {f"bleu-{number}": figures.bleu_against_cost(points)}
-    )
+    pictures = {f"bleu-{number}": figures.bleu_against_cost(points)}
+    if by_length := figures.share_against_length(points):
+        pictures[f"lengths-{number}"] = by_length
+    return Section(tables, lines + _audits(group), pictures)
 
 
 def language_section(group: Sequence[Result], number: int) -> Section:
