@@ -206,7 +206,7 @@ sections:
       trainer.devices: The devices on each node. `auto` takes every visible GPU, or one process on a CPU
       trainer.num_nodes: '`auto` takes what `torchrun` or `srun` started, or 1'
       trainer.precision: '`auto` takes bf16 where the hardware has it. A resumed run keeps its choice'
-      trainer.compile: '`auto` compiles a run of at least 1e14 FLOPs on a CPU, or 3e16 on a GPU, if there is a compiler'
+      trainer.compile: '`auto` compiles where that is likely to [win its time back](clusters.md#compiling)'
       trainer.activation_checkpointing: '`auto` recomputes each block only if no micro-batch fits without that'
       trainer.kernels: '`auto` takes a GPU''s [fast kernels](gpu.md#kernels) once they pass their check'
   Output:

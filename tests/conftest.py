@@ -125,11 +125,11 @@ def after_step(monkeypatch):
     """Call a function once, when a step's optimiser update is done and not yet logged."""
     from satlab.training.module import TrainingModule
 
-    actions, measure = {}, TrainingModule.measure
+    actions, must_measure = {}, TrainingModule.must_measure
 
-    def measure_after_action(self, *figures):
+    def ask_after_action(self):
         actions.pop(self.step, lambda: None)()
-        return measure(self, *figures)
+        return must_measure(self)
 
-    monkeypatch.setattr(TrainingModule, "measure", measure_after_action)
+    monkeypatch.setattr(TrainingModule, "must_measure", ask_after_action)
     return actions.__setitem__

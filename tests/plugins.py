@@ -80,6 +80,11 @@ class WithCpuTensor(ShortAttention):
         return super().mix(x * torch.ones(x.shape[-1]), context)
 
 
+class WithCopyFromHost(ShortAttention):
+    def mix(self, x, context):
+        return super().mix(x * torch.ones(x.shape[-1]).to(x.device), context)
+
+
 class WithGraphBreak(ShortAttention):
     def mix(self, x, context):
         y = super().mix(x, context)

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT
+from benchmarks.rehearsal.waits import rehearse_waits
+from satlab.training.module import TrainingModule
+from tests.helpers import ROOT, SMALL, plan_of
 
 pytestmark = pytest.mark.slow
 
@@ -28,8 +30,15 @@ def test_a_sound_plug_in_passes_and_draws_its_values_on_the_cpu():
     assert all("1 graph for 2 blocks" in report for report in reports.values())
 
 
-def test_a_cpu_tensor_or_a_graph_break_in_a_mixer_fails():
-    code, reports = rehearsed("WithCpuTensor", "WithGraphBreak")
+def test_a_cpu_tensor_a_wait_or_a_graph_break_in_a_mixer_fails():
+    code, reports = rehearsed("WithCpuTensor", "WithCopyFromHost", "WithGraphBreak")
     assert code == 1
     assert "two devices, cuda:0 and cpu" in reports["WithCpuTensor"]
+    assert "makes the host wait" in reports["WithCopyFromHost"]
     assert "cut into several graphs" in reports["WithGraphBreak"]
+
+
+def test_a_loop_that_reads_its_figures_at_every_step_fails(monkeypatch, satlab):
+    monkeypatch.setattr(TrainingModule, "must_measure", lambda _: True)
+    with pytest.raises(RuntimeError, match="waits in 6 of 6 steps"):
+        rehearse_waits(plan_of(*SMALL))

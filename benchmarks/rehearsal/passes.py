@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch.nn.attention import sdpa_kernel
 
-from benchmarks.rehearsal.fake_gpu import GPU, FakeGpu, tensors_in
+from benchmarks.rehearsal.fake_gpu import GPU, FakeGpu, aten, tensors_in
 from benchmarks.rehearsal.fake_training import FakeTraining
 from satlab.errors import counted
 from satlab.model import Cache, Transformer
@@ -37,6 +37,9 @@ def rehearse_passes(plan: RunPlan) -> str:
             # A plug-in is free to form a mask of its own.
             with gpu.observed(partial(_check_attention, has_plugin or not mixers)):
                 training.forward_and_backward()
+            training.update()
+        with gpu.observed(_forbid_waits):  # Only a first step may copy its constants over.
+            training.forward_and_backward()
             training.update()
         with gpu.observed(_forbid_cudnn):
             _decode(training)
@@ -80,6 +83,13 @@ def _decode(training: FakeTraining) -> None:
 def _forbid_draws_on_gpu(op: Any, _args: Any, _kwargs: Any, result: Any) -> None:
     if torch.Tag.nondeterministic_seeded in op.tags and tensors_in(result)[0].is_cuda:
         raise RuntimeError(f"{op} draws initial values on the GPU, which the seed does not reach.")
+
+
+def _forbid_waits(op: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """A fake tensor has no values, so a read of one fails by itself."""
+    is_copy = op in (aten._to_copy.default, aten.copy_.default) and not kwargs.get("non_blocking")
+    if is_copy and len({tensor.device for tensor in tensors_in((args, result))}) > 1:
+        raise RuntimeError(f"{op} makes the host wait, since it copies between it and the GPU.")
 
 
 def _check_attention(may_mask: bool, op: Any, args: Any, *_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Rehearse every architecture and mixer on a fake H100. docs/gpu.md explains each stage.
+"""Rehearse every architecture and mixer on a fake H100. docs/gpu-testing.md has each stage.
 
 Nothing is computed on fake tensors, so every time that this prints is an estimate.
 """
@@ -25,16 +25,21 @@ from satlab.sweep.jobs import plan_jobs
 # Each stage's module and function. They load torch, which must come after the guard.
 STAGES = {
     "passes": ("passes", "rehearse_passes"),
+    "waits": ("waits", "rehearse_waits"),
     "collectives": ("collectives", "rehearse_collectives"),
     "scan-values": ("scan", "rehearse_scan_values"),
     "scan-binaries": ("scan", "rehearse_scan_binaries"),
     "compiled": ("compiled", "rehearse_compiled"),
 }
-QUICK = ("passes", "collectives")  # these need no Triton
+QUICK = ("passes", "waits", "collectives")  # these need no Triton
 FLA_MIXERS = ("mamba2", "linear", "gated_delta")
 MASKS = ("mask_documents=false", "mask_documents=true")
 SMALL = "size=130m size.layers=7 size.kv_heads=4 match=depth seq_len=256 optim=muon z_loss=1e-4"
 TOY = "size.d_model=32 size.heads=2 size.kv_heads=1 match=depth seq_len=160 batch.tokens=160"
+LOOP = (
+    "size.layers=2 budget.steps=100 val_every=100 optim=muon mask_documents=true tokenizer=bytes "
+    "data.val_tokens=1024 audit=false logger=none"
+)
 OTHER_PATHS = (
     "arch=latin trainer.activation_checkpointing=true",
     "arch.mixers=[full,sliding] trainer.kernels=torch",
@@ -62,6 +67,8 @@ def cases(stage: str, models: list[str]) -> Iterator[tuple[str, str]]:
             for nodes in (1, 8):
                 own = f"trainer={strategy} trainer.devices=8 trainer.num_nodes={nodes}"
                 yield "size=1.3b optim=muon", own
+    elif stage == "waits":
+        yield from ((f"{TOY} {LOOP}", f"arch={arch}") for arch in ("satformer", "moe"))
     elif stage == "scan-values":
         for mixer in FLA_MIXERS:
             yield from ((TOY, f"arch.mixers={mixer} {masks}") for masks in MASKS)
@@ -97,7 +104,7 @@ def rehearse(stage: str, config_dir: Path | None, case: tuple[str, str]) -> tupl
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="overrides for one model each, as 'arch=latin'")
-    parser.add_argument("--quick", action="store_true", help=f"only {' and '.join(QUICK)}")
+    parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}")
     parser.add_argument("--stage", action="append", choices=STAGES)
     parser.add_argument("--config-dir", type=Path, help="a folder of your own architectures")
     arguments, failures = parser.parse_args(), 0

@@ -23,9 +23,9 @@ from satlab.training.optimizers import build_optimizer, set_rate
 def real_loop(overrides: Sequence[str]) -> int:
     turns, end_step = Turns(), TrainingModule.on_train_batch_end
 
-    def end_step_and_wait(self: TrainingModule, *arguments: Any) -> None:
-        end_step(self, *arguments)
-        turns.after_step(torch.tensor(self.metrics["train_loss"]))
+    def end_step_and_wait(self: TrainingModule, outputs: Any, *others: Any) -> None:
+        end_step(self, outputs, *others)
+        turns.after_step(outputs["loss"])
 
     with patch.object(TrainingModule, "on_train_batch_end", end_step_and_wait):
         return cli.main(["train", *overrides])

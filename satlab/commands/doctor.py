@@ -88,6 +88,7 @@ def _examine(
     import torch  # takes seconds, which --help should not wait for
 
     from satlab.checks.doctor import devices, kernels, services, steps, storage
+    from satlab.data.parallel import usable_cores
     from satlab.runtime.hardware import find_compiler
     from satlab.spec.execution import wants_compiling
 
@@ -129,7 +130,8 @@ def _examine(
             yield storage.check_locks(scratch)
             yield storage.check_space(scratch, plan)
         if "steps" in checks:
-            compiled = wants_compiling(plan, bool(gpus)) and find_compiler(device) is not None
+            is_wanted = wants_compiling(plan, bool(gpus), usable_cores())
+            compiled = is_wanted and find_compiler(device) is not None
             flags = [f"--config-dir={config_dir}"] if config_dir else []
             yield steps.check_steps([*flags, *overrides], compiled, scratch)
 

@@ -43,6 +43,7 @@ def launcher_of(composer: Composer) -> Launcher:
 class HydraLauncher(Launcher):
     """Hands the jobs to one of Hydra's own launchers, with any callbacks that Hydra was given."""
 
+    is_local = False
     composer: Composer
 
     def launch(self, jobs: Sequence[Job], more: More = tuple) -> Statuses:

@@ -1,5 +1,6 @@
 """Work in threads, with results in order. tiktoken, hashlib and NumPy release the interpreter."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -39,9 +40,11 @@ def map_in_order(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def prefetched(load: Callable[[int], Result], steps: Iterable[int]) -> Iterator[Result]:
-    """Load the batches of the next steps while the present one trains."""
-    return map_in_order(load, steps, STEPS_AHEAD, per_worker=1)
+def prefetched(
+    load: Callable[[int], Result], steps: Iterable[int], at_once: int = 1
+) -> Iterator[Result]:
+    """Load the next batches while the present ones train, for a caller who takes some `at_once`."""
+    return map_in_order(load, steps, STEPS_AHEAD, per_worker=math.ceil(at_once / STEPS_AHEAD))
 
 
 def _submit_each(

@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, redirect_stderr
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from filelock import FileLock
 from pydantic import Field, StrictBool
@@ -43,6 +43,7 @@ Held = list[tuple[Job, Submission]]
 
 
 class SlurmLauncher(BackgroundLauncher):
+    is_local: ClassVar[bool] = False
     wait: StrictBool
     partition: Text | None
     account: Text | None

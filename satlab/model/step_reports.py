@@ -54,7 +54,7 @@ class StepReports:
         return loss
 
     @torch.no_grad()
-    def finish(self, model: LanguageModel, ranks: int) -> dict[str, float]:
+    def finish(self, model: LanguageModel, ranks: int) -> dict[str, Tensor | float]:
         """Give each part its tallies, and return the metrics. Every rank must call it."""
         if not self._sums:
             return {}
@@ -81,4 +81,4 @@ class StepReports:
             owner: Any = model if key.place.startswith("stream") else model.blocks[key.layer]
             logged = owner.get_submodule(key.place).use_tallies(totals) or {}
             metrics |= {key._replace(name=name).metric: value for name, value in logged.items()}
-        return {name: float(value) for name, value in metrics.items()}
+        return metrics

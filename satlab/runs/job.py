@@ -37,6 +37,8 @@ class Job(Generic[SomePlan]):
     heading: str = ""  # its number in its round, as printed before its title
     memory_share: float = 1.0  # of each device, where jobs share one
     host_share: float = 1.0  # of the host's memory, where jobs run side by side
+    # The kinds of device on which `trainer.compile=auto` compiles, where its sweep has decided.
+    compiles_on: frozenset[str] | None = None
     claim_patience: float = PATIENCE_SECONDS
     turns: tuple["Job", ...] = ()  # which the same ranks run first, to time arms on one device
 

@@ -158,7 +158,9 @@ def _take_turns(turns: Sequence[Turn], launcher: Launcher) -> bool:
 
 
 def _turn(arm: Job[RunPlan], scratch: Path, number: int) -> Turn:
-    turn = Turn(replace(arm.plan, steps=MOST_STEPS), arm.data, arm.fingerprint)
+    turn = Turn(
+        replace(arm.plan, steps=MOST_STEPS), arm.data, arm.fingerprint, compiles_on=arm.compiles_on
+    )
     return turn.with_config(
         seed=number,
         budget=Budget(steps=MOST_STEPS),

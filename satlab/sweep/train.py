@@ -23,6 +23,7 @@ from satlab.spec.plan import RunPlan
 from satlab.spec.yaml_files import dump_config
 from satlab.sweep.arguments import repeating
 from satlab.sweep.card import measure_card
+from satlab.sweep.compiling import with_compiling_decided
 from satlab.sweep.deciding import TrainingSweep
 from satlab.sweep.dry_run import dry_run
 from satlab.sweep.equal_time import time_arms, with_timed_steps
@@ -75,7 +76,7 @@ def train(arguments: argparse.Namespace) -> Outcome:
             replace(job, data=corpus.folder.absolute(), fingerprint=corpus.fingerprint)
             for job, corpus in zip(jobs, corpora, strict=True)
         ]
-        planned = replace(planned, jobs=jobs)
+        planned = with_compiling_decided(replace(planned, jobs=jobs), launcher)
         if is_sweep:
             check_comparable(planned, corpora)
         if not time_arms(planned, launcher):

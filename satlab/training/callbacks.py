@@ -120,20 +120,20 @@ def build_callbacks(plan: BasePlan, checkpoint: Checkpoint | None = None) -> lis
 
 
 def states(module: LightningModule) -> Content:
-    found = {callback.state_key: callback.inner.state_dict() for callback in _callbacks(module)}
+    found = {callback.state_key: callback.inner.state_dict() for callback in watching(module)}
     check_storable(found, "A callback's state")
     return {"callbacks": copy.deepcopy(found)} if found else {}
 
 
 def share_metrics(module: LightningModule, record: dict[str, Any]) -> None:
     """Put the step's figures where Lightning's callbacks look for them."""
-    if _callbacks(module):
+    if watching(module):
         figures = {name: torch.tensor(value) for name, value in record.items() if value is not None}
         module.trainer.callback_metrics.update(figures)
 
 
 def notify(module: LightningModule, hook: str, *arguments: Any) -> None:
-    for callback in _callbacks(module):
+    for callback in watching(module):
         getattr(callback, hook)(module.trainer, module, *arguments)
 
 
@@ -157,7 +157,7 @@ def as_number(module: LightningModule, value: Any, options: dict[str, Any]) -> f
     return float(module.trainer.strategy.reduce(own, reduce_op=options.get("reduce_fx", "mean")))
 
 
-def _callbacks(module: LightningModule) -> list[Guarded]:
+def watching(module: LightningModule) -> list[Guarded]:
     return [
         callback for callback in vars(module.trainer)["callbacks"] if isinstance(callback, Guarded)
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,6 +18,9 @@ from satlab.spec.layout import Layout
 from satlab.spec.model import UNSCORED
 from satlab.spec.plan import RunPlan
 from satlab.training.active_run import ActiveRun
+
+# The host waits for the GPU while the ranks add up their scored targets.
+STEPS_COUNTED_AT_ONCE = 25
 
 
 class MicroBatch(NamedTuple):
@@ -59,12 +63,18 @@ class StepBatches:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[StepBatch]:
-        for micro_batches, own_scored in prefetched(self._own_share, self.steps):
-            if isinstance(self.batches, TrainingBatches) and self.batches.mask_at is None:
-                scored = self.batches.sequences * self.batches.seq_len
-            else:  # here and not while prefetching, since collectives must keep their order
-                scored = max(1, int(*self.world.sum(own_scored)))
-            yield StepBatch(micro_batches, scored)
+        batches = self.batches
+        if isinstance(batches, TrainingBatches) and batches.mask_at is None:
+            for micro_batches, _ in prefetched(self._own_share, self.steps):
+                yield StepBatch(micro_batches, batches.sequences * batches.seq_len)
+            return
+        at_once = STEPS_COUNTED_AT_ONCE if self.world.size > 1 else 1
+        shares = prefetched(self._own_share, self.steps, at_once)
+        while chunk := list(islice(shares, at_once)):
+            # Here and not while prefetching, since collectives must keep their order.
+            totals = self.world.sum(*(own_scored for _, own_scored in chunk))
+            for (micro_batches, _), scored in zip(chunk, totals, strict=True):
+                yield StepBatch(micro_batches, max(1, int(scored)))
 
     def _own_share(self, step: int) -> tuple[list[MicroBatch], int]:
         """This rank's micro-batches, and the number of their scored targets."""

@@ -1,7 +1,7 @@
 """One training step, from top to bottom.
 
-Every rank runs this code. The ranks share their figures once a step, in `measure`, and so all of
-them take the same decisions.
+Every rank runs this code. The ranks share their figures in `measure`, and so all of them take the
+same decisions.
 """
 
 import math
@@ -32,6 +32,7 @@ from satlab.training.active_run import ActiveRun
 from satlab.training.building import build_model
 from satlab.training.continuing import load_source
 from satlab.training.divergence import DivergenceWatch
+from satlab.training.figures import Figures, read_figures
 from satlab.training.idle_parameters import IdleParameters
 from satlab.training.micro_batches import StepBatch, StepBatches
 from satlab.training.optimizer_state import load_optimizer, optimizer_state
@@ -51,6 +52,9 @@ from satlab.training.step_log import StepLog
 from satlab.training.validation import Validation, measures_gates
 from satlab.training.weights import load_tensor, own_share, own_weights
 
+# Reading the figures this often costs a GPU little, and a signal is still answered soon.
+SECONDS_BETWEEN_READS = 2.0
+
 
 class TrainingModule(LightningModule):
     """Trains a language model.
@@ -59,8 +63,11 @@ class TrainingModule(LightningModule):
     learnt".
     """
 
-    # Each step sets these.
-    metrics: Record
+    seconds_between_reads = SECONDS_BETWEEN_READS
+
+    # Each reading of the figures sets these.
+    records: list[Record]  # of the steps since the reading before
+    metrics: Record  # of the last of them
     is_stopping: bool  # whether any rank has had a signal
     save_is_due: bool
     is_saving: bool  # whether any rank is still writing the last checkpoint
@@ -78,7 +85,8 @@ class TrainingModule(LightningModule):
         self.idle_parameters: IdleParameters | None = None
         self.part_reports = StepReports(0)
         self.states: dict[str, PluginState] = {}  # of the model and the objective
-        self.first_step = self.step + 1
+        self.first_step = self.next_read = self.step + 1
+        self.unread: list[Figures] = []
 
     # The step
 
@@ -92,7 +100,11 @@ class TrainingModule(LightningModule):
         self.optimizer.step()
         self.zero_grad()  # Lightning would keep the gradients through the next forward pass.
         from_parts = self.part_reports.finish(self.model, self.run.world.size)
-        self.metrics = self.measure(losses, grad_norm) | from_parts
+        common = {"lr": self.optimizer.param_groups[0]["lr"], "grad_norm": grad_norm} | from_parts
+        self.unread.append(Figures(losses, common, self.step, self.tokens))
+        if not self.must_measure():
+            return losses["train_loss"]
+        self.measure()
         callbacks.share_metrics(self, self.metrics)
         return torch.tensor(self.metrics["train_loss"])
 
@@ -129,36 +141,48 @@ class TrainingModule(LightningModule):
             return {"train_loss": reported, "objective_loss": extra.reported}
         return {"train_loss": reported}
 
-    def measure(self, losses: dict[str, Tensor], grad_norm: Tensor) -> Record:
-        """Gather the step's figures from all ranks. The host waits for the GPU here."""
+    def must_measure(self) -> bool:
+        """Whether this step needs its figures now. Otherwise the host runs ahead of the device."""
+        step, run = self.step, self.run
+        # A callback gets each step's figures. A plug-in may fail on the weights of a diverged run.
+        if run.settings.has_plugins or callbacks.watching(self):
+            return True
+        if stop.signal and run.world.size == 1:  # Other ranks hear of it at the next reading.
+            return True
+        if self.saver.is_scheduled(step) or self.saver.is_in_progress:
+            return True
+        is_evaluated = self.validates or measures_gates(step)
+        return is_evaluated or step >= self.next_read or not self.speed.is_warm
+
+    def measure(self) -> None:
+        """Gather the unread steps' figures from all ranks. The host waits for the GPU here."""
         world = self.run.world
-        norms, *shares, peaks, signals, is_due, is_busy = world.gather(
-            *torch.stack((grad_norm, *losses.values())).tolist(),
+        records, self.unread = read_figures(self.unread, world), []
+        speeds = self.speed.end_steps([record["tokens"] for record in records])
+        peaks, signals, is_late, is_busy, seconds = world.gather(
             hardware.peak_memory(world.device),
             stop.signal,
-            self.saver.is_due(self.step),
+            self.saver.is_overdue(),
             self.saver.is_busy(),
+            self.speed.step_seconds,
         )
         self.is_stopping, self.is_saving = any(signals), any(is_busy)
-        self.save_is_due = bool(is_due[0])
         stop.signal = stop.signal or int(max(signals))
-        return {
-            "step": self.step,
-            "tokens": self.tokens,
-            **dict(zip(losses, map(sum, shares), strict=True)),
-            "lr": self.optimizer.param_groups[0]["lr"],
-            "grad_norm": norms[0],
-            **self.speed.end_step(self.tokens),
-            "peak_memory_gb": max(peaks) / GB,
-        }
+        # Clocks differ between ranks, so all go by the leader's.
+        self.save_is_due = bool(is_late[0]) or self.saver.is_scheduled(self.step)
+        pause = min(self.seconds_between_reads, self.saver.seconds_between_saves)
+        self.next_read = self.step + int(pause / seconds[0])
+        memory = {"peak_memory_gb": max(peaks) / GB}
+        self.records = [own | speed | memory for own, speed in zip(records, speeds, strict=True)]
+        self.metrics = self.records[-1]
 
     # After the step
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         """Check, validate, log, save and stop, in that order. The callbacks have had their turn."""
-        diverged = self.divergence.check_step(
-            self.metrics["train_loss"], self.metrics["grad_norm"], self.guess_loss
-        )
+        if self.unread:
+            return
+        diverged = self.check_steps()
         if self.step <= self.first_step + 1:  # What cannot be saved is best refused at once.
             for state in self.states.values():
                 state.learnt()
@@ -168,10 +192,19 @@ class TrainingModule(LightningModule):
         self.save_and_stop(diverged)
         self.speed.begin_step()
 
+    def check_steps(self) -> str | None:
+        """Log the earlier of the steps that were read. If one has diverged, the run ends there."""
+        for record in self.records:
+            loss, grad_norm = record["train_loss"], record["grad_norm"]
+            if diverged := self.divergence.check_step(loss, grad_norm, self.guess_loss):
+                self.step, self.metrics = record["step"], record
+                return diverged
+            if record is not self.metrics:
+                self.step_log.add(record, record["step"] % self.config.log_every == 0)
+        return None
+
     def validate_and_log(self, has_diverged: bool) -> None:
-        step = self.step
-        is_due = self.is_last_step or step % self.run.settings.val_every == 0
-        validate = is_due and not has_diverged
+        step, validate = self.step, self.validates and not has_diverged
         is_logged = validate or has_diverged or step == 1 or step % self.config.log_every == 0
         if validate or (is_logged and measures_gates(step)):
             with self.for_evaluation(), callbacks.around_validation(self, enabled=validate):
@@ -196,7 +229,7 @@ class TrainingModule(LightningModule):
     def save_and_stop(self, diverged: str | None) -> None:
         """Save a checkpoint if one is due, and end the run if this step was its last."""
         run, step = self.run, self.step
-        run.record.step, run.record.tokens = step, self.tokens
+        run.record.step, run.record.tokens = step, self.metrics["tokens"]
         if not self.is_saving:
             self.saver.advance()
         if diverged:
@@ -238,6 +271,10 @@ class TrainingModule(LightningModule):
     @property
     def is_last_step(self) -> bool:
         return self.step == self.plan.steps
+
+    @property
+    def validates(self) -> bool:
+        return self.is_last_step or self.step % self.run.settings.val_every == 0
 
     # Random draws
 

@@ -1,5 +1,6 @@
 """Save checkpoints while training goes on."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -27,7 +28,7 @@ SALVAGE_SECONDS = 5
 class Saver:
     """A thread writes each rank's shard. Once all have, the leader gives the checkpoint its name.
 
-    Ranks talk only on their main threads. So each reports `is_busy` after every step, and all
+    Ranks talk only on their main threads. So each reports `is_busy` with its figures, and all
     call `advance` when none is. One checkpoint is in progress at a time.
     """
 
@@ -39,15 +40,19 @@ class Saver:
         self._draft: Draft | None = None  # until the record names it
         self._is_named = False  # or will be, once the work is done
         self._has_room: bool | None = None
+        self.seconds_between_saves = 60 * (run.plan.config.checkpoint.every_minutes or math.inf)
 
-    def is_due(self, step: int) -> bool:
-        """Whether a checkpoint is due. Clocks differ between ranks, so all go by the leader's."""
-        every = self._run.plan.config.checkpoint
-        if every.every_minutes and time.monotonic() - self._last_saved >= 60 * every.every_minutes:
-            return True
-        if every.every_steps and step % every.every_steps == 0:
-            return True
-        return step == self._run.settings.pinned_step
+    @property
+    def is_in_progress(self) -> bool:
+        return self._draft is not None
+
+    def is_scheduled(self, step: int) -> bool:
+        every = self._run.plan.config.checkpoint.every_steps
+        return bool(every and step % every == 0) or step == self._run.settings.pinned_step
+
+    def is_overdue(self) -> bool:
+        """Whether this rank's clock asks for a checkpoint."""
+        return time.monotonic() - self._last_saved >= self.seconds_between_saves
 
     def is_busy(self) -> bool:
         """Whether the thread is still writing. If it has failed, this raises its error."""

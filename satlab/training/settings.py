@@ -72,7 +72,7 @@ def choose_settings(
     name = hardware.device_name(device)
     execution = Execution(
         on_gpu=device.type == "cuda",
-        compiled=_should_compile(plan, device),
+        compiled=_should_compile(job, world),
         fast_mixers=frozenset(mixer for mixer, kernel in kernels.items() if kernel != PLAIN),
     )
     available = hardware.total_memory(device) * job.memory_share
@@ -140,8 +140,14 @@ def _memory_remedy(layout: Layout) -> str:
     )
 
 
-def _should_compile(plan: RunPlan, device: torch.device) -> bool:
-    if not wants_compiling(plan, on_gpu=device.type == "cuda"):
+def _should_compile(job: Job[RunPlan], world: World) -> bool:
+    plan, device = job.plan, world.device
+    if plan.config.trainer.compile == "auto" and job.compiles_on is not None:
+        is_wanted = device.type in job.compiles_on
+    else:
+        cores = torch.get_num_threads() * world.size
+        is_wanted = wants_compiling(plan, device.type == "cuda", cores)
+    if not is_wanted:
         return False
     if hardware.find_compiler(device):
         return True

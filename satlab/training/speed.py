@@ -3,6 +3,7 @@
 import re
 import time
 import warnings
+from collections.abc import Sequence
 
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
@@ -72,17 +73,28 @@ class SpeedMeter:
     def begin_step(self) -> None:
         self._step_began = time.monotonic()
 
-    def end_step(self, tokens: int) -> Record:
-        """The step's speeds. Call this once the GPU has finished the step."""
-        now = time.monotonic()
-        self.seconds += now - self._step_began
+    @property
+    def is_warm(self) -> bool:
+        return self.steady_steps >= 0
+
+    def end_steps(self, tokens: Sequence[int]) -> list[Record]:
+        """The speeds of the steps since `begin_step`, each with the tokens seen by its end.
+
+        Call this once the GPU has finished them. They share their time equally.
+        """
+        self.step_seconds = (time.monotonic() - self._step_began) / len(tokens)
+        ends = (self._step_began + self.step_seconds * (n + 1) for n in range(len(tokens)))
+        return list(map(self._end_step, tokens, ends))
+
+    def _end_step(self, tokens: int, now: float) -> Record:
+        self.seconds += self.step_seconds
         self.steady_steps += 1
         if self.steady_steps > 0:
-            self.steady_seconds += now - self._step_began
+            self.steady_seconds += self.step_seconds
         elif self.steady_steps == 0:
             world = self._run.world
             self._load = Load(world.device.type == "cuda", world.rank_info.local_size)
-        speed = (tokens - self._tokens_before) / (now - self._step_began)
+        speed = (tokens - self._tokens_before) / self.step_seconds
         overall_speed = (tokens - self._tokens_at_start) / (now - self._began)
         self._tokens_before = tokens
         record = {

@@ -179,7 +179,7 @@ def hold_back_a_shard(job, world):
     with (
         patch.object(Draft, "write", write_late),
         patch.object(TrainingModule, "measure", look),
-        patch.object(Saver, "is_due", lambda self, step: step == 2),
+        patch.object(Saver, "is_scheduled", lambda self, step: step == 2),
     ):
         train_run(job, world)
 
@@ -266,10 +266,38 @@ def train_until(last, job, world):
     with (
         stop.listening(),
         patch.object(TrainingModule, "training_step", noting),
-        patch.object(TrainingModule, "measure", stopping),
+        patch.multiple(TrainingModule, measure=stopping, seconds_between_reads=0),
     ):
         assert train_run(job, world) == ("interrupted" if last else "finished")
     assert job.record().step == (last or job.plan.steps) or not world.is_leader
+
+
+def stop_between_reads(job, world):
+    must_measure = TrainingModule.must_measure
+
+    def signalled(self):
+        if (self.step, world.rank) == (7, 1):
+            signal.raise_signal(signal.SIGTERM)
+        return must_measure(self)
+
+    with patch.multiple(TrainingModule, must_measure=signalled, seconds_between_reads=600):
+        with stop.listening():
+            assert train_run(job, world) == "interrupted"
+        assert not world.is_leader or job.record().checkpoint_step == 25
+    world.wait_for_all()
+    train_run(job, world)
+
+
+@pytest.mark.slow
+def test_one_ranks_signal_stops_all_at_the_next_reading_and_the_run_resumes_exactly():
+    options = "budget.steps=40 val_every=40 mask_documents=true log_every=1"
+    alone = job_of(options, "study=alone")
+    unbroken, broken = (job_of(options, "trainer=ddp", f"study={name}") for name in "ab")
+    train_each([alone], World())
+    on_ranks(2, partial(train_each, [unbroken]))
+    on_ranks(2, partial(stop_between_reads, broken))
+    assert_same_run(broken.folder().path, unbroken.folder().path)
+    assert_similar_run(unbroken.folder().path, alone.folder().path)
 
 
 def train_legs(legs, world):
