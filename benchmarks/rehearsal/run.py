@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -76,8 +77,13 @@ def cases(stage: str, models: list[str]) -> Iterator[tuple[str, str]]:
         yield from (("size=1.3b", f"arch.mixers={mixer}") for mixer in FLA_MIXERS)
     else:
         shared = SMALL if stage == "passes" else "size=1.3b"
-        yield from ((shared, f"{model} {masks}") for model in models for masks in MASKS)
-        if models == every_model():
+        is_whole = models == every_model()
+        for model in models:
+            # Masks only add kernels, so one model is enough to compile without them.
+            if stage != "compiled" or not is_whole or model == "arch=vanilla":
+                yield shared, f"{model} {MASKS[0]}"
+            yield shared, f"{model} {MASKS[1]}"
+        if is_whole:
             yield from ((shared, f"{MASKS[1]} {own}") for own in OTHER_PATHS)
 
 
@@ -107,9 +113,9 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}")
     parser.add_argument("--stage", action="append", choices=STAGES)
     parser.add_argument("--config-dir", type=Path, help="a folder of your own architectures")
-    arguments, failures = parser.parse_args(), 0
+    arguments, failures, began = parser.parse_args(), 0, time.monotonic()
     for stage in arguments.stage or (QUICK if arguments.quick else STAGES):
-        print(f"\n{stage}", flush=True)
+        print(f"\n{stage}, from {time.monotonic() - began:.0f} s", flush=True)
         own = list(cases(stage, arguments.models or every_model()))
         workers, spawn = min(usable_cores(), MAX_WORKERS), multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(workers, spawn, start_worker, (stage,)) as pool:

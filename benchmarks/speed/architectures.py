@@ -14,6 +14,7 @@ SHAPE = (
 )
 ARMS = {
     **{name: f"arch={name}" for name in ("denseformer", "hyper", "mhc", "muddformer", "attnres")},
+    "attnres_grouped": "arch=attnres arch.attnres.group=4",
     "pool": "arch.values=pool",
     "moe": "arch=moe size.d_ff=512",  # two of eight
 }

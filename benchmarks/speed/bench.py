@@ -9,10 +9,10 @@ from pathlib import Path
 from benchmarks.speed.machine import Machine, measure_machine
 from benchmarks.speed.race import Contender, interval, ours, peer, race, ratios, spread, table
 from benchmarks.speed.shapes import ARCHS, CPU_ARCH_SHAPE, CPU_SHAPES, GPU_SHAPES, TOY
-from benchmarks.speed.studies import further_seeds, tuned_study
+from benchmarks.speed.studies import further_seeds, small_steps, tuned_study
 
-DUEL_ROUNDS = 100
-SUITES = ("duel", "small", "130m", "archs", "overhead", "seeds", "study")
+DUELS = {"duel": ("small", 100), "duel-130m": ("130m", 20)}  # each with its shape and rounds
+SUITES = (*DUELS, "small", "130m", "archs", "overhead", "seeds", "steps", "study")
 
 
 def against_peers(name: str, machine: Machine, python: str, rounds: int) -> None:
@@ -35,15 +35,15 @@ def against_peers(name: str, machine: Machine, python: str, rounds: int) -> None
     print(f"Memory against {leanest.name}: {real.peak_bytes / leanest.peak_bytes:.2f}", flush=True)
 
 
-def duel(machine: Machine, python: str) -> None:
-    """The small shape against each peer at its best, over enough rounds for a narrow interval."""
-    shape = f"{CPU_SHAPES['small']} trainer.precision={machine.precision}"
+def duel(name: str, rounds: int, machine: Machine, python: str) -> None:
+    """A shape against each peer at its best, over enough rounds for a narrow interval."""
+    shape = f"{CPU_SHAPES[name]} trainer.precision={machine.precision}"
     own = ours("satlab, compiled", f"{shape} trainer.compile=true")
     peers = [
         peer(python, library, shape, compiled=True, keeps_memory=not machine.gpus)
         for library in ("litgpt", "transformers")
     ]
-    race([own, *peers], DUEL_ROUNDS, 10 if machine.gpus else 1, warm_up_at_once=False)
+    race([own, *peers], rounds, 10 if machine.gpus else 1, warm_up_at_once=True)
     print(f"\nduel: {shape}\n\n{table([own, *peers], machine.matmul_flops)}\n")
     for other in peers:
         print(f"Speed against {other.name}: {interval(ratios(own, other))}", flush=True)
@@ -83,12 +83,13 @@ def main() -> None:
     parser.add_argument("--peers", default=sys.executable, help="a Python that has both peers")
     parser.add_argument("--precision", choices=["32-true", "bf16-mixed"])
     parser.add_argument("--rounds", type=int, default=7, help="at least 2")
+    parser.add_argument("--steps", type=int, default=200, help="of each run of the study")
     arguments = parser.parse_args()
     python = str(Path(arguments.peers).absolute())
     print(machine := measure_machine(arguments.precision), flush=True)
     for suite in arguments.suites:
-        if suite == "duel":
-            duel(machine, python)
+        if suite in DUELS:
+            duel(*DUELS[suite], machine, python)
         elif suite == "archs":
             across_archs(machine, arguments.rounds)
         elif suite == "overhead":
@@ -97,8 +98,10 @@ def main() -> None:
             print()
             further_seeds(compiled=False)
             further_seeds(compiled=True)
+        elif suite == "steps":
+            small_steps(machine.precision, arguments.rounds)
         elif suite == "study":
-            tuned_study()
+            tuned_study(arguments.steps)
         else:
             against_peers(suite, machine, python, arguments.rounds)
 

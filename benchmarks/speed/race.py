@@ -37,6 +37,7 @@ class Contender:
     plan: RunPlan
     speeds: list[float] = field(default_factory=list)  # tokens per second, by round
     peak_bytes: int = 0
+    loss: float = math.nan  # of its last step
 
     @property
     def speed(self) -> float:
@@ -119,9 +120,9 @@ def _turn_ends(contender: Contender, process: "subprocess.Popen[str]") -> float:
     said: deque[str] = deque(maxlen=25)
     for line in process.stdout or ():
         if line.startswith(MARK):
-            seconds, contender.peak_bytes, loss = json.loads(line.removeprefix(MARK))
-            if not math.isfinite(loss):
-                raise RuntimeError(f"The loss of {contender.name} is {loss}.")
+            seconds, contender.peak_bytes, contender.loss = json.loads(line.removeprefix(MARK))
+            if not math.isfinite(contender.loss):
+                raise RuntimeError(f"The loss of {contender.name} is {contender.loss}.")
             return float(seconds)
         said.append(line)
     raise RuntimeError(f"{contender.name} has ended:\n{''.join(said)}")

@@ -1,31 +1,63 @@
-"""The time of a whole study, and of each job outside its steps."""
+"""The time of a whole study, of its steps, and of each job outside its steps."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from pydoc_data import topics
 
-from benchmarks.speed.race import spread
+from benchmarks.speed.race import interval, ours, race, ratios, spread
 from satlab.runs.metrics import MetricsFile
 from satlab.runs.study import runs_and_trials
 
 SATLAB = [sys.executable, "-u", "-m", "satlab"]
 ROOT = Path(__file__).parents[2]
 RELEASE = "6ec2c6a"
-STUDY = ["size=tiny", "budget.steps=60", "data.val_tokens=8192", "logger=none"]
+STUDY = ["size=tiny", "data.val_tokens=8192", "logger=none"]
 
 
-def tuned_study() -> None:
+def _release_in(scratch: Path) -> Path:
+    (release := scratch / "release").mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=release, check=True)
+    return release
+
+
+def small_steps(precision: str, rounds: int) -> None:
+    """`tiny` under Muon on one thread, compiled as in a study, beside the release's default."""
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        release = _release_in(scratch)
+        # The two versions prepare the default data differently, so they get a split of their own.
+        shutil.copy(topics.__file__, scratch / "train.txt")
+        shutil.copy(json.encoder.__file__, scratch / "val.txt")
+        shape = f"size=tiny optim=muon batch.micro=16 trainer.precision={precision} data=files"
+        shape += (
+            f" data.path={scratch}/train.txt data.val_path={scratch}/val.txt schedule.warmup=1e-5"
+        )
+        now = ours("now", f"{shape} cache_dir={scratch}/now trainer.compile=true")
+        before = ours(RELEASE, f"{shape} cache_dir={scratch}/before trainer.compile=false")
+        now.command[:0] = ["env", "OMP_NUM_THREADS=1"]
+        before.command[:0] = ["env", "-C", str(release), "OMP_NUM_THREADS=1"]
+        race([now, before], 3 * rounds, 3, warm_up_at_once=True)
+    print(
+        f"\nSteps of tiny under Muon: {interval(ratios(now, before))} the speed of {RELEASE}. "
+        f"The last losses are {now.loss:.4f} and {before.loss:.4f}.",
+        flush=True,
+    )
+
+
+def tuned_study(steps: int) -> None:
     """A tuned study under the default launcher, and then the same runs under the release's."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        (release := scratch / "release").mkdir()
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=release, check=True)
-        sweep = ["arch=vanilla,satformer", "seed=0,1,2", "tune=true"]
+        release = _release_in(scratch)
+        budget = f"budget.steps={steps}"
+        sweep = ["arch=vanilla,satformer", "seed=0,1,2", "tune=true", budget]
         now = _seconds(ROOT, scratch / "now", sweep)
         arms = {
             f"run{number}": [
@@ -36,17 +68,18 @@ def tuned_study() -> None:
             for number, (_, record) in enumerate(runs_and_trials(scratch / "now/default"))
         }
         (file := scratch / "default.yaml").write_text(json.dumps({"arms": arms}))
-        before = _seconds(release, scratch / "before", [f"sweep={file}"])
+        before = _seconds(release, scratch / "before", [f"sweep={file}", budget])
     print(
-        f"A tuned study of {len(arms)} runs: {now:.0f} s, and {before:.0f} s at {RELEASE}. "
-        f"That is {before / now:.2f}x as fast.",
+        f"A tuned study of {len(arms)} runs of {steps} steps: {now:.0f} s, and {before:.0f} s at "
+        f"{RELEASE}. That is {before / now:.2f}x as fast.",
         flush=True,
     )
 
 
 def _seconds(checkout: Path, runs_dir: Path, sweep: list[str]) -> float:
-    """Preparing the data does not count."""
+    """Preparing the data does not count. Compiling does, from an empty cache."""
     environment = os.environ | {"PYTHONPATH": str(checkout)}
+    environment["TORCHINDUCTOR_CACHE_DIR"] = f"{runs_dir}-compiled"
 
     def satlab(*words: str) -> None:
         command = [*SATLAB, *words, *STUDY, f"runs_dir={runs_dir}", f"cache_dir={runs_dir}-cache"]

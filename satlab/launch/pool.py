@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, partial
-from importlib import import_module
 from pathlib import Path
 
 from satlab.launch.launcher import freeze
@@ -76,16 +75,15 @@ class Pool:
 
 
 def _train_and_tidy(job: Job, rank_info: RankInfo) -> int:
-    _load_libraries()
     status = train_as_rank(job, rank_info)
     _release_memory()
+    _spare_libraries()
     return status
 
 
 @cache
-def _load_libraries() -> None:
-    """Their objects live to the end, and every full collection would visit them all."""
-    import_module("satlab.launch.run")
+def _spare_libraries() -> None:
+    """What outlives the first job lives to the end, and every full collection would visit it."""
     gc.freeze()
 
 

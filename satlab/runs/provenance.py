@@ -82,6 +82,7 @@ def plugin_libraries(plan: RunPlan) -> dict[str, str]:
     return {name: library_version(name) for name in sorted(names)}
 
 
+@cache
 def library_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
 

@@ -9,8 +9,8 @@ from satlab.spec.plan import RunPlan
 # Any model is likely to win back a minute of compiling in this many FLOPs on each device.
 COMPILE_FROM_FLOPS_ON_CPU, COMPILE_FROM_FLOPS_ON_GPU = 1e14, 3e16
 # On a CPU, compiling fuses the norms, RoPE and activations, whose time goes by the size of the
-# residual stream and not by FLOPs. These were measured on a Zen 3, with an empty compiler cache.
-CORE_SECONDS_SAVED = 7e-8  # for each number of the stream, in each layer
+# residual stream and not by FLOPs. The saving was 7e-8 s on a Zen 3, and 2e-8 s on a Zen 5 in bf16.
+CORE_SECONDS_SAVED = 4e-8  # for each number of the stream, in each layer
 COMPILER_START_SECONDS, FULL_BLOCK_SECONDS, OTHER_BLOCK_SECONDS = 15, 6, 20
 CORE_FLOPS = 20e9  # A rough rate of a small model on one core, for estimates.
 
