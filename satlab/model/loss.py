@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, UNSCORED
+from satlab.spec.model import UNSCORED, chunk_size
 
 # A GPU's fast matrix kernels need aligned rows, which a vocabulary of 50,257 does not give.
 VOCAB_MULTIPLE = 64
@@ -95,7 +95,7 @@ def _chunks(
     hidden: Tensor, head: Tensor, vocab_size: int, targets: Tensor, cap: float | None
 ) -> Iterator[_Chunk]:
     """The chunks share one buffer, since fresh memory costs a CPU as much as the product."""
-    size = min(len(hidden), CPU_CHUNK_TOKENS if hidden.is_cpu else GPU_CHUNK_TOKENS)
+    size = min(len(hidden), chunk_size(not hidden.is_cpu, hidden.shape[1]))
     buffer = head.new_empty(size, len(head))
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)

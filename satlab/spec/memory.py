@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from satlab.spec.built_in import FEED_FORWARDS, RESIDUALS, STREAMS, nearest_built_in
 from satlab.spec.execution import EAGER_ON_CPU, Execution
-from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, LayerSpec, ModelSpec
+from satlab.spec.model import LayerSpec, ModelSpec, chunk_size
 from satlab.spec.plan import RunPlan
 from satlab.spec.whole import measures_of
 
@@ -57,7 +57,7 @@ def estimate_memory(
         logits += model.vocab_size * (2 if bf16 else 4)
     if recompute:  # the logits are gone before a block is run again
         logits = max(0, logits - max(layers))
-    chunk_tokens = GPU_CHUNK_TOKENS if execution.on_gpu else CPU_CHUNK_TOKENS
+    chunk_tokens = chunk_size(execution.on_gpu, model.d_model)
     if model.whole and not measures_of(model).has_head:  # All logits exist, with their gradient.
         logits, chunk_tokens = 16 * model.vocab_size, config.batch.tokens
     return Memory(

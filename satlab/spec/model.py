@@ -36,6 +36,11 @@ CPU_CHUNK_TOKENS = 256
 GPU_CHUNK_TOKENS = 8192
 
 
+def chunk_size(on_gpu: bool, width: int) -> int:
+    """Each chunk reads the whole head and its gradient, so a wider head takes larger chunks."""
+    return GPU_CHUNK_TOKENS if on_gpu else max(CPU_CHUNK_TOKENS, 2 ** (width - 1).bit_length())
+
+
 @dataclass(frozen=True, kw_only=True)
 class GateSpec:
     """SATFormer's gate on the first layer's values."""

@@ -60,8 +60,10 @@ def compile_blocks(model: LanguageModel) -> None:
     # Under DDP, Dynamo would cut a block at each bucket. Whole blocks overlap well enough.
     torch._dynamo.config.optimize_ddp = False
     if model.device.type == "cpu":
-        # Just under 1 recomputes norms and activations in the backward pass, but no product.
-        torch._functorch.config.activation_memory_budget = 0.99
+        # This recomputes norms and activations in the backward pass. A memory budget would also
+        # recompute attention, since torch does not know that its CPU kernel is costly.
+        torch._functorch.config.ban_recompute_materialized_backward = False
+        torch._functorch.config.ban_recompute_used_far_apart = False
     if isinstance(model, WholeModel):
         for block in model.blocks:
             _compile(block, "forward")

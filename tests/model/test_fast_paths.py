@@ -9,8 +9,9 @@ from torch.testing import assert_close
 
 from satlab.kernels.slots import kernels_for
 from satlab.model import Transformer
-from satlab.model.loss import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS, summed_loss
+from satlab.model.loss import summed_loss
 from satlab.runtime import hardware
+from satlab.spec.model import CPU_CHUNK_TOKENS, GPU_CHUNK_TOKENS
 from satlab.training.building import compile_blocks
 from tests.helpers import MIXERS, plan_of, random_tokens, scrambled_model
 from tests.model.test_loss import plain_losses, problem

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from satlab.model import loss
-from satlab.model.loss import CPU_CHUNK_TOKENS, summed_loss, token_losses
-from satlab.spec.model import UNSCORED
+from satlab.model.loss import summed_loss, token_losses
+from satlab.spec.model import CPU_CHUNK_TOKENS, UNSCORED
 from tests.helpers import random_tokens
 
 VOCAB, PADDED_VOCAB = 200, 256
