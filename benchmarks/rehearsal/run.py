@@ -46,6 +46,7 @@ OTHER_PATHS = (
     "arch.mixers=[full,sliding] trainer.kernels=torch",
     "size.d_model=1024 size.heads=8 size.kv_heads=2",  # heads of 128
 )
+COMPILED_BY_LAYER = ("arch=denseformer", "arch=muddformer")
 MAX_WORKERS = 8
 
 
@@ -80,9 +81,11 @@ def cases(stage: str, models: list[str]) -> Iterator[tuple[str, str]]:
         is_whole = models == every_model()
         for model in models:
             # Masks only add kernels, so one model is enough to compile without them.
-            if stage != "compiled" or not is_whole or model == "arch=vanilla":
+            is_brief = stage == "compiled" and is_whole
+            if not is_brief or model == "arch=vanilla":
                 yield shared, f"{model} {MASKS[0]}"
-            yield shared, f"{model} {MASKS[1]}"
+            depth = " size.layers=6" if is_brief and model in COMPILED_BY_LAYER else ""
+            yield shared, f"{model}{depth} {MASKS[1]}"
         if is_whole:
             yield from ((shared, f"{MASKS[1]} {own}") for own in OTHER_PATHS)
 

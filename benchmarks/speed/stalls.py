@@ -28,7 +28,11 @@ QUIET = "logger=none audit=false data.val_tokens=2048 val_every=100000 trainer.d
 
 
 def step_seconds(overrides: str) -> list[float]:
-    with tempfile.TemporaryDirectory(dir=".") as scratch, redirect_stdout(StringIO()) as said:
+    with (
+        tempfile.TemporaryDirectory(dir=".") as scratch,
+        redirect_stdout(StringIO()) as said,
+        patch.object(TrainingModule, "seconds_between_reads", 0),  # so that each step is timed
+    ):
         if cli.main(["train", *f"{QUIET} {overrides}".split(), f"runs_dir={scratch}"]):
             raise RuntimeError(said.getvalue())
         records = MetricsFile(next(Path(scratch).glob("*/*/metrics.jsonl"))).read()

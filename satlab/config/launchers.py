@@ -36,15 +36,19 @@ def launcher_of(composer: Composer) -> Launcher:
                 return launcher.model_validate(options)
             except ValidationError as error:
                 raise SatlabError(*field_faults(error, ("hydra", "launcher"))) from None
-    return HydraLauncher(composer)
+    return HydraLauncher(composer, is_basic=section._target_.endswith(".BasicLauncher"))
 
 
 @dataclass
 class HydraLauncher(Launcher):
     """Hands the jobs to one of Hydra's own launchers, with any callbacks that Hydra was given."""
 
-    is_local = False
     composer: Composer
+    is_basic: bool
+
+    @property
+    def is_local(self) -> bool:
+        return self.is_basic
 
     def launch(self, jobs: Sequence[Job], more: More = tuple) -> Statuses:
         # satlab has its own run folders and output, so Hydra's are turned off.

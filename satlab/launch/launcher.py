@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Self
 
 from satlab.files import PACKAGE, write_text
 from satlab.launch.ranks import log_fault, run_job, status_of
@@ -27,7 +27,10 @@ More = Callable[[], Sequence[Job]]  # the jobs of later rounds that have become 
 class Launcher:
     """A sweep enters it once, and calls `launch` for each round."""
 
-    is_local: ClassVar[bool] = True  # whether its jobs share this machine, and what it compiles
+    @property
+    def is_local(self) -> bool:
+        """Whether its jobs share this machine, and so what they compile."""
+        return True
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, redirect_stderr
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from filelock import FileLock
 from pydantic import Field, StrictBool
@@ -43,7 +43,6 @@ Held = list[tuple[Job, Submission]]
 
 
 class SlurmLauncher(BackgroundLauncher):
-    is_local: ClassVar[bool] = False
     wait: StrictBool
     partition: Text | None
     account: Text | None
@@ -58,6 +57,10 @@ class SlurmLauncher(BackgroundLauncher):
     array_parallelism: Count
     setup: list[str]
     additional_parameters: dict[str, Any]
+
+    @property
+    def is_local(self) -> bool:
+        return False
 
     def check(self, jobs: Sequence[Job]) -> None:
         if 60 * self.timeout_min < 2 * self.signal_delay_s:

@@ -117,6 +117,12 @@ class BaseRecord(BaseModel):
     def is_done(self) -> bool:
         return self.status in ("finished", "diverged")
 
+    @property
+    def was_compiled(self) -> bool | None:
+        """An old record may say only what was asked for."""
+        choice = self.executions[-1].get("trainer.compile") if self.executions else None
+        return choice if isinstance(choice, bool) else None
+
     def finish(self, last_metrics: dict[str, Any]) -> None:
         """The status comes last, since another thread may save the record at any moment."""
         self.val_loss, self.status = last_metrics["val_loss"], "finished"

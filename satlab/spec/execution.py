@@ -7,7 +7,7 @@ from satlab.spec.model import ModelSpec
 from satlab.spec.plan import RunPlan
 
 # Any model is likely to win back a minute of compiling in this many FLOPs on each device.
-COMPILE_FROM_FLOPS_ON_CPU, COMPILE_FROM_FLOPS_ON_GPU = 1e14, 3e16
+COMPILE_FROM_FLOPS = {"cpu": 1e14, "cuda": 3e16}
 # On a CPU, compiling fuses the norms, RoPE and activations, whose time goes by the size of the
 # residual stream and not by FLOPs. The saving was 7e-8 s on a Zen 3, and 2e-8 s on a Zen 5 in bf16.
 CORE_SECONDS_SAVED = 4e-8  # for each number of the stream, in each layer
@@ -38,7 +38,7 @@ def pays_to_compile(runs: Sequence[RunPlan], on_gpu: bool, devices: int) -> bool
 
     The devices share the work, but each waits for the compiler.
     """
-    least = COMPILE_FROM_FLOPS_ON_GPU if on_gpu else COMPILE_FROM_FLOPS_ON_CPU
+    least = COMPILE_FROM_FLOPS["cuda" if on_gpu else "cpu"]
     models = {(run.model, run.config.seq_len) for run in runs}
     flops = [run.flops for run in runs]
     if max(flops) >= least or sum(flops) / devices >= least * len(models):

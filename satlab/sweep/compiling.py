@@ -9,7 +9,7 @@ from dataclasses import replace
 from satlab.data.parallel import usable_cores
 from satlab.launch.launcher import Launcher
 from satlab.launch.ranks import count_gpus
-from satlab.spec.execution import pays_to_compile
+from satlab.spec.execution import COMPILE_FROM_FLOPS, pays_to_compile
 from satlab.spec.plan import RunPlan
 from satlab.sweep.jobs import PlannedSweep
 from satlab.sweep.search import least_trials
@@ -21,15 +21,18 @@ def with_compiling_decided(
     if any(job.plan.config.budget.seconds for job in planned.jobs):
         # Runs must train as they were timed, and the timing comes before their length is known.
         kinds = {"cuda"}
-    elif planned.is_sweep and launcher.is_local:
+    elif not planned.is_sweep:
+        return planned
+    elif not launcher.is_local:  # Each job waits for the compiler, but all arms must run alike.
+        largest = max(job.plan.flops for job in planned.jobs)
+        kinds = {kind for kind, least in COMPILE_FROM_FLOPS.items() if largest >= least}
+    else:
         runs, kinds = _fewest_runs(planned), set()
         if pays_to_compile(runs, False, usable_cores()):
             kinds.add("cpu")
         # Counting the GPUs loads torch, so it waits until the answer matters.
         if pays_to_compile(runs, True, 1) and pays_to_compile(runs, True, count_gpus() or 1):
             kinds.add("cuda")
-    else:
-        return planned
     return replace(
         planned, jobs=[replace(job, compiles_on=frozenset(kinds)) for job in planned.jobs]
     )

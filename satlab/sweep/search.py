@@ -20,7 +20,7 @@ LONGEST_MOVE = 2  # steps beyond the furthest trial
 OVERSHOOT = 0.6  # steps beyond the expected best value, so that one trial may bracket it
 OFFSETS = (-2, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 2)  # of the candidates, from the best point
 MOST_CANDIDATES = 2000
-SPARE_TRIALS = 2  # They are certain to be needed, so they train side by side.
+SPARE_TRIALS = 2
 # Trials come before seeds once an allowance is this share of the seeds' half of the interval.
 # Below that, the next seed narrows the interval by more.
 WORTH_TRIALS = 0.6
@@ -49,7 +49,8 @@ def first_trials(tuning: Tuning, is_guided: bool = False, is_short: bool = False
         # Trials on the way from a distant start say little of the bowl's floor.
         distant = (np.abs(bowl.points - bowl.best).max(1) > NEAR).sum()
         lacking = least_trials(keys, is_guided) - len(done) + distant
-        count = min(max(keys, SPARE_TRIALS), lacking)
+        # Once the best values are bracketed, the spare trials are certain and train side by side.
+        count = min(keys if bowl.open_sides() else max(keys, SPARE_TRIALS), lacking)
         points = _next_points(tuning, done, bowl, count)
     elif done:  # All have diverged, as they do at rates that are too high.
         points = [np.min([tuning.point(trial.values) for trial in done], axis=0) - LONGEST_MOVE]

@@ -141,11 +141,15 @@ class TrainingModule(LightningModule):
             return {"train_loss": reported, "objective_loss": extra.reported}
         return {"train_loss": reported}
 
+    @property
+    def reads_every_step(self) -> bool:
+        """A callback gets each step's figures. A plug-in may fail on a diverged run's weights."""
+        return self.run.settings.has_plugins or bool(callbacks.watching(self))
+
     def must_measure(self) -> bool:
         """Whether this step needs its figures now. Otherwise the host runs ahead of the device."""
         step, run = self.step, self.run
-        # A callback gets each step's figures. A plug-in may fail on the weights of a diverged run.
-        if run.settings.has_plugins or callbacks.watching(self):
+        if self.reads_every_step:
             return True
         if stop.signal and run.world.size == 1:  # Other ranks hear of it at the next reading.
             return True
@@ -236,7 +240,7 @@ class TrainingModule(LightningModule):
             self.saver.finish()
             run.record.status, run.record.reason = "diverged", f"At step {step}, {diverged}."
         elif self.is_last_step:
-            run.record.pace = self.speed.pace()
+            run.record.pace = self.speed.pace(self.reads_every_step)
             self.save(in_background=False)
             run.record.finish(self.metrics)
         elif self.is_stopping:

@@ -40,14 +40,16 @@ class Saver:
         self._draft: Draft | None = None  # until the record names it
         self._is_named = False  # or will be, once the work is done
         self._has_room: bool | None = None
-        self.seconds_between_saves = 60 * (run.plan.config.checkpoint.every_minutes or math.inf)
+        # The ranks must agree on when to talk, even if their commands differ in this.
+        self._every = run.world.from_leader(lambda: run.plan.config.checkpoint)
+        self.seconds_between_saves = 60 * (self._every.every_minutes or math.inf)
 
     @property
     def is_in_progress(self) -> bool:
         return self._draft is not None
 
     def is_scheduled(self, step: int) -> bool:
-        every = self._run.plan.config.checkpoint.every_steps
+        every = self._every.every_steps
         return bool(every and step % every == 0) or step == self._run.settings.pinned_step
 
     def is_overdue(self) -> bool:

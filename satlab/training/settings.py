@@ -142,7 +142,13 @@ def _memory_remedy(layout: Layout) -> str:
 
 def _should_compile(job: Job[RunPlan], world: World) -> bool:
     plan, device = job.plan, world.device
-    if plan.config.trainer.compile == "auto" and job.compiles_on is not None:
+    asked, earlier = plan.config.trainer.compile, job.record()
+    is_same_device = earlier and earlier.hardware.get("device") == device.type
+    if asked != "auto":
+        is_wanted = asked is True
+    elif earlier and is_same_device and earlier.was_compiled is not None:
+        is_wanted = earlier.was_compiled  # so that it rounds as an unbroken run does
+    elif job.compiles_on is not None:
         is_wanted = device.type in job.compiles_on
     else:
         cores = torch.get_num_threads() * world.size
@@ -151,7 +157,7 @@ def _should_compile(job: Job[RunPlan], world: World) -> bool:
         return False
     if hardware.find_compiler(device):
         return True
-    if plan.config.trainer.compile is True:
+    if asked is True:
         raise SatlabError(
             "trainer.compile=true needs a compiler, and there is no "
             f"{hardware.COMPILER_NAMES[device.type]}. Install one, or use trainer.compile=false."

@@ -56,7 +56,7 @@ class SpeedMeter:
         self._tokens_at_start = self._tokens_before = tokens
         self._began = self._step_began = time.monotonic()
 
-    def pace(self) -> Pace | None:
+    def pace(self, reads_every_step: bool) -> Pace | None:
         """The pace of the steps after the first few, which compile and allocate."""
         if self.steady_steps < 1:
             return None
@@ -67,6 +67,8 @@ class SpeedMeter:
         ways = [f"{world.size} x {settings.device_name}"]
         ways += [counted(torch.get_num_threads(), "thread")] if world.device.type == "cpu" else []
         ways += ["compiled"] if settings.compile else []
+        if reads_every_step and world.device.type != "cpu":
+            ways.append("waited for at every step")
         seconds = self.steady_seconds / self.steady_steps
         return Pace(step_seconds=seconds, device=", ".join(ways), faults=faults)
 

@@ -281,8 +281,10 @@ def stop_between_reads(job, world):
         return must_measure(self)
 
     with patch.multiple(TrainingModule, must_measure=signalled, seconds_between_reads=600):
-        with stop.listening():
+        counting = patch.object(World, "gather", autospec=True, side_effect=World.gather)
+        with stop.listening(), counting as gather:
             assert train_run(job, world) == "interrupted"
+        assert 0 < gather.call_count < 25  # fewer than the steps, each of which would wait
         assert not world.is_leader or job.record().checkpoint_step == 25
     world.wait_for_all()
     train_run(job, world)
