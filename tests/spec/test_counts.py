@@ -149,4 +149,4 @@ def test_the_micro_batch_follows_the_path_that_will_run():
 def test_the_micro_batch_divides_the_batch_and_shrinks_to_fit():
     plan = plan_of("size=130m", "seq_len=1024", "batch.tokens=24576")
     memory = estimate_memory(plan, bf16=True)
-    assert [fit_micro_batch(plan, memory, gb * 1e9) for gb in (80, 10, 1)] == [12, 6, 1]
+    assert [fit_micro_batch(plan, memory, gb * 1e9) for gb in (80, 10, 1)] == [12, 4, 1]

@@ -24,7 +24,7 @@ def clock(monkeypatch):
     """Its keys say what the next turns find. `turns` lists the arms in the order of their turns."""
     state = {"turns": [], "slowdown": 1, "faults": [], "device": "abacus"}
 
-    def pace(meter):
+    def pace(meter, _):
         config = meter._run.plan.config
         if meter._run.record.command == "timing":
             state["turns"].append(config.arch.name)
@@ -139,7 +139,7 @@ def test_a_faulty_timing_trains_and_stores_nothing(satlab, clock, fault):
 @pytest.mark.slow
 def test_an_unsteady_timing_is_refused(satlab, clock, monkeypatch):
     times = (Pace(step_seconds=1 + n % 3, device="abacus") for n in count())
-    monkeypatch.setattr("satlab.training.speed.SpeedMeter.pace", lambda _: next(times))
+    monkeypatch.setattr("satlab.training.speed.SpeedMeter.pace", lambda *_: next(times))
     said = satlab("train", "-m", *UNTIMED, "budget.seconds=9", "arch=vanilla,satformer").err
     assert "only known to within" in said
 
