@@ -112,7 +112,7 @@ def test_a_later_card_is_measured_in_turn_with_the_earlier_ones(satlab, monkeypa
 def test_a_card_from_its_two_commands(satlab, monkeypatch):
     """`fixed` comes in whole. So it has no cache to measure, and matching cannot change it."""
 
-    def pace(meter):
+    def pace(meter, _):
         is_vanilla = meter._run.plan.config.arch.name == "vanilla"
         return Pace(step_seconds=1 if is_vanilla else 2, device="abacus")
 
