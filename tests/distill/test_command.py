@@ -226,6 +226,12 @@ def test_a_study_of_language_models_keeps_its_report(distill, train):
     assert "Give another study" in distill(code=2)
 
 
+def test_the_sweep_of_long_fits_has_three_lengths_of_two_methods(satlab):
+    files = ["pairs.source=a.txt", "pairs.target=b.txt"]
+    listing = satlab("distill", "sweep=distill_long_fits", *files, "--dry-run").out
+    assert [listing.count(f"encoder_{method}") for method in ("alrr", "elr")] == [3, 3]
+
+
 @pytest.mark.parametrize(("sweep", "arms"), [("distill_paper", 172), ("distill_multi30k", 24)])
 @pytest.mark.slow
 def test_shipped_sweeps_resolve_and_run_when_shrunk(satlab, distill, sweep, arms):
