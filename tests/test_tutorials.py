@@ -81,6 +81,16 @@ def test_an_own_architecture(tmp_path, read):
     assert report_of(tmp_path, "my_ladder")["held_out_error"] > 0
 
 
+@pytest.mark.nightly
+def test_no_placebo_wins_a_screen(tmp_path):
+    page = (ROOT / "docs/tutorials/screening.md").read_text(encoding="utf-8")
+    follow(page.replace("python examples/", f"python {ROOT}/examples/"), tmp_path)
+    rows = report_of(tmp_path, "screen")["tables"]["verdicts"]
+    verdicts = {row["arm"]: row["verdict"] for row in rows}
+    assert len(verdicts) == 12
+    assert not any(verdicts[f"placebo{draw}"].startswith("ahead") for draw in range(1, 5))
+
+
 @needs_slurm
 def test_a_study_on_a_cluster(tmp_path, monkeypatch, read):
     with local_cluster(), WandbServer() as server:
