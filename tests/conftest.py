@@ -123,13 +123,13 @@ def train(satlab):
 @pytest.fixture
 def after_step(monkeypatch):
     """Call a function once, when a step's optimiser update is done and not yet logged."""
-    from satlab.training.module import TrainingModule
+    from satlab.training.figures import FigureReader
 
-    actions, must_measure = {}, TrainingModule.must_measure
+    actions, is_due = {}, FigureReader.is_due
 
-    def ask_after_action(self):
-        actions.pop(self.step, lambda: None)()
-        return must_measure(self)
+    def ask_after_action(self, step):
+        actions.pop(step, lambda: None)()
+        return is_due(self, step)
 
-    monkeypatch.setattr(TrainingModule, "must_measure", ask_after_action)
+    monkeypatch.setattr(FigureReader, "is_due", ask_after_action)
     return actions.__setitem__

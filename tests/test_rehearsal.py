@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from benchmarks.rehearsal.waits import rehearse_waits
-from satlab.training.module import TrainingModule
+from satlab.training.figures import FigureReader
 from tests.helpers import ROOT, SMALL, plan_of
 
 pytestmark = pytest.mark.slow
@@ -39,6 +39,6 @@ def test_a_cpu_tensor_a_wait_or_a_graph_break_in_a_mixer_fails():
 
 
 def test_a_loop_that_reads_its_figures_at_every_step_fails(monkeypatch, satlab):
-    monkeypatch.setattr(TrainingModule, "must_measure", lambda _: True)
+    monkeypatch.setattr(FigureReader, "is_due", lambda *_: True)
     with pytest.raises(RuntimeError, match="waits in 6 of 6 steps"):
         rehearse_waits(plan_of(*SMALL))

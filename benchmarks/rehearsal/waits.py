@@ -20,6 +20,7 @@ from satlab.model.loss import summed_loss
 from satlab.runs.job import Job
 from satlab.runtime.world import World
 from satlab.spec.plan import RunPlan
+from satlab.training.figures import FigureReader
 from satlab.training.module import TrainingModule
 
 READS = {
@@ -59,13 +60,12 @@ class Reads(TorchFunctionMode):
 
 def rehearse_waits(plan: RunPlan) -> str:
     corpus, reads = prepare(plan.config), Reads()
+    counted_step = reads.within_steps(TrainingModule.training_step)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        patch.multiple(
-            TrainingModule,
-            training_step=reads.within_steps(TrainingModule.training_step),
-            seconds_between_reads=600,  # so that the count does not depend on this machine's speed
-        ),
+        patch.object(TrainingModule, "training_step", counted_step),
+        # The count must not depend on this machine's speed.
+        patch.object(FigureReader, "seconds_between_reads", 600),
         patch.object(Transformer, "hidden_states", reads.left_out(Transformer.hidden_states)),
         patch("satlab.training.module.summed_loss", reads.left_out(summed_loss)),
         reads,

@@ -16,6 +16,7 @@ from benchmarks.speed.race import interval
 from satlab.commands import cli
 from satlab.data.batches import Batch, TrainingBatches
 from satlab.runs.metrics import MetricsFile
+from satlab.training.figures import FigureReader
 from satlab.training.micro_batches import StepBatch, StepBatches
 from satlab.training.module import TrainingModule
 
@@ -31,7 +32,7 @@ def step_seconds(overrides: str) -> list[float]:
     with (
         tempfile.TemporaryDirectory(dir=".") as scratch,
         redirect_stdout(StringIO()) as said,
-        patch.object(TrainingModule, "seconds_between_reads", 0),  # so that each step is timed
+        patch.object(FigureReader, "seconds_between_reads", 0),  # so that each step is timed
     ):
         if cli.main(["train", *f"{QUIET} {overrides}".split(), f"runs_dir={scratch}"]):
             raise RuntimeError(said.getvalue())

@@ -88,6 +88,13 @@ class Job(Generic[SomePlan]):
         config = self.plan.config.model_copy(update=changes)
         return replace(self, plan=replace(self.plan, config=config))
 
+    def compiled_as(self, earlier: BaseRecord) -> Self:
+        """The same job, which makes the earlier run's choice so that both round alike."""
+        if earlier.was_compiled is None:
+            return self
+        kinds = ("cpu", "cuda") if earlier.was_compiled else ()
+        return replace(self, compiles_on=frozenset(kinds))
+
     def folder(self) -> RunFolder:
         return locate_run(self.study, self.plan.config.label, self.seed, self.arm_hash)
 

@@ -25,11 +25,15 @@ class Execution:
 EAGER_ON_CPU = Execution(on_gpu=False, compiled=False)
 
 
-def wants_compiling(plan: RunPlan, on_gpu: bool, cores: int = 1) -> bool:
-    """What `trainer.compile` comes to for a run that shares its compiled blocks with no other."""
+def wants_compiling(
+    plan: RunPlan, on_gpu: bool, cores: int = 1, compiles_on: frozenset[str] | None = None
+) -> bool:
+    """What `trainer.compile` comes to. Without its sweep's `compiles_on`, a run is judged alone."""
     asked = plan.config.trainer.compile
     if asked != "auto":
         return asked is True
+    if compiles_on is not None:
+        return ("cuda" if on_gpu else "cpu") in compiles_on
     return pays_to_compile([plan], on_gpu, 1 if on_gpu else cores)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from satlab.runs.tuning import Tuning
 from satlab.spec.config import DECAY, RATE_KEYS
 from satlab.study.bowl import Bowl, Gain
-from satlab.study.confounds import model_differences, other_differences
+from satlab.study.differences import model_differences, other_differences
 from satlab.study.rate_grid import ends_at_edge, last_chances, solves
 from satlab.study.results import BITS, LOSS, PER_TOKEN, SOLVED, Arm, Metric
 from satlab.study.statistics import Paired, pair

@@ -7,7 +7,7 @@ from satlab.runs.evaluations import CACHE_PER_TOKEN, CARD_BATCH, STATE, length_m
 from satlab.runs.places import hide_in_override
 from satlab.runs.sweeps import LINE, Role, Sweep
 from satlab.study.baselines import Pairing
-from satlab.study.confounds import MATCHED_WITHIN, have_equal_time
+from satlab.study.differences import MATCHED_WITHIN, have_equal_time
 from satlab.study.judging import reach_verdicts
 from satlab.study.results import LOSS, Arm, Metric
 from satlab.study.verdicts import Comparison, Verdict

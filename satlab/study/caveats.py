@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from satlab.runs.ledger import LEDGER, begun_seeds
-from satlab.study.confounds import differ_in_tokenizer, execution_differences
+from satlab.study.differences import differ_in_tokenizer, execution_differences
 from satlab.study.interpolation import read_values
 from satlab.study.results import BITS, LOSS, Arm, Metric, Results
 from satlab.study.verdicts import Comparison, Group, Verdict

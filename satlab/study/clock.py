@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from satlab.study.confounds import timing_error
+from satlab.study.differences import timing_error
 from satlab.study.laws import MIN_POINTS, Law, compute_multiple
 from satlab.study.results import LOSS, Arm, Metric
 from satlab.study.scaling import Estimate, Scaling, estimate_ratio

@@ -14,7 +14,7 @@ from satlab.runs.record import SOLVED_AT, BaseRecord, RunRecord
 from satlab.runs.study import list_runs
 from satlab.runs.sweeps import LINE, Role, Sweep, label_in
 from satlab.runs.timings import read_timings, work_key
-from satlab.study.confounds import flatten
+from satlab.study.differences import flatten
 from satlab.study.results import (
     ACCURACY,
     ALWAYS_SHOWN,

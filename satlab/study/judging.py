@@ -16,7 +16,8 @@ from satlab.study.allowance import (
     with_allowances_in,
 )
 from satlab.study.baselines import Pairing, pairing_of, planned_pairs
-from satlab.study.confounds import find_confounds, have_equal_time, same_validation, timing_error
+from satlab.study.confounds import find_confounds
+from satlab.study.differences import have_equal_time, same_validation, timing_error
 from satlab.study.from_runs import from_runs
 from satlab.study.interpolation import at_common_point, nats_per_log_step, read_both, read_values
 from satlab.study.looks import Design, Looks, pair_key, read_looks, record_look

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from satlab.study.confounds import same_validation
+from satlab.study.differences import same_validation
 from satlab.study.failures import Failures
 from satlab.study.laws import (
     EXPONENTS,

@@ -16,7 +16,7 @@ from satlab.spec.config import DECAY, RATE_KEYS
 from satlab.spec.definition import NOT_DEFINING
 from satlab.study.allowance import differ_in_optimiser, why_untuned
 from satlab.study.baselines import planned_pairs
-from satlab.study.confounds import flatten
+from satlab.study.differences import flatten
 from satlab.study.results import LOSS, Arm, Results
 from satlab.study.verdicts import Verdict
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from satlab.errors import counted
 from satlab.study.baselines import Pairing
-from satlab.study.confounds import Confound, is_matched, unequal_spending
+from satlab.study.confounds import Confound
+from satlab.study.differences import is_matched, unequal_spending
 from satlab.study.failures import Failures
 from satlab.study.interpolation import read_values
 from satlab.study.results import BROKEN, LOSS, SOLVED, Arm, Metric, Plan, Results, Seed

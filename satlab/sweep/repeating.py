@@ -24,7 +24,6 @@ from satlab.runs.study import runs_and_trials
 from satlab.runs.sweeps import COPIES, changing_sweeps
 from satlab.runs.timings import TIMINGS_FILE
 from satlab.spec.config import RunConfig
-from satlab.spec.execution import COMPILE_FROM_FLOPS
 from satlab.spec.plan import RunPlan
 from satlab.study.from_runs import from_runs
 from satlab.study.looks import LOOKS_FILE, Design, read_looks, record_look
@@ -56,11 +55,7 @@ def repeat_study(
         with _composer(arm, words) as (_, plan):
             job = _job_of(arm, plan, data_dir)
         for record in (run.record for run in arm.runs if run.record.is_done):
-            own = job.with_config(seed=record.seed)
-            if record.was_compiled is not None:  # so that it rounds as the original did
-                kinds = frozenset(COMPILE_FROM_FLOPS if record.was_compiled else ())
-                own = replace(own, compiles_on=kinds)
-            jobs.append(own)
+            jobs.append(job.with_config(seed=record.seed).compiled_as(record))
     _copy_design(results, copy)
     with _composer(arms[0], words) as (composer, _):  # A launcher of Hydra's needs it open.
         launcher = launcher_of(composer).sized_for(jobs)

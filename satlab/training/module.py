@@ -1,7 +1,7 @@
 """One training step, from top to bottom.
 
-Every rank runs this code. The ranks share their figures in `measure`, and so all of them take the
-same decisions.
+Every rank runs this code. The ranks share their figures at each reading, and so all of them take
+the same decisions.
 """
 
 import math
@@ -24,15 +24,13 @@ from satlab.model.step_reports import StepReports
 from satlab.runs.metrics import Record
 from satlab.runtime import hardware
 from satlab.runtime.checkpoints import Checkpoint, Content
-from satlab.runtime.signals import stop
-from satlab.spec.memory import GB
 from satlab.spec.schedules import schedule_function
 from satlab.training import callbacks, objectives
 from satlab.training.active_run import ActiveRun
 from satlab.training.building import build_model
 from satlab.training.continuing import load_source
 from satlab.training.divergence import DivergenceWatch
-from satlab.training.figures import Figures, read_figures
+from satlab.training.figures import FigureReader, Figures
 from satlab.training.idle_parameters import IdleParameters
 from satlab.training.micro_batches import StepBatch, StepBatches
 from satlab.training.optimizer_state import load_optimizer, optimizer_state
@@ -52,9 +50,6 @@ from satlab.training.step_log import StepLog
 from satlab.training.validation import Validation, measures_gates
 from satlab.training.weights import load_tensor, own_share, own_weights
 
-# Reading the figures this often costs a GPU little, and a signal is still answered soon.
-SECONDS_BETWEEN_READS = 2.0
-
 
 class TrainingModule(LightningModule):
     """Trains a language model.
@@ -63,14 +58,7 @@ class TrainingModule(LightningModule):
     learnt".
     """
 
-    seconds_between_reads = SECONDS_BETWEEN_READS
-
-    # Each reading of the figures sets these.
-    records: list[Record]  # of the steps since the reading before
-    metrics: Record  # of the last of them
-    is_stopping: bool  # whether any rank has had a signal
-    save_is_due: bool
-    is_saving: bool  # whether any rank is still writing the last checkpoint
+    metrics: Record  # of the last step that was read
 
     def __init__(self, run: ActiveRun[Any], checkpoint: Checkpoint | None) -> None:
         super().__init__()
@@ -85,8 +73,8 @@ class TrainingModule(LightningModule):
         self.idle_parameters: IdleParameters | None = None
         self.part_reports = StepReports(0)
         self.states: dict[str, PluginState] = {}  # of the model and the objective
-        self.first_step = self.next_read = self.step + 1
-        self.unread: list[Figures] = []
+        self.reader = FigureReader(run.world, self.speed, self.saver)
+        self.first_step = self.step + 1
 
     # The step
 
@@ -101,10 +89,11 @@ class TrainingModule(LightningModule):
         self.zero_grad()  # Lightning would keep the gradients through the next forward pass.
         from_parts = self.part_reports.finish(self.model, self.run.world.size)
         common = {"lr": self.optimizer.param_groups[0]["lr"], "grad_norm": grad_norm} | from_parts
-        self.unread.append(Figures(losses, common, self.step, self.tokens))
-        if not self.must_measure():
+        self.reader.unread.append(Figures(losses, common, self.step, self.tokens))
+        if not (self.reader.is_due(self.step) or self.validates or self.reads_every_step):
             return losses["train_loss"]
-        self.measure()
+        self.reader.read(self.step)
+        self.metrics = self.reader.records[-1]
         callbacks.share_metrics(self, self.metrics)
         return torch.tensor(self.metrics["train_loss"])
 
@@ -146,45 +135,11 @@ class TrainingModule(LightningModule):
         """A callback gets each step's figures. A plug-in may fail on a diverged run's weights."""
         return self.run.settings.has_plugins or bool(callbacks.watching(self))
 
-    def must_measure(self) -> bool:
-        """Whether this step needs its figures now. Otherwise the host runs ahead of the device."""
-        step, run = self.step, self.run
-        if self.reads_every_step:
-            return True
-        if stop.signal and run.world.size == 1:  # Other ranks hear of it at the next reading.
-            return True
-        if self.saver.is_scheduled(step) or self.saver.is_in_progress:
-            return True
-        is_evaluated = self.validates or measures_gates(step)
-        return is_evaluated or step >= self.next_read or not self.speed.is_warm
-
-    def measure(self) -> None:
-        """Gather the unread steps' figures from all ranks. The host waits for the GPU here."""
-        world = self.run.world
-        records, self.unread = read_figures(self.unread, world), []
-        speeds = self.speed.end_steps([record["tokens"] for record in records])
-        peaks, signals, is_late, is_busy, seconds = world.gather(
-            hardware.peak_memory(world.device),
-            stop.signal,
-            self.saver.is_overdue(),
-            self.saver.is_busy(),
-            self.speed.step_seconds,
-        )
-        self.is_stopping, self.is_saving = any(signals), any(is_busy)
-        stop.signal = stop.signal or int(max(signals))
-        # Clocks differ between ranks, so all go by the leader's.
-        self.save_is_due = bool(is_late[0]) or self.saver.is_scheduled(self.step)
-        pause = min(self.seconds_between_reads, self.saver.seconds_between_saves)
-        self.next_read = self.step + int(pause / seconds[0])
-        memory = {"peak_memory_gb": max(peaks) / GB}
-        self.records = [own | speed | memory for own, speed in zip(records, speeds, strict=True)]
-        self.metrics = self.records[-1]
-
     # After the step
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         """Check, validate, log, save and stop, in that order. The callbacks have had their turn."""
-        if self.unread:
+        if self.reader.unread:
             return
         diverged = self.check_steps()
         if self.step <= self.first_step + 1:  # What cannot be saved is best refused at once.
@@ -198,7 +153,7 @@ class TrainingModule(LightningModule):
 
     def check_steps(self) -> str | None:
         """Log the earlier of the steps that were read. If one has diverged, the run ends there."""
-        for record in self.records:
+        for record in self.reader.records:
             loss, grad_norm = record["train_loss"], record["grad_norm"]
             if diverged := self.divergence.check_step(loss, grad_norm, self.guess_loss):
                 self.step, self.metrics = record["step"], record
@@ -234,7 +189,7 @@ class TrainingModule(LightningModule):
         """Save a checkpoint if one is due, and end the run if this step was its last."""
         run, step = self.run, self.step
         run.record.step, run.record.tokens = step, self.metrics["tokens"]
-        if not self.is_saving:
+        if not self.reader.is_saving:
             self.saver.advance()
         if diverged:
             self.saver.finish()
@@ -243,10 +198,10 @@ class TrainingModule(LightningModule):
             run.record.pace = self.speed.pace(self.reads_every_step)
             self.save(in_background=False)
             run.record.finish(self.metrics)
-        elif self.is_stopping:
+        elif self.reader.is_stopping:
             self.save(in_background=False)
             run.record.status = "interrupted"
-        elif self.save_is_due:
+        elif self.reader.save_is_due:
             self.save(in_background=True)
         if run.record.status != "running":
             run.save_record()

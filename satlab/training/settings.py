@@ -141,23 +141,15 @@ def _memory_remedy(layout: Layout) -> str:
 
 
 def _should_compile(job: Job[RunPlan], world: World) -> bool:
-    plan, device = job.plan, world.device
-    asked, earlier = plan.config.trainer.compile, job.record()
-    is_same_device = earlier and earlier.hardware.get("device") == device.type
-    if asked != "auto":
-        is_wanted = asked is True
-    elif earlier and is_same_device and earlier.was_compiled is not None:
-        is_wanted = earlier.was_compiled  # so that it rounds as an unbroken run does
-    elif job.compiles_on is not None:
-        is_wanted = device.type in job.compiles_on
-    else:
-        cores = torch.get_num_threads() * world.size
-        is_wanted = wants_compiling(plan, device.type == "cuda", cores)
-    if not is_wanted:
+    device, earlier = world.device, job.record()
+    if earlier and earlier.hardware.get("device") == device.type:
+        job = job.compiled_as(earlier)
+    cores = torch.get_num_threads() * world.size
+    if not wants_compiling(job.plan, device.type == "cuda", cores, job.compiles_on):
         return False
     if hardware.find_compiler(device):
         return True
-    if asked is True:
+    if job.plan.config.trainer.compile is True:
         raise SatlabError(
             "trainer.compile=true needs a compiler, and there is no "
             f"{hardware.COMPILER_NAMES[device.type]}. Install one, or use trainer.compile=false."

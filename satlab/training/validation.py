@@ -18,14 +18,14 @@ from satlab.runtime import hardware
 from satlab.spec.plan import RunPlan
 from satlab.spec.schedules import warmup_steps
 from satlab.training.active_run import ActiveRun
+from satlab.training.figures import READ_EVERY
 
-GATES_EVERY = 25
 GATE_TOKENS = 512
 
 
 def measures_gates(step: int) -> bool:
-    """Whether the gates are measured at this step. That is quick, so it is done often."""
-    return step == 1 or step % GATES_EVERY == 0
+    """Whether the gates are measured at this step. That is quick, and the step is read anyway."""
+    return step == 1 or step % READ_EVERY == 0
 
 
 class Validation:

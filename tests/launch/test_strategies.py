@@ -21,6 +21,7 @@ from satlab.runtime.signals import stop
 from satlab.runtime.world import World
 from satlab.spec.layout import choose_layout
 from satlab.spec.model import UNSCORED
+from satlab.training.figures import FigureReader
 from satlab.training.module import TrainingModule
 from satlab.training.saving import Saver
 from satlab.training.sharding import local, sharded_transformer, whole
@@ -161,24 +162,24 @@ def test_the_fast_kernels_change_no_result_compiled_under_ddp_and_fsdp(way):
 
 
 def hold_back_a_shard(job, world):
-    release, write, measure = Event(), Draft.write, TrainingModule.measure
+    release, write, read = Event(), Draft.write, FigureReader.read
 
     def write_late(self, content, rank, shards):
         if (self.step, rank) == (2, 1):
             assert release.wait(200)
         write(self, content, rank, shards)
 
-    def look(self, *figures):
-        if self.step == 6:
+    def look(self, step):
+        if step == 6:
             assert not list(job.folder().checkpoints.glob("step-*"))
             assert job.record().checkpoint_step == 0
             world.wait_for_all()
             release.set()
-        return measure(self, *figures)
+        read(self, step)
 
     with (
         patch.object(Draft, "write", write_late),
-        patch.object(TrainingModule, "measure", look),
+        patch.object(FigureReader, "read", look),
         patch.object(Saver, "is_scheduled", lambda self, step: step == 2),
     ):
         train_run(job, world)
@@ -248,7 +249,7 @@ def test_fsdp_holds_half_the_state_and_starts_from_the_same_weights():
 
 def train_until(last, job, world):
     """Notes each step's samples. The signal reaches only the last rank."""
-    step, measure = TrainingModule.training_step, TrainingModule.measure
+    training_step, read = TrainingModule.training_step, FigureReader.read
 
     def noting(self, batch):
         with (job.study / f"samples{world.rank}").open("a") as file:
@@ -256,31 +257,31 @@ def train_until(last, job, world):
                 for inputs, targets in zip(micro.inputs.tolist(), micro.targets, strict=True):
                     if (targets != UNSCORED).any():
                         file.write(json.dumps([self.step, inputs]) + "\n")
-        return step(self, batch)
+        return training_step(self, batch)
 
-    def stopping(self, *figures):
-        if self.step == last and world.rank == world.size - 1:
+    def stopping(self, step):
+        if step == last and world.rank == world.size - 1:
             signal.raise_signal(signal.SIGTERM)
-        return measure(self, *figures)
+        read(self, step)
 
     with (
         stop.listening(),
         patch.object(TrainingModule, "training_step", noting),
-        patch.multiple(TrainingModule, measure=stopping, seconds_between_reads=0),
+        patch.multiple(FigureReader, read=stopping, seconds_between_reads=0),
     ):
         assert train_run(job, world) == ("interrupted" if last else "finished")
     assert job.record().step == (last or job.plan.steps) or not world.is_leader
 
 
 def stop_between_reads(job, world):
-    must_measure = TrainingModule.must_measure
+    is_due = FigureReader.is_due
 
-    def signalled(self):
-        if (self.step, world.rank) == (7, 1):
+    def signalled(self, step):
+        if (step, world.rank) == (7, 1):
             signal.raise_signal(signal.SIGTERM)
-        return must_measure(self)
+        return is_due(self, step)
 
-    with patch.multiple(TrainingModule, must_measure=signalled, seconds_between_reads=600):
+    with patch.multiple(FigureReader, is_due=signalled, seconds_between_reads=600):
         counting = patch.object(World, "gather", autospec=True, side_effect=World.gather)
         with stop.listening(), counting as gather:
             assert train_run(job, world) == "interrupted"

@@ -2,24 +2,24 @@
 
 import pytest
 
-from satlab.training.module import TrainingModule
+from satlab.training.figures import FigureReader
 from tests.helpers import assert_same_run, metrics_of, record_of, trace_of
 
 
 @pytest.fixture
 def prompt_and_late(train, monkeypatch):
     """Returns two runs, and the steps at which the late one was read."""
-    reads, measure = [], TrainingModule.measure
+    reads, read = [], FigureReader.read
 
-    def noting(self):
-        reads.append(self.step)
-        measure(self)
+    def noting(self, step):
+        reads.append(step)
+        read(self, step)
 
     def call(overrides, code=0):
-        monkeypatch.setattr(TrainingModule, "seconds_between_reads", 0)
+        monkeypatch.setattr(FigureReader, "seconds_between_reads", 0)
         prompt = train(*overrides.split(), "study=prompt", code=code)
-        monkeypatch.setattr(TrainingModule, "seconds_between_reads", 600)
-        monkeypatch.setattr(TrainingModule, "measure", noting)
+        monkeypatch.setattr(FigureReader, "seconds_between_reads", 600)
+        monkeypatch.setattr(FigureReader, "read", noting)
         return prompt, train(*overrides.split(), "study=late", code=code), reads
 
     return call

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from satlab.runs.evaluations import CACHE_PER_TOKEN, STATE, cache_metric, speed_metric
-from satlab.study.confounds import same_validation
+from satlab.study.differences import same_validation
 from satlab.study.obstacles import why_no_verdict
 from satlab.study.report.figures import style_of
 from satlab.study.report.formats import Column, Table, columns_from

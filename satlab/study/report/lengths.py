@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from satlab.runs.evaluations import length_metric
-from satlab.study.confounds import same_validation
+from satlab.study.differences import same_validation
 from satlab.study.obstacles import why_no_verdict
 from satlab.study.report.figures import draw_band, style_of
 from satlab.study.report.formats import Column, Table

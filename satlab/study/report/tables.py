@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from satlab.study.clock import speed_ups
-from satlab.study.confounds import model_differences, other_differences
+from satlab.study.differences import model_differences, other_differences
 from satlab.study.report.formats import Column, Table, columns_from
 from satlab.study.results import UNKNOWN, Arm, Results, Run
 from satlab.study.scaling import Estimate, Multiple, Scaling, ScalingFit

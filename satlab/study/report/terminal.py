@@ -8,7 +8,7 @@ from dataclasses import replace
 from operator import attrgetter
 from statistics import fmean
 
-from satlab.study.confounds import model_differences, other_differences
+from satlab.study.differences import model_differences, other_differences
 from satlab.study.factorial import Effect
 from satlab.study.interpolation import read_values
 from satlab.study.report import card, larger_runs
