@@ -33,7 +33,7 @@ def set_test_text_aside() -> None:
     """Copy every 40th module of the default corpus. satlab then keeps those out of training."""
     folder = Path("runs/test-text")
     folder.mkdir(parents=True, exist_ok=True)
-    for module in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[::40]:
+    for module in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[20::40]:
         (folder / f"{module.stem}.txt").write_bytes(module.read_bytes())
 
 

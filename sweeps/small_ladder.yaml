@@ -1,6 +1,6 @@
 # A forecast put to the test on two CPU cores, at 5 tokens per parameter. Give the data on the
 # command line. Store the forecast for the last rung first, and only then remove its comment sign.
-common: [size=tiny, size.layers=2, optim=muon, schedule=wsd, val_every=10000,
+common: [size=tiny, size.layers=2, optim=muon, schedule=wsd, val_every=10000, trainer.compile=true,
   param=mup, "param.base={d_model:32,layers:2,d_ff:86}"]
 rungs:
   w32: [size.d_model=32, size.heads=2, size.d_ff=86, budget.steps=220]
@@ -13,5 +13,5 @@ arms:
   vanilla: [arch=vanilla]
   san: [arch=san]
 grid: {seed: [0, 1, 2]}
-tune: {optim.lr: 0.02, optim.adam_lr: 0.008}
+tune: {optim.lr: 0.02, optim.adam_lr: 0.008, carry: true}
 baseline: vanilla
