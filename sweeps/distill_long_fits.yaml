@@ -1,4 +1,4 @@
-# The two methods without a skip path, at size L, with the teacher of distill_multi30k.
+# The two methods without a skip path, at size L. The teacher has distill_multi30k's recipe.
 command: distill
 common: [pairs=files, pairs.max_length=24, teacher.epochs=6, teacher.lr=3e-3, teacher.warmup=200,
   teacher.cooldown=0.5, batch.sequences=128, schedule.warmup=0.05, student.size=l]

@@ -7,7 +7,7 @@ SMALL = (
 CPU_SHAPES = {
     "small": SMALL,
     "130m": "size=130m seq_len=1024 batch.tokens=1024 batch.micro=1",
-    "demo": "size=tiny optim=muon batch.micro=16 trainer.compile=false",
+    "tiny": "size=tiny optim=muon batch.micro=16 trainer.compile=false",
 }
 GPU_SHAPES = {
     "small": SMALL,
