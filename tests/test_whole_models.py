@@ -85,6 +85,12 @@ def test_parameters_and_flops_are_those_counted_by_hand(case):
     assert (counts.params_non_embedding, counts.params_embedding, flops) == BY_HAND[case]
 
 
+@pytest.mark.parametrize("case", [case for case in BY_HAND if case != "Routed"])
+def test_a_token_uses_every_weight_of_a_dense_model(case):
+    counts = planned(*case.split()).counts
+    assert counts.params_active == counts.params
+
+
 def test_a_token_uses_one_expert_of_four():
     counts = planned("Routed").counts
     assert counts.params - counts.params_active == 3 * 16 * 16
@@ -377,6 +383,21 @@ def test_the_recurrent_example_gets_a_tuned_verdict_at_matched_parameters(satlab
         model = load_model(next(Path("runs/s").glob(f"{arm}-seed0-*")))
         sizes.append(sum(weight.numel() for weight in model.parameters()) - VOCAB * 32)
     assert sizes[1] == pytest.approx(sizes[0], rel=0.01)
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_head_that_grows_with_matching_is_a_caveat_unless_matching_counts_it(satlab, train):
+    lstm = [*whole("LSTM", layers=1, vary="hidden"), "audit=false", "match.tolerance=0.02"]
+    vanilla = record_of(train("match=params"))
+    free = record_of(train(*lstm, "match=params", "arm=free"))
+    train(*lstm, "match=flops", "arm=counted")
+    assert satlab("compare", "study=default").code == 0
+    report = json.loads(Path("runs/default/report.json").read_text())
+    verdicts = {row["arm"]: row["verdict"] for row in report["tables"]["verdicts"]}
+    ratio = (free["params"] - free["params_non_embedding"]) / (VOCAB * 32)
+    assert vanilla["params"] - vanilla["params_non_embedding"] == VOCAB * 32
+    assert f"{ratio:.2f} times the embedding parameters" in verdicts["free"]
+    assert "embedding" not in verdicts["counted"]
 
 
 @pytest.mark.slow

@@ -100,6 +100,7 @@ class _Pass(TorchDispatchMode):
         super().__init__()
         self.length, self.total = length, 0
         self.work: Counter[int] = Counter()  # of each storage's products with activations
+        self.shared_work: Counter[int] = Counter()  # of its products that no token enters
         self.kept: dict[int, int] = {}
         self.alive: list[Any] = []  # so that no two storages have the same address
         weights = {_storage(weight) for weight in model.parameters()}
@@ -138,6 +139,7 @@ class _Pass(TorchDispatchMode):
             self.of_tokens |= made
         else:  # Such a product builds a weight, from its factors, say, and serves every token.
             self.of_tokens -= made
+            self.shared_work.update(dict.fromkeys(inputs, flops))
             flops = 0
         self.work.update(dict.fromkeys(inputs, flops))
         return result
@@ -148,6 +150,7 @@ class _Pass(TorchDispatchMode):
             return matrix.numel()
         if not (work := self.work[_storage(matrix)]):  # It is used, but in no product with them.
             return 0
+        work += self.shared_work[_storage(matrix)]  # such as a recurrence's, on its first state
         return max(0.0, matrix.numel() - work / (2 * self.length))
 
 

@@ -147,10 +147,10 @@ def _pick(results: Results, aliases: Mapping[str, Collection[str]], name: str | 
     if found:
         raise SatlabError(
             f"{len(found)} different arms are labelled {wanted}. "
-            f"Give baseline= one of: {', '.join(found)}."
+            f"Give baseline= one of: {'; '.join(found)}."
         )
     if name is None:
-        raise SatlabError(f"Give baseline= one of: {', '.join(labels)}.")
+        raise SatlabError(f"Give baseline= one of: {'; '.join(labels)}.")
     source = "study" if results.is_recorded else "table"
     raise SatlabError(
         f"The baseline {name} is not an arm of this {source}. {suggest(name, labels)}"
@@ -162,7 +162,7 @@ def _by_cell(arms: list[Arm], pairs: Sequence[tuple[str, str]]) -> dict[Arm, lis
     by_hash = {arm.hash: arm for arm in arms}
     groups: dict[Arm, list[Arm]] = {by_hash[base]: [] for _, base in pairs if base in by_hash}
     if not groups:
-        labels = ", ".join(arm.label for arm in arms)
+        labels = "; ".join(arm.label for arm in arms)
         raise SatlabError(f"The sweep's baseline has no run yet. Give baseline= one of: {labels}.")
     for own, base in pairs:
         if own != base and own in by_hash and base in by_hash:

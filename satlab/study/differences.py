@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -13,10 +13,9 @@ from satlab.study.results import Arm
 
 # Two arms that are each within the default 1% of a reference can be this far apart.
 MATCHED_WITHIN = 0.0205
-MEASURES = (
-    "params", "params_non_embedding", "params_active", "params_active_non_embedding",
-    "counted_flops",
-)  # fmt: skip
+EMBEDDINGS_WITHIN = 0.1  # of the smaller model's parameters
+WITH_EMBEDDINGS = ("params", "params_active", "counted_flops")
+MEASURES = (*WITH_EMBEDDINGS, "params_non_embedding", "params_active_non_embedding")
 KEYS = {"batch_tokens": "batch.tokens", "precision": "trainer.precision"}
 HARDWARE = {
     "name": "device",
@@ -154,13 +153,25 @@ def execution_differences(arm: Arm, baseline: Arm) -> Iterator[Setting]:
             yield Setting(key, *(" and ".join(sorted(side[key])) for side in (ours, theirs)))
 
 
-def is_matched(arm: Arm, baseline: Arm) -> bool:
+def is_matched(arm: Arm, baseline: Arm, measures: Iterable[str] = MEASURES) -> bool:
     """Whether the two agree in any count of parameters or of FLOPs per token."""
     ours, theirs = arm.record, baseline.record
     return any(
         abs(getattr(ours, measure) / getattr(theirs, measure) - 1) <= MATCHED_WITHIN
-        for measure in MEASURES
+        for measure in measures
     )
+
+
+def unequal_embeddings(arm: Arm, baseline: Arm) -> list[str]:
+    """A match that leaves out the embeddings and the head gives an arm larger ones for free."""
+    if not is_matched(arm, baseline) or is_matched(arm, baseline, WITH_EMBEDDINGS):
+        return []
+    records = (arm.record, baseline.record)
+    ours, theirs = (record.params - record.params_non_embedding for record in records)
+    slack = EMBEDDINGS_WITHIN * min(record.params for record in records)
+    if differ_in_tokenizer(arm, baseline) or abs(ours - theirs) <= slack:
+        return []
+    return [f"{ours / theirs:.2f} times the embedding parameters"]
 
 
 def same_validation(arm: Arm, baseline: Arm) -> tuple[bool, bool]:

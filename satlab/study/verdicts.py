@@ -11,7 +11,7 @@ from typing import NamedTuple
 from satlab.errors import counted
 from satlab.study.baselines import Pairing
 from satlab.study.confounds import Confound
-from satlab.study.differences import is_matched, unequal_spending
+from satlab.study.differences import is_matched, unequal_embeddings, unequal_spending
 from satlab.study.failures import Failures
 from satlab.study.interpolation import read_values
 from satlab.study.results import BROKEN, LOSS, SOLVED, Arm, Metric, Plan, Results, Seed
@@ -167,6 +167,7 @@ class Verdict:
         return [
             *(["confounded"] if self.confounds else []),
             *([] if is_matched(*self.both) else ["unmatched"]),
+            *unequal_embeddings(*self.both),
             *unequal_spending(*self.both),
             *_cut_items(self.both, self.metric),
         ]
