@@ -64,7 +64,7 @@ def test_a_label_of_wide_characters_keeps_the_columns_aligned(compare, store):
 def test_arms_are_grouped_by_hash_and_not_by_label(compare, store):
     store("vanilla", [3.0, 3.1], arm_hash="aa")
     store("vanilla", [4.0, 4.2], arm_hash="bb")
-    assert "vanilla-aa, vanilla-bb" in compare("study=s").err
+    assert "vanilla-aa; vanilla-bb" in compare("study=s").err
     assert "+1.0500" in row(compare("study=s", "baseline=aa").out, "vanilla-bb")
     assert "not an arm of this study" in compare("study=s", "baseline=sam").err
 
